@@ -1,0 +1,1 @@
+"""Choosing the backend for a model. Neither onnx nor torch is imported before it is needed."""

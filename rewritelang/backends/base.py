@@ -1,0 +1,156 @@
+"""What the engine, the verifier and the fuzzer need from a backend."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from rewritelang.graph import Graph, Node, TensorType, Value
+from rewritelang.ops import Op
+
+if TYPE_CHECKING:
+    from rewritelang.engine.draft import Draft
+
+Runner = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
+
+
+class CannotRun(Exception):
+    """The runtime rejects a model or an input; the message is the runtime's, shortened."""
+
+
+class NativeCall(NamedTuple):
+    """A node's arguments under their native names, as patterns such as `aten.add(...)` see them.
+
+    `values` is in positional order, with defaults filled in: a `Value`, a tuple, a Python scalar,
+    a string, a dtype name or None. `optional` names those at their default, which a pattern may
+    leave out. Variadic operands have an entry each.
+    """
+
+    values: dict[str, Any]
+    optional: frozenset[str]
+
+
+class Backend(ABC):
+    """One opened model: its graphs, and how to read, extend, run and write them.
+
+    Opening never alters the model that was given, and nothing here does later.
+    """
+
+    name: ClassVar[str]  # "onnx" or "fx"
+    promotes: ClassVar[bool]  # whether a float scalar turns an integer tensor into a float one
+    graphs: list[Graph]  # the main graph first, then function bodies
+
+    # Reading
+
+    @abstractmethod
+    def read(self, node: Node, graph: Graph) -> tuple[Op, Sequence[Any]] | None:
+        """The node as a neutral operator, with one argument for each of the operator's parameters.
+
+        The engine normalizes the arguments and works out the result types. May raise `Unknown`.
+        """
+
+    @abstractmethod
+    def infer(self, node: Node) -> None:
+        """Fill in what is still unknown of the output types of a node that has no reading.
+
+        Called after its bodies were rewritten, and again whenever an input changes.
+        """
+
+    def enter_bodies(self, node: Node) -> None:  # noqa: B027
+        """Type the inputs of the node's bodies, now that its own inputs are typed."""
+
+    @abstractmethod
+    def native_names(self, kind: str) -> tuple[str, ...]:
+        """The names by which a pattern may ask for this kind: `aten.add.Tensor` and `aten.add`."""
+
+    @abstractmethod
+    def native_call(self, node: Node) -> NativeCall: ...
+
+    @abstractmethod
+    def location(self, node: Node) -> str:
+        """Where a loaded node came from (module path or source line), or an empty string."""
+
+    # Rewriting
+
+    @abstractmethod
+    def emit(self, draft: Draft, op: Op, args: tuple[Any, ...]) -> Sequence[Value]:
+        """Add native nodes for an operator to the draft, or raise `Refused`.
+
+        `args` are normalized and well typed. Emitting the same twice gives the same nodes, which
+        is how the engine sees that a rewrite changes nothing.
+        """
+
+    @abstractmethod
+    def emit_native(
+        self, draft: Draft, name: str, args: Sequence[Any], keywords: Mapping[str, Any], count: int
+    ) -> Sequence[Value]:
+        """Likewise for a native name. `count` outputs are wanted, where the operator is free."""
+
+    @abstractmethod
+    def objection(self, graph: Graph, old: Value, new: Value) -> str | None:
+        """Why the readers of `old` can't be given `new`, though it has the same elements.
+
+        Asked for rules, folds and merges alike; `new` may come from a draft's nodes.
+        """
+
+    def evaluate(self, node: Node) -> list[np.ndarray] | None:
+        """The outputs of a node that has constant inputs but no reading, if it can be run."""
+        return None
+
+    def taken_branch(self, node: Node) -> Graph | None:
+        """The body that a conditional with a constant condition runs; it has captures only."""
+        return None
+
+    def sharing_key(self, value: Value) -> Hashable | None:
+        """Equal constants are merged when their keys are equal; None keeps this one apart."""
+        return ()
+
+    # Writing
+
+    @abstractmethod
+    def node_count(self) -> int:
+        """The operator calls that the model would have if written now, constants aside."""
+
+    @abstractmethod
+    def export(self) -> Any:
+        """The graphs as a new model of the type that was opened."""
+
+    @abstractmethod
+    def save(self, path: Path, check: Callable[[Path], None] | None = None) -> None:
+        """Write the model whole or not at all. `check` sees it first, under a temporary name."""
+
+    @abstractmethod
+    def reopen(self) -> Self:
+        """The model as it was opened, with fresh graphs."""
+
+    # Running
+
+    @abstractmethod
+    def runner(self, original: bool = False) -> Runner:
+        """Run the graphs as they are now, or the model as it was given, with optimizations off.
+
+        It takes one array for each of `graphs[0].inputs`, and returns the outputs followed by any
+        state that the run mutated. Random operators repeat their draws. Raises `CannotRun`.
+        """
+
+    def sample_inputs(self) -> list[np.ndarray] | None:
+        """Inputs that came with the model."""
+        return None
+
+    @classmethod
+    @abstractmethod
+    def blank(cls, inputs: Mapping[str, TensorType], **target: Any) -> Self:
+        """A model with these inputs and no node, for a draft to fill.
+
+        `target` is `opset=N` for ONNX and `dialect=NAME` for FX.
+        """
+
+    @abstractmethod
+    def fragment(
+        self, inputs: Sequence[Value], nodes: Sequence[Node], outputs: Sequence[Value]
+    ) -> Runner:
+        """Run some nodes, live or removed, apart from the rest. Raises `CannotRun`."""

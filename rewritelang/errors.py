@@ -1,0 +1,81 @@
+"""The errors that users see. Each class stands for one exit status of the command."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class RewritelangError(Exception):
+    """Base of every error whose message is meant for the user."""
+
+
+class InputError(RewritelangError):
+    """A model, a rule file or an argument can't be used (exit status 2)."""
+
+
+class CheckError(RewritelangError):
+    """The input was usable, but a check on it failed (exit status 1)."""
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """The text of one rule file, under the name that messages show."""
+
+    name: str
+    text: str = field(repr=False)
+
+
+class Span(NamedTuple):
+    """A stretch of a source, as character offsets."""
+
+    source: Source
+    start: int
+    end: int
+
+    @property
+    def text(self) -> str:
+        return self.source.text[self.start : self.end]
+
+    @property
+    def line(self) -> int:
+        return self.source.text.count("\n", 0, self.start) + 1
+
+    @property
+    def column(self) -> int:
+        return self.start - self.source.text.rfind("\n", 0, self.start)
+
+    def __str__(self) -> str:
+        return f"{self.source.name}:{self.line}:{self.column}"
+
+    def excerpt(self) -> str:
+        """The span's first line with carets under the span."""
+        line = self.source.text.split("\n")[self.line - 1]
+        lead = len(line[: self.column - 1].expandtabs(4))
+        width = max(1, len(self.text.split("\n")[0]))
+        return f"    {line.expandtabs(4)}\n    {' ' * lead}{'^' * width}"
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    span: Span
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.span}: {self.message}\n{self.span.excerpt()}"
+
+
+class RuleError(InputError):
+    """Everything that is wrong with a set of rule files."""
+
+    def __init__(self, diagnostics: Iterable[Diagnostic]) -> None:
+        self.diagnostics = list(dict.fromkeys(diagnostics))
+        super().__init__("\n".join(map(str, self.diagnostics)))
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A "did you mean" clause to append to a message, or nothing."""
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f"; did you mean '{close[0]}'?" if close else ""

@@ -1,0 +1,291 @@
+"""The one graph type that the engine works on.
+
+Every node is a native node of its backend. Its neutral reading (`op`, `args`) is a view that the
+backend derives, so writing a node back never depends on having understood it.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from rewritelang.graph.constant import Constant, Number
+from rewritelang.graph.dims import Shape
+
+if TYPE_CHECKING:
+    from rewritelang.ops import Op
+
+
+class Unknown(Exception):
+    """The answer depends on something that the graph doesn't say."""
+
+
+class Refused(Exception):
+    """A replacement can't be built or used here; the message says why, for `explain`."""
+
+
+class TensorType(NamedTuple):
+    """None stands for unknown. An unknown size of a known rank is a symbol of its own."""
+
+    dtype: str | None = None
+    shape: Shape | None = None
+
+    def __str__(self) -> str:
+        sizes = "" if self.shape is None else f"[{', '.join(map(str, self.shape))}]"
+        return f"{self.dtype or 'tensor'}{sizes}"
+
+
+class Effect(enum.IntFlag):
+    """What the engine may not do to a node."""
+
+    NONE = 0
+    NO_MERGE = 1  # random, or an operator that nothing is known of
+    NO_FOLD = 2
+    NO_REMOVE = 4  # stays even when nothing reads it, unless a rule replaces it
+    NO_MATCH = 8  # touches memory that is mutated, so it has to stay where it is
+    OPAQUE = NO_MERGE | NO_FOLD
+    FROZEN = NO_MERGE | NO_FOLD | NO_REMOVE | NO_MATCH
+
+
+class Value:
+    """A tensor, or anything else that flows along an edge (then dtype and shape are None).
+
+    `contents` holds the elements of a small integer or boolean tensor that depends on dynamic
+    sizes, as an object array of `Dim`. `is_tensor` is false for a Python-level integer, whose
+    `contents` are tracked likewise. `native` and `name` belong to the backend.
+    """
+
+    __slots__ = (
+        "const", "contents", "dtype", "is_tensor", "name", "native", "producer", "readers",
+        "replacement", "shape",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        dtype: str | None = None,
+        shape: Shape | None = None,
+        name: str = "",
+        native: Any = None,
+    ) -> None:
+        self.dtype = dtype
+        self.shape = shape
+        self.name = name
+        self.native = native
+        self.is_tensor = True
+        self.const: Constant | None = None
+        self.contents: np.ndarray | None = None
+        self.producer: Node | None = None
+        self.readers: dict[Node, None] = {}
+        self.replacement: Value | None = None
+
+    @classmethod
+    def of(cls, constant: Constant, name: str = "", native: Any = None) -> Value:
+        value = cls(constant.dtype, constant.shape, name, native)
+        value.const = constant
+        return value
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.dtype, self.shape)
+
+    @property
+    def rank(self) -> int:
+        return len(self.dims)
+
+    @property
+    def dims(self) -> Shape:
+        """The shape, for callers that can't go on without it."""
+        if self.shape is None:
+            raise Unknown(f"the rank of {self.name or 'a value'} is unknown")
+        return self.shape
+
+    def current(self) -> Value:
+        """The value that stands in this one's place after all rewrites so far."""
+        value = self
+        while value.replacement is not None:
+            value = value.replacement
+        if value is not self:
+            self.replacement = value
+        return value
+
+    def __repr__(self) -> str:
+        return f"<{self.name or 'value'}: {self.type}>"
+
+
+class Node:
+    """One native operator call.
+
+    `kind` is its native name (`onnx.Add`, `aten.add.Tensor`, `com.microsoft.Gelu`). `attrs` is the
+    backend's hashable record of all arguments that aren't values: two nodes with equal kind,
+    inputs, attrs and output count compute the same. `native` is the node it was loaded from, and
+    None for a new one, which has `rule` and `origin` (the loaded node it descends from) instead.
+    A producer's `position` is never above its readers'; nodes may share a position.
+    """
+
+    __slots__ = (
+        "args", "attrs", "bodies", "effects", "generation", "inputs", "kind", "live", "name",
+        "native", "op", "origin", "outputs", "position", "rule", "stale",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        kind: str,
+        inputs: Sequence[Value | None],
+        outputs: Sequence[Value],
+        attrs: Hashable = (),
+        *,
+        name: str = "",
+        native: Any = None,
+        effects: Effect = Effect.NONE,
+        bodies: Sequence[Graph] = (),
+    ) -> None:
+        self.kind = kind
+        self.inputs = list(inputs)
+        self.outputs = tuple(outputs)
+        self.attrs: Any = attrs
+        self.name = name
+        self.native = native
+        self.effects = effects
+        self.bodies = bodies
+        self.op: Op | None = None
+        self.args: tuple[Any, ...] = ()
+        self.stale = True  # the reading has to be derived again
+        self.live = False
+        self.position = 0
+        self.rule = ""
+        self.origin = self
+        self.generation = 0
+        for value in self.outputs:
+            value.producer = self
+
+    def operands(self) -> list[Value]:
+        return [value for value in self.inputs if value is not None]
+
+    def is_unread(self) -> bool:
+        return not any(value.readers for value in self.outputs)
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} {self.name}>"
+
+
+class Graph:
+    """A main graph, a function or the body of a control-flow node.
+
+    A body never reads an outer value directly: it has a stand-in in `captures` for each, and these
+    correspond to the last `len(captures)` inputs of the node that owns it. All bodies of one node
+    have captures of the same length. Constants have no producer, and belong to whichever graph
+    reads them. `result` is a pseudo-node that reads the outputs.
+    """
+
+    def __init__(self, native: Any = None) -> None:
+        self.native = native
+        self.inputs: list[Value] = []
+        self.captures: list[Value] = []
+        self.nodes: dict[Node, None] = {}
+        self.result = Node("result", [], [], effects=Effect.FROZEN)
+        self.result.position = 1 << 62
+        self._literals: dict[tuple[str, str], Value] = {}
+
+    @property
+    def outputs(self) -> list[Value]:
+        return self.result.operands()
+
+    def set_outputs(self, values: Iterable[Value]) -> None:
+        self.set_inputs(self.result, list(values))
+
+    def literal(self, number: Number, dtype: str) -> Value:
+        """The graph's one value for a Python number that is used as a `dtype` scalar."""
+        key = (repr(number), dtype)
+        if key not in self._literals:
+            self._literals[key] = Value.of(Constant.scalar(number, dtype))
+        return self._literals[key]
+
+    def append(self, node: Node) -> None:
+        """Add a node while loading, after those that it reads."""
+        node.position = len(self.nodes)
+        self.insert(node)
+
+    def insert(self, node: Node) -> None:
+        node.live = True
+        self.nodes[node] = None
+        for value in node.inputs:
+            if value is not None:
+                value.readers[node] = None
+
+    def remove(self, node: Node) -> None:
+        node.live = False
+        del self.nodes[node]
+        for value in node.inputs:
+            if value is not None:
+                value.readers.pop(node, None)
+
+    def set_inputs(self, node: Node, inputs: Sequence[Value | None]) -> None:
+        for value in node.operands():
+            value.readers.pop(node, None)
+        node.inputs = list(inputs)
+        node.stale = True
+        for value in node.operands():
+            value.readers[node] = None
+
+    def redirect(self, old: Value, new: Value) -> None:
+        """Make every reader of `old` read `new`."""
+        for reader in old.readers:
+            reader.inputs = [new if value is old else value for value in reader.inputs]
+            reader.stale = True
+        new.readers.update(old.readers)
+        old.readers = {}
+        old.replacement = new
+
+    def ordered(self) -> list[Node]:
+        """The nodes in running order, which for loaded nodes is the order they came in."""
+        return in_running_order(self.nodes)
+
+    def constants(self) -> list[Value]:
+        """The constants that this graph reads, apart from captured ones."""
+        read = (value for node in (*self.nodes, self.result) for value in node.inputs)
+        found = dict.fromkeys(v for v in read if v is not None and v.const is not None)
+        for stand_in in self.captures:
+            found.pop(stand_in, None)
+        return list(found)
+
+    def walk(self) -> Iterator[Graph]:
+        """This graph and all bodies within it."""
+        yield self
+        for node in self.nodes:
+            for body in node.bodies:
+                yield from body.walk()
+
+
+def in_running_order(nodes: Iterable[Node]) -> list[Node]:
+    """Sorted by position, and by dependence among nodes that share one."""
+    waiting = dict.fromkeys(sorted(nodes, key=lambda node: node.position))
+    order = []
+    for first in list(waiting):
+        stack = [first]
+        while stack:
+            node = stack[-1]
+            needed = [v.producer for v in node.inputs if v is not None and v.producer in waiting]
+            if needed:
+                stack.extend(reversed(needed))  # type: ignore[arg-type]
+                continue
+            stack.pop()
+            if node in waiting:
+                del waiting[node]
+                order.append(node)
+    return order
+
+
+def depends_on(value: Value, node: Node) -> bool:
+    """Whether `node` has to run before `value` exists. Costs the nodes positioned between them."""
+    stack, seen = [value], set()
+    while stack:
+        producer = stack.pop().producer
+        if producer is node:
+            return True
+        if producer is not None and producer.position >= node.position and producer not in seen:
+            seen.add(producer)
+            stack.extend(producer.operands())
+    return False

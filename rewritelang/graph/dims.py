@@ -1,0 +1,316 @@
+"""Symbolic sizes: integer polynomials over symbols and a few opaque functions of them.
+
+`==` on sizes is structural, so it says "provably equal" and `!=` says nothing. `equal` and
+`at_most` answer with True, False or None (unknown).
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+# No tensor has an axis this long; a slice that ends beyond it ends at the axis's end.
+LARGEST_SIZE = 2**31 - 1
+_serials = itertools.count()
+
+
+class Atom(NamedTuple):
+    """A symbol (`operands` holds its serial) or `floordiv`, `min`, `max` or `broadcast`."""
+
+    kind: str
+    operands: tuple[Dim, ...]
+    low: float
+    high: float
+    name: str = ""
+
+    def __str__(self) -> str:
+        if self.kind == "symbol":
+            return self.name
+        if self.kind == "floordiv":
+            return "(({}) // ({}))".format(*self.operands)
+        return f"{self.kind}({', '.join(map(str, self.operands))})"
+
+
+Monomial = tuple[Atom, ...]
+
+
+class Sym:
+    """A size that isn't a plain integer. Immutable; `terms` is sorted and has no zero."""
+
+    __slots__ = ("_hash", "high", "low", "order", "terms")
+
+    def __init__(self, terms: Iterable[tuple[Monomial, int]]) -> None:
+        self.terms = tuple(sorted(terms, key=lambda term: _monomial_order(term[0])))
+        self.order: tuple = tuple((_monomial_order(atoms), k) for atoms, k in self.terms)
+        self._hash = hash(self.order)
+        ranges = [_term_range(atoms, k) for atoms, k in self.terms]
+        self.low: float = sum(low for low, _ in ranges)
+        self.high: float = sum(high for _, high in ranges)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Sym) and self.order == other.order)
+
+    def __add__(self, other: Dim) -> Dim:
+        return self if other == 0 else _collect([*self.terms, *_terms(other)])
+
+    def __mul__(self, other: Dim) -> Dim:
+        if other == 1:
+            return self
+        return _collect(
+            (tuple(sorted(a + b, key=_atom_order)), j * k)
+            for a, j in self.terms
+            for b, k in _terms(other)
+        )
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return 0 if self is other else self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return floor_divide(self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return floor_divide(other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return self - floor_divide(self, other) * other
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return other - floor_divide(other, self) * self
+
+    @property
+    def atom(self) -> Atom | None:
+        """The atom that this size consists of, if it is nothing more."""
+        (atoms, factor), *others = self.terms
+        return atoms[0] if not others and factor == 1 and len(atoms) == 1 else None
+
+    def __repr__(self) -> str:
+        parts = [
+            " * ".join([*([str(k)] if k != 1 or not atoms else []), *map(str, atoms)])
+            for atoms, k in reversed(self.terms)
+        ]
+        return " + ".join(parts).replace("+ -1 * ", "- ").replace("+ -", "- ")
+
+
+Dim = int | Sym
+Shape = tuple[Dim, ...]
+
+
+def symbol(name: str = "?", low: float = 0, high: float = LARGEST_SIZE) -> Sym:
+    """A new size, equal to no other whatever its name."""
+    return from_atom(Atom("symbol", (next(_serials),), low, high, name))
+
+
+def unknown_integer() -> Sym:
+    """A new symbol for an element of an integer tensor, which may be negative."""
+    return symbol("?", -math.inf, math.inf)
+
+
+def from_atom(atom: Atom) -> Sym:
+    return Sym([((atom,), 1)])
+
+
+def bounds(dim: Dim) -> tuple[float, float]:
+    return (dim.low, dim.high) if isinstance(dim, Sym) else (dim, dim)
+
+
+def is_static(shape: Iterable[Dim]) -> bool:
+    return not any(isinstance(dim, Sym) for dim in shape)
+
+
+def product(shape: Iterable[Dim]) -> Dim:
+    factor, symbolic = 1, []
+    for dim in shape:
+        if isinstance(dim, Sym):
+            symbolic.append(dim)
+        else:
+            factor *= dim
+    return math.prod(symbolic, start=1) * factor  # type: ignore[type-var]
+
+
+def at_most(a: Dim, b: Dim) -> bool | None:
+    if _provably_at_most(a, b):
+        return True
+    return False if _provably_at_most(b + 1, a) else None
+
+
+def equal(a: Dim, b: Dim) -> bool | None:
+    if a == b:
+        return True
+    low, high = bounds(a - b)
+    return False if low > 0 or high < 0 else None
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    if _provably_at_most(a, b):
+        return a
+    return b if _provably_at_most(b, a) else _extremum("min", a, b)
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    if _provably_at_most(a, b):
+        return b
+    return a if _provably_at_most(b, a) else _extremum("max", a, b)
+
+
+def broadcast(a: Dim, b: Dim) -> Dim:
+    """The size that broadcasting gives, in every run where it succeeds."""
+    if a == b or b == 1:
+        return a
+    if a == 1:
+        return b
+    if not isinstance(a, Sym):
+        if not isinstance(b, Sym):
+            raise ValueError(f"sizes {a} and {b} don't broadcast")
+        return a
+    if not isinstance(b, Sym):
+        return b
+    parts = {part for dim in (a, b) for part in _operands(dim, "broadcast") or (dim,)}
+    # min(n, limit) broadcasts with n only where it equals n, unless the limit can be 1.
+    kept = [part for part in parts if not any(_is_capped(part, other) for other in parts)]
+    if len(kept) == 1:
+        return kept[0]
+    lows, highs = zip(*map(bounds, kept))
+    return from_atom(Atom("broadcast", tuple(sorted(kept, key=_order)), min(lows), max(highs)))
+
+
+def floor_divide(a: Dim, b: Dim) -> Dim:
+    if not isinstance(a, Sym) and not isinstance(b, Sym):
+        return a // b
+    if (quotient := exact_quotient(a, b)) is not None:
+        return quotient
+    low, high = bounds(a)
+    if isinstance(b, Sym):
+        positive = low >= 0 and b.low >= 0
+        return from_atom(Atom("floordiv", (a, b), *((0, high) if positive else _UNBOUNDED)))
+    if b < 0:
+        return floor_divide(-a, -b)
+    whole = _collect((atoms, k // b) for atoms, k in _terms(a) if k % b == 0 or not atoms)
+    rest = a - whole * b
+    if not isinstance(rest, Sym):
+        return whole
+    low, high = (end // b if math.isfinite(end) else end for end in bounds(rest))
+    return whole + from_atom(Atom("floordiv", (rest, b), low, high))
+
+
+def exact_quotient(a: Dim, b: Dim) -> Dim | None:
+    """`a / b` where the polynomials divide without remainder."""
+    if b == 0:
+        raise ZeroDivisionError("a size is divided by zero")
+    lead_atoms, lead_factor = _terms(b)[-1]
+    quotient: Dim = 0
+    while a != 0:
+        atoms, factor = _terms(a)[-1]
+        remaining = list(atoms)
+        for atom in lead_atoms:
+            if atom not in remaining:
+                return None
+            remaining.remove(atom)
+        if factor % lead_factor:
+            return None
+        step = _collect([(tuple(remaining), factor // lead_factor)])
+        quotient, a = quotient + step, a - step * b
+    return quotient
+
+
+def symbols_in(dim: Dim) -> list[Sym]:
+    """The plain symbols that a size is made of, each once."""
+    found: dict[Sym, None] = {}
+    for atoms, _ in _terms(dim):
+        for atom in atoms:
+            if atom.kind == "symbol":
+                found[from_atom(atom)] = None
+            else:
+                found.update((s, None) for part in atom.operands for s in symbols_in(part))
+    return list(found)
+
+
+def evaluate(dim: Dim, sizes: Mapping[Sym, int]) -> int:
+    """The size's value, given the value of each of its symbols."""
+
+    def atom_value(atom: Atom) -> int:
+        if atom.kind == "symbol":
+            return sizes[from_atom(atom)]
+        values = [evaluate(part, sizes) for part in atom.operands]
+        if atom.kind == "floordiv":
+            return values[0] // values[1]
+        if atom.kind == "broadcast":
+            return next((value for value in values if value != 1), 1)
+        return min(values) if atom.kind == "min" else max(values)
+
+    return sum(k * math.prod(map(atom_value, atoms)) for atoms, k in _terms(dim))
+
+
+_UNBOUNDED = (-math.inf, math.inf)
+
+
+def _terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
+    return dim.terms if isinstance(dim, Sym) else (((), int(dim)),)
+
+
+def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
+    sums: dict[Monomial, int] = {}
+    for atoms, factor in terms:
+        sums[atoms] = sums.get(atoms, 0) + factor
+    if not any(atoms and factor for atoms, factor in sums.items()):
+        return sums.get((), 0)
+    return Sym(term for term in sums.items() if term[1])
+
+
+def _order(dim: Dim) -> tuple:
+    return dim.order if isinstance(dim, Sym) else (((0, ()), dim),)
+
+
+def _atom_order(atom: Atom) -> tuple:
+    return atom.kind, tuple(map(_order, atom.operands))
+
+
+def _monomial_order(atoms: Monomial) -> tuple:
+    """Graded, so that long division ends."""
+    return len(atoms), tuple(map(_atom_order, reversed(atoms)))
+
+
+def _term_range(atoms: Monomial, factor: int) -> tuple[float, float]:
+    if any(atom.low < 0 for atom in atoms) and len(atoms) > 1:
+        return _UNBOUNDED
+    low = factor * math.prod(atom.low for atom in atoms)
+    high = factor * math.prod(atom.high for atom in atoms)
+    return (low, high) if factor > 0 else (high, low)
+
+
+def _operands(dim: Dim, kind: str) -> tuple[Dim, ...]:
+    atom = dim.atom if isinstance(dim, Sym) else None
+    return atom.operands if atom and atom.kind == kind else ()
+
+
+def _provably_at_most(a: Dim, b: Dim) -> bool:
+    return (
+        bounds(a)[1] <= bounds(b)[0]
+        or bounds(b - a)[0] >= 0
+        or any(_provably_at_most(part, b) for part in _operands(a, "min"))
+        or any(_provably_at_most(a, part) for part in _operands(b, "max"))
+    )
+
+
+def _extremum(kind: str, a: Dim, b: Dim) -> Sym:
+    choose = min if kind == "min" else max
+    low, high = map(choose, zip(bounds(a), bounds(b)))
+    return from_atom(Atom(kind, tuple(sorted((a, b), key=_order)), low, high))
+
+
+def _is_capped(dim: Dim, size: Dim) -> bool:
+    parts = _operands(dim, "min")
+    return size in parts and all(part == size or bounds(part)[0] > 1 for part in parts)

@@ -1,0 +1,70 @@
+"""Element types, under the names that rules use.
+
+A backend may give other names (`f8e4m3fn`, `string`); such tensors pass through but are never
+computed on.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+
+import numpy as np
+
+FLOATS = ("f16", "bf16", "f32", "f64")
+SIGNED = ("i8", "i16", "i32", "i64")
+UNSIGNED = ("u8", "u16", "u32", "u64")
+INTEGERS = SIGNED + UNSIGNED
+COMPUTABLE = (*FLOATS, *INTEGERS, "bool")
+
+_PREFIXES = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint", "bool": "bool"}
+_NUMPY_NAMES = {
+    name: _PREFIXES[stem := name.rstrip("0123456789")] + name[len(stem) :] for name in COMPUTABLE
+}
+_OWN_NAMES = {long: short for short, long in _NUMPY_NAMES.items()}
+
+
+@cache
+def to_numpy(dtype: str) -> np.dtype:
+    if dtype == "bf16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(_NUMPY_NAMES[dtype])
+
+
+@cache
+def from_numpy(dtype: np.dtype) -> str:
+    return _OWN_NAMES.get(dtype.name, dtype.name)
+
+
+def item_size(dtype: str | None) -> int:
+    return to_numpy(dtype).itemsize if dtype in COMPUTABLE else 1
+
+
+@cache
+def limits(dtype: str) -> tuple[float, float]:
+    """The smallest and the largest finite value."""
+    if dtype == "bool":
+        return 0, 1
+    if dtype in INTEGERS:
+        info = np.iinfo(to_numpy(dtype))
+        return info.min, info.max
+    largest = {"f16": 65504.0, "bf16": 3.3895313892515355e38}.get(dtype)
+    largest = largest or float(np.finfo(to_numpy(dtype)).max)
+    return -largest, largest
+
+
+PRECISION_BITS = {"f16": 11, "bf16": 8, "f32": 24, "f64": 53}
+
+
+def holds(wide: str, narrow: str) -> bool:
+    """Whether every value of `narrow` is exactly a value of `wide`."""
+    if wide == narrow:
+        return True
+    if wide not in COMPUTABLE or narrow not in COMPUTABLE:
+        return False
+    (low, high), (narrow_low, narrow_high) = limits(wide), limits(narrow)
+    in_range = low <= narrow_low and narrow_high <= high
+    if narrow in FLOATS:
+        return in_range and PRECISION_BITS.get(wide, 0) >= PRECISION_BITS[narrow]
+    return in_range and (wide not in FLOATS or narrow_high <= 2 ** PRECISION_BITS[wide])
