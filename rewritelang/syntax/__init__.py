@@ -1,0 +1,1 @@
+"""Rule files as text: reading, parsing and formatting."""
