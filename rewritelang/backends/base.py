@@ -41,7 +41,6 @@ class Backend(ABC):
     """
 
     name: ClassVar[str]  # "onnx" or "fx"
-    promotes: ClassVar[bool]  # whether a float scalar turns an integer tensor into a float one
     graphs: list[Graph]  # the main graph first, then function bodies
 
     # Reading

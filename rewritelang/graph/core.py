@@ -269,7 +269,7 @@ def in_running_order(nodes: Iterable[Node]) -> list[Node]:
             node = stack[-1]
             needed = [v.producer for v in node.inputs if v is not None and v.producer in waiting]
             if needed:
-                stack.extend(reversed(needed))  # type: ignore[arg-type]
+                stack.extend(reversed(needed))
                 continue
             stack.pop()
             if node in waiting:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 # No tensor has an axis this long; a slice that ends beyond it ends at the axis's end.
 LARGEST_SIZE = 2**31 - 1
+_LARGEST_COUNT = 2**61  # likewise for anything computed from sizes
 _serials = itertools.count()
 
 
@@ -48,6 +49,8 @@ class Sym:
         ranges = [_term_range(atoms, k) for atoms, k in self.terms]
         self.low: float = sum(low for low, _ in ranges)
         self.high: float = sum(high for _, high in ranges)
+        if math.isfinite(self.low - self.high):
+            self.low, self.high = max(self.low, -_LARGEST_COUNT), min(self.high, _LARGEST_COUNT)
 
     def __hash__(self) -> int:
         return self._hash
@@ -138,7 +141,7 @@ def product(shape: Iterable[Dim]) -> Dim:
             symbolic.append(dim)
         else:
             factor *= dim
-    return math.prod(symbolic, start=1) * factor  # type: ignore[type-var]
+    return math.prod(symbolic, start=1) * factor
 
 
 def at_most(a: Dim, b: Dim) -> bool | None:

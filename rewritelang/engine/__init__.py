@@ -1,0 +1,1 @@
+"""Applies rules to a backend's graphs, and enforces what every rewrite must keep."""

@@ -1,0 +1,219 @@
+"""New nodes under construction. The graph doesn't change until the engine accepts them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rewritelang.engine import folding
+from rewritelang.engine.index import Index, call_key, contents_key
+from rewritelang.engine.reading import read
+from rewritelang.graph import (
+    Constant,
+    Dim,
+    Effect,
+    Graph,
+    Node,
+    Number,
+    Refused,
+    Sym,
+    TensorType,
+    Unknown,
+    Value,
+    depends_on,
+    dtypes,
+    in_running_order,
+)
+from rewritelang.ops import OPS, IllTyped, Kind, Op
+
+if TYPE_CHECKING:
+    from rewritelang.backends.base import Backend
+
+
+class Draft:
+    """Builds a replacement for `roots`, which are among the `matched` nodes.
+
+    Without roots it builds at the end of the graph: `finish` then makes a whole model of a blank
+    one. `fold=False` keeps calls on constants as nodes.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        graph: Graph,
+        index: Index | None = None,
+        roots: Sequence[Node] = (),
+        matched: Collection[Node] = (),
+        fold: bool = True,
+    ) -> None:
+        self.backend = backend
+        self.graph = graph
+        self.roots = roots
+        self.position = min((root.position for root in roots), default=len(graph.nodes))
+        self.nodes: dict[Node, None] = {}
+        self._index = index or Index()
+        self._matched = matched
+        self._fold = fold
+        self._calls: dict[Hashable, Node] = {}
+        if index is None:
+            for value in graph.inputs:
+                self._index.add_value(value)
+
+    # For rules and backends
+
+    def apply(self, name: str, *positional: Any, **keywords: Any) -> Any:
+        """Call a neutral operator. Gives a value, or a list of them for `split`."""
+        op = OPS[name]
+        try:
+            args = op.normalized(self._with_tensors(op, op.bind(positional, keywords)))
+            types = op.result_types(args)
+        except IllTyped as reason:
+            raise Refused(f"the replacement is ill-typed: {reason}") from None
+        if self._fold and folding.is_computable(args, types):
+            if (constants := folding.compute(op, args, types)) is None:
+                raise Refused(f"{name} fails on these constants")
+            values: Sequence[Value] = [self.shared(Value.of(each)) for each in constants]
+        else:
+            values = self.backend.emit(self, op, args)
+            for value, expected in zip(values, types):
+                self.assume_type(value, expected)
+        return list(values) if op.multiple else values[0]
+
+    def constant(self, array: np.ndarray) -> Value:
+        return self.shared(Value.of(Constant.of(array)))
+
+    def literal(self, number: Number, dtype: str | None) -> Value:
+        """A Python number as a scalar of the dtype, which must be able to hold it."""
+        if dtype not in dtypes.COMPUTABLE:
+            raise Unknown(f"no dtype is known for the literal {number}")
+        if dtype in dtypes.FLOATS:
+            number = float(number)
+        else:
+            low, high = dtypes.limits(dtype)
+            if not low <= number <= high or number != int(number):
+                raise Refused(f"{number} is no {dtype}")
+            number = bool(number) if dtype == "bool" else int(number)
+        return self.graph.literal(number, dtype)
+
+    # For backends
+
+    def add(
+        self,
+        kind: str,
+        inputs: Sequence[Value | None],
+        attrs: Hashable = (),
+        outputs: int = 1,
+        effects: Effect = Effect.NONE,
+    ) -> tuple[Value, ...]:
+        """A native node, read and typed; or the equal one that exists already."""
+        node = Node(kind, inputs, [Value() for _ in range(outputs)], attrs, effects=effects)
+        node.position = max([self.position, *(_position(value) for value in node.operands())])
+        key = call_key(node)
+        twin = next((root for root in self.roots if call_key(root) == key), None)
+        if twin is None and not effects & Effect.NO_MERGE:
+            twin = self._calls.get(key) or self._index.twin(node)
+        if twin is not None:
+            return twin.outputs
+        read(self.backend, self.graph, node)
+        self._calls[key] = node
+        self.nodes[node] = None
+        return node.outputs
+
+    def shared(self, value: Value) -> Value:
+        """The graph's own copy of a constant, if it has one."""
+        key = self.backend.sharing_key(value)
+        return value if key is None else self._index.shared(value, key)
+
+    def with_contents(self, sizes: Dim | Sequence[Dim], is_tensor: bool = True) -> Value | None:
+        """An i64 scalar or vector, usable here, that holds these sizes."""
+        key = contents_key(np.array(sizes, object), "i64", is_tensor)
+        value = self._index.with_contents(key)
+        if value is not None and self._is_usable(value):
+            return value
+        for value in (value for node in self.nodes for value in node.outputs):
+            contents = value.contents
+            if contents is not None and contents_key(contents, value.dtype, value.is_tensor) == key:
+                return value
+        return None
+
+    def holder_of(self, size: Sym) -> tuple[Value, int] | None:
+        """A tensor, usable here, with an axis of this size, and that axis."""
+        nearby = (value for node in self._matched for value in node.operands())
+        for candidates in (self._index.holders(size), nearby):
+            for value in candidates:
+                if value.is_tensor and size in (value.shape or ()) and self._is_usable(value):
+                    return value, value.dims.index(size)
+        return None
+
+    # For the engine and for building models
+
+    def native(
+        self, name: str, args: Sequence[Any], keywords: Mapping[str, Any], count: int
+    ) -> Any:
+        """Call a native operator. Gives a value, or a list if it has several."""
+        values = self.backend.emit_native(self, name, args, keywords, count)
+        return values[0] if len(values) == 1 else list(values)
+
+    def assume_type(self, value: Value, expected: TensorType) -> None:
+        """Fill in what isn't known of a new value's type."""
+        if value.producer in self.nodes:
+            value.dtype = value.dtype or expected.dtype
+            value.shape = expected.shape if value.shape is None else value.shape
+
+    def needed_for(self, results: Sequence[Value]) -> list[Node]:
+        """The new nodes that these values come from, in running order."""
+        needed: dict[Node, None] = {}
+        stack = list(results)
+        while stack:
+            node = stack.pop().producer
+            if node is not None and node in self.nodes and node not in needed:
+                needed[node] = None
+                stack.extend(node.operands())
+        return in_running_order(node for node in self.nodes if node in needed)
+
+    def finish(self, outputs: Sequence[Value]) -> None:
+        for node in self.needed_for(outputs):
+            self.graph.append(node)
+        self.graph.set_outputs(outputs)
+
+    def _is_usable(self, value: Value) -> bool:
+        producer = value.producer
+        return producer is None or (
+            producer not in self._matched
+            and producer.position <= self.position
+            and not any(depends_on(value, root) for root in self.roots)
+        )
+
+    def _with_tensors(self, op: Op, args: list[Any]) -> list[Any]:
+        """Numbers in tensor positions take the dtype of their neighbours."""
+        numbers, dtype, neighbours = [], None, []
+        for index, (param, arg) in enumerate(zip(op.params, args)):
+            if param.kind is Kind.TENSOR and isinstance(arg, Number):
+                numbers.append(index)
+            elif isinstance(arg, Value) and not param.accepts:
+                dtype = dtype or arg.dtype
+                neighbours.append(index)
+        replaced = self.roots[0].outputs[0].dtype if self.roots else None
+        if (
+            dtype in (*dtypes.INTEGERS, "bool")
+            and replaced in dtypes.FLOATS
+            and op.dtype is None
+            and any(isinstance(args[i], float) and not op.params[i].accepts for i in numbers)
+        ):
+            # As in torch, a float scalar makes the arithmetic floating-point.
+            dtype = replaced
+            for index in neighbours:
+                args[index] = self.apply("cast", args[index], dtype)
+        for index in numbers:
+            own = op.params[index].accepts
+            if own:
+                args[index] = self.literal(args[index], own[-1])
+            else:
+                args[index] = self.literal(args[index], dtype if neighbours else replaced)
+        return args
+
+
+def _position(value: Value) -> int:
+    return 0 if value.producer is None else value.producer.position

@@ -1,0 +1,42 @@
+"""Gives a node its neutral reading and its outputs their types."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from rewritelang.graph import Graph, Node, TensorType, Unknown, Value
+from rewritelang.ops import IllTyped
+from rewritelang.ops.facts import derive_contents, is_tracked
+
+if TYPE_CHECKING:
+    from rewritelang.backends.base import Backend
+
+
+def read(backend: Backend, graph: Graph, node: Node) -> None:
+    """Types that are known already stay, since other values' shapes share their symbols."""
+    node.stale = False
+    node.op, node.args = None, ()
+    try:
+        if reading := backend.read(node, graph):
+            op, args = reading[0], reading[0].normalized(reading[1])
+            types = op.result_types(args)
+            if len(types) <= len(node.outputs) and all(map(_agrees, node.outputs, types)):
+                node.op, node.args = op, args
+    except (Unknown, IllTyped):
+        pass
+    if node.op is not None:
+        for value, (dtype, shape) in zip(node.outputs, types):
+            value.dtype = value.dtype or dtype
+            value.shape = shape if value.shape is None else value.shape
+        if node.outputs[0].contents is None and all(is_tracked(*each) for each in types):
+            for value, contents in zip(node.outputs, derive_contents(op, args) or ()):
+                value.contents = contents
+    if node.op is None or len(types) < len(node.outputs):
+        backend.infer(node)
+
+
+def _agrees(value: Value, derived: TensorType) -> bool:
+    """A reading that contradicts what the model records isn't what the node does."""
+    if value.dtype and derived.dtype and value.dtype != derived.dtype:
+        return False
+    return value.shape is None or derived.shape is None or len(value.shape) == len(derived.shape)
