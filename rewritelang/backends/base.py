@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from rewritelang.graph import Graph, Node, TensorType, Value
+from rewritelang.graph import Graph, Node, Refused, TensorType, Value
 from rewritelang.ops import Op
 
 if TYPE_CHECKING:
@@ -20,6 +20,14 @@ Runner = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 
 class CannotRun(Exception):
     """The runtime rejects a model or an input; the message is the runtime's, shortened."""
+
+
+class NeedsOpset(Refused):
+    """The model's ONNX opset lacks an operator that `opset` has."""
+
+    def __init__(self, what: str, opset: int) -> None:
+        super().__init__(f"{what} needs opset {opset}")
+        self.opset = opset
 
 
 class NativeCall(NamedTuple):
