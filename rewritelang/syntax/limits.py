@@ -3,6 +3,7 @@
 MAX_CHARACTERS = 1_000_000
 # Keeps every recursive walk of a tree well within Python's stack. `a + b + c` is three deep.
 MAX_DEPTH = 100
+MAX_LINE_TOKENS = 20_000
 MAX_DIGITS = 100
 MAX_ERRORS = 200
 

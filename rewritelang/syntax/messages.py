@@ -103,7 +103,7 @@ def _hint(tokens: list[Token], index: int, accepted: set[str], start: str) -> st
     if found.text == "=" and names["=="] in accepted:
         is_rewrite = names["->"] in accepted and not has_arrow(tokens)
         return f"; did you mean '{'->' if is_rewrite else '=='}'?"
-    if found.text == "," and names[")"] in accepted and names["+"] in accepted:
+    if found.text == "," and names[")"] in accepted and names["True"] not in accepted:
         return "; a list is written in square brackets"
     if found.span.line > previous.span.line and "$END" in accepted:
         return "; a line that is indented deeper continues the one before it"

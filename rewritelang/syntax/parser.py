@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,13 @@ from rewritelang.syntax import tree
 from rewritelang.syntax.builder import OptionalMark
 from rewritelang.syntax.grammar import line_parser
 from rewritelang.syntax.lexer import SOFT_KEYWORDS, Line, has_arrow, logical_lines
-from rewritelang.syntax.limits import MAX_CHARACTERS, MAX_DEPTH, MAX_ERRORS, TOO_DEEP
+from rewritelang.syntax.limits import (
+    MAX_CHARACTERS,
+    MAX_DEPTH,
+    MAX_ERRORS,
+    MAX_LINE_TOKENS,
+    TOO_DEEP,
+)
 from rewritelang.syntax.messages import explain
 from rewritelang.syntax.tokens import Token, between, error_at
 
@@ -112,13 +118,16 @@ def _parse_block(
 
 
 def _parse_line(tokens: list[Token], start: str) -> Any:
+    if len(tokens) > MAX_LINE_TOKENS:
+        message = f"a clause may have at most {MAX_LINE_TOKENS:,} names, numbers and signs"
+        raise error_at(tokens[0].span, message)
     last = tokens[-1].span
     tokens = [*tokens, Token(Span(last.source, last.end, last.end), "$END", "")]
     parser = line_parser().parse_interactive(start=start)
     feed: Any = parser.parser_state.feed_token
     try:
         for index, token in enumerate(tokens):
-            if token.text in _KEYWORDS and _is_name(tokens, index, token.type in parser.choices()):
+            if token.text in _KEYWORDS and _is_name(tokens, index, parser.choices()):
                 token = tokens[index] = token._replace(type="NAME")
             node = feed(token, token.type == "$END")
     except UnexpectedToken:
@@ -128,16 +137,16 @@ def _parse_line(tokens: list[Token], start: str) -> Any:
     return node
 
 
-def _is_name(tokens: list[Token], index: int, fits_as_keyword: bool) -> bool:
-    """Whether a word of the grammar is an ordinary name in this place."""
+def _is_name(tokens: list[Token], index: int, possible: Container[str]) -> bool:
+    """Whether a word of the grammar is a name here, where the parser can take `possible`."""
+    word, after = tokens[index], tokens[index + 1]
     before = tokens[index - 1].text if index else ""
-    after = tokens[index + 1]
-    if tokens[index].text in _RESERVED:
+    if word.text in _RESERVED:
         return before == "." or (before in ("(", ",") and after.text == "=")
     if index == 0 and after.type not in ("NAME", "NUMBER", "STRING") and has_arrow(tokens):
         # `where(c, a, b) -> ...` is a rewrite, and `where (a or b) and c` a guard.
-        return True
-    return not fits_as_keyword
+        return "NAME" in possible
+    return before == "," or word.type not in possible
 
 
 def _check_depth(root: Any) -> None:

@@ -74,7 +74,7 @@ class Chain:
         token = self._parts[self._next + len(signs)]
         if not isinstance(token, Token) or token.type != "NUMBER":
             return None
-        if "-" in signs and self._text(len(signs) + 1) == "**":
+        if signs.startswith("-") and self._text(len(signs) + 1) == "**":
             return None
         span = between(self._parts[self._next].span, token.span)
         self._next += len(signs) + 1
