@@ -1,4 +1,4 @@
-"""Makes the syntax tree while Lark parses: one method for each name in `grammar.lark`."""
+"""Makes the syntax tree during the parse: one method for each name in `grammar.lark`."""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from rewritelang.errors import Source, Span
-from rewritelang.syntax.grammar import terminals
+from rewritelang.syntax.automaton import TERMINALS
 from rewritelang.syntax.tokens import Token
 
 BRACKETS = {"(": ")", "[": "]"}
@@ -26,6 +26,7 @@ _TOKEN = re.compile(
     )""",
     re.VERBOSE,
 )
+_TYPES = {**TERMINALS, "→": TERMINALS["->"]}
 _BRACKET_STEP = {"(": 1, "[": 1, ")": -1, "]": -1}
 _ITEM_START = re.compile(r"""(?:rule|pattern)[ \t]+\w+[ \t]*\(|from[ \t]*["']""")
 
@@ -44,7 +45,6 @@ class Line(NamedTuple):
 
 def physical_lines(source: Source) -> Iterator[Line]:
     """Each line of the text that isn't blank, its comment included."""
-    types = {**terminals(), "→": terminals()["->"]}
     # The constructors of named tuples would be a tenth of the time that a parse takes.
     new = tuple.__new__
     offset = 0
@@ -54,7 +54,7 @@ def physical_lines(source: Source) -> Iterator[Line]:
             kind = match.lastgroup or ""
             word = match[kind]
             span = new(Span, (source, match.start(kind), match.end()))
-            tokens.append(new(Token, (span, types.get(word, kind), word)))
+            tokens.append(new(Token, (span, _TYPES.get(word, kind), word)))
         if tokens:
             yield Line(len(text[: tokens[0].span.start - offset].expandtabs(4)), tokens)
         offset += len(text) + 1

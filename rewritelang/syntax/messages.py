@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rewritelang.errors import Diagnostic, suggestion
-from rewritelang.syntax.grammar import terminals
+from rewritelang.syntax.automaton import END, TERMINALS
 from rewritelang.syntax.lexer import BRACKETS, CLAUSE_KEYWORDS, ITEM_KEYWORDS, has_arrow
 from rewritelang.syntax.tokens import Token
 
@@ -79,46 +79,44 @@ def _bad_bracket(tokens: list[Token], index: int) -> Diagnostic | None:
 
 
 def _expected(accepted: set[str]) -> str:
-    names = terminals()
-    signs = [sign for sign in _SIGNS if names[sign] in accepted]
-    if names["True"] in accepted:
+    signs = [sign for sign in _SIGNS if TERMINALS[sign] in accepted]
+    if TERMINALS["True"] in accepted:
         options = ["an expression"]
         signs = [sign for sign in signs if sign in BRACKETS.values()]
-    elif names["+"] in accepted:
+    elif TERMINALS["+"] in accepted:
         options = ["an operator"]
         signs = [sign for sign in signs if sign not in ("in", "(", "=")]
-    elif names["const"] in accepted:
+    elif TERMINALS["const"] in accepted:
         options = ["a type"]
     else:
         options = [words for name, words in _VALUES.items() if name in accepted]
     options += [f"'{sign}'" for sign in signs]
-    return _either(options + ["the end of the line"] * ("$END" in accepted))
+    return _either(options + ["the end of the line"] * (END in accepted))
 
 
 def _hint(tokens: list[Token], index: int, accepted: set[str], start: str) -> str:
-    names = terminals()
     found, previous = tokens[index], tokens[max(index - 1, 0)]
     if found.text == "=" and start == "clause" and index == 1 and not has_arrow(tokens):
         return f"; did you mean 'let {previous.text} = ...'?"
-    if found.text == "=" and names["=="] in accepted:
-        is_rewrite = names["->"] in accepted and not has_arrow(tokens)
+    if found.text == "=" and TERMINALS["=="] in accepted:
+        is_rewrite = TERMINALS["->"] in accepted and not has_arrow(tokens)
         return f"; did you mean '{'->' if is_rewrite else '=='}'?"
-    if found.text == "," and names[")"] in accepted and names["True"] not in accepted:
+    if found.text == "," and TERMINALS[")"] in accepted and TERMINALS["True"] not in accepted:
         return "; a list is written in square brackets"
-    if found.span.line > previous.span.line and "$END" in accepted:
+    if found.span.line > previous.span.line and END in accepted:
         return "; a line that is indented deeper continues the one before it"
-    if previous.text == ":" and accepted == {"$END"}:
+    if previous.text == ":" and accepted == {END}:
         return "; each clause goes on an indented line of its own"
     if found.type != "NAME":
         return ""
     if start != "search" and tokens[index - 2].text == ":":
         return suggestion(previous.text, ["const"])
-    keywords = [word for word, name in names.items() if name in accepted and word.isalpha()]
+    keywords = [word for word, name in TERMINALS.items() if name in accepted and word.isalpha()]
     return suggestion(found.text, keywords)
 
 
 def _described(token: Token) -> str:
-    if token.type == "$END":
+    if token.type == END:
         return "the end of the line"
     return "a string" if token.type == "STRING" else f"'{token.text}'"
 

@@ -6,12 +6,10 @@ from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
-from lark import UnexpectedToken
-
 from rewritelang.errors import Diagnostic, InputError, RuleError, Source, Span
 from rewritelang.syntax import tree
+from rewritelang.syntax.automaton import END, Automaton
 from rewritelang.syntax.builder import OptionalMark
-from rewritelang.syntax.grammar import line_parser
 from rewritelang.syntax.lexer import SOFT_KEYWORDS, Line, has_arrow, logical_lines
 from rewritelang.syntax.limits import (
     MAX_CHARACTERS,
@@ -122,19 +120,16 @@ def _parse_line(tokens: list[Token], start: str) -> Any:
         message = f"a clause may have at most {MAX_LINE_TOKENS:,} names, numbers and signs"
         raise error_at(tokens[0].span, message)
     last = tokens[-1].span
-    tokens = [*tokens, Token(Span(last.source, last.end, last.end), "$END", "")]
-    parser = line_parser().parse_interactive(start=start)
-    feed: Any = parser.parser_state.feed_token
-    try:
-        for index, token in enumerate(tokens):
-            if token.text in _KEYWORDS and _is_name(tokens, index, parser.choices()):
-                token = tokens[index] = token._replace(type="NAME")
-            node = feed(token, token.type == "$END")
-    except UnexpectedToken:
-        raise RuleError([explain(tokens, index, parser.accepts(), start)]) from None
+    tokens = [*tokens, Token(Span(last.source, last.end, last.end), END, "")]
+    automaton = Automaton(start)
+    for index, token in enumerate(tokens):
+        if token.text in _KEYWORDS and _is_name(tokens, index, automaton.possible):
+            token = tokens[index] = token._replace(type="NAME")
+        if not automaton.feed(token):
+            raise RuleError([explain(tokens, index, automaton.accepted(), start)])
     if len(tokens) > MAX_DEPTH:
-        _check_depth(node)
-    return node
+        _check_depth(automaton.result)
+    return automaton.result
 
 
 def _is_name(tokens: list[Token], index: int, possible: Container[str]) -> bool:

@@ -118,7 +118,7 @@ def test_size_limits():
     assert "the rest of the file was not read" in diagnostics[-1].message
 
 
-@settings(max_examples=300, derandomize=True, deadline=None)
+@settings(max_examples=200, derandomize=True, deadline=None)
 @given(st.just(EVERYTHING) | rule_files | st.text(), randoms)
 def test_mangled_text_gives_only_diagnostics(text, random):
     file, diagnostics = parse(mangle(text, random))

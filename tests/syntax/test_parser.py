@@ -1,11 +1,11 @@
 import ast
-import json
 
 import pytest
 from hypothesis import given, settings
 
 from rewritelang.errors import InputError
-from rewritelang.syntax import grammar, tree
+from rewritelang.syntax import generate, tree
+from rewritelang.syntax.automaton import TABLES
 from rewritelang.syntax.parser import make_source, parse_pattern, read_source
 from tests.syntax.helpers import EVERYTHING, clauses, expression, parsed, randoms, shape
 
@@ -154,15 +154,4 @@ def test_unreadable_files(tmp_path):
 
 
 def test_stored_tables_are_current():
-    stored = json.loads(grammar.TABLES.read_text())["grammar"]
-    assert stored == grammar.grammar_checksum(), "run python -m rewritelang.syntax.grammar"
-
-
-def test_tables_of_another_lark_are_not_used(tmp_path, monkeypatch):
-    from_tables = shape(parsed(EVERYTHING).items)
-    other = tmp_path / "tables.json"
-    other.write_text(json.dumps({"grammar": grammar.grammar_checksum(), "lark": "0.1"}))
-    monkeypatch.setattr(grammar, "TABLES", other)
-    grammar.line_parser.cache_clear()
-    assert shape(parsed(EVERYTHING).items) == from_tables
-    grammar.line_parser.cache_clear()
+    assert generate.tables() == TABLES, "run python -m rewritelang.syntax.generate"

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from rewritelang.syntax.grammar import terminals
+from rewritelang.syntax.automaton import TERMINALS
 
 EXTENSION = Path(__file__).parents[2] / "docs" / "editors" / "vscode"
 
@@ -41,7 +41,7 @@ def scope_of(word, line):
             return names[0] if names else pattern.get("name", "")
 
 
-@pytest.mark.parametrize("keyword", sorted(filter(str.isalpha, terminals())))
+@pytest.mark.parametrize("keyword", sorted(filter(str.isalpha, TERMINALS)))
 def test_every_keyword_is_highlighted(keyword):
     scope = scope_of(keyword, LINES.get(keyword, f"    {keyword} x"))
     assert scope.startswith(("keyword.", "storage.", "constant.language."))
