@@ -31,7 +31,7 @@ class _Rest(NamedTuple):
 
 
 def _span(parts: Parts) -> Span:
-    return between(parts[0].span, parts[-1].span)
+    return between(parts[0].span, parts[-1].span) if len(parts) > 1 else parts[0].span
 
 
 def _name(token: Token) -> tree.Name:
@@ -48,8 +48,10 @@ def _items(parts: Parts) -> tuple[Any, ...]:
 
 
 def _after(sign: str, parts: Parts) -> Any:
-    pairs = zip(parts, parts[1:])
-    return next((node for part, node in pairs if type(part) is Token and part.text == sign), None)
+    for index, part in enumerate(parts):
+        if type(part) is Token and part.text == sign:
+            return parts[index + 1]
+    return None
 
 
 class TreeBuilder:

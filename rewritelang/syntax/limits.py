@@ -1,6 +1,6 @@
 """How large a rule file may be. Each limit is far above what a person writes."""
 
-MAX_CHARACTERS = 1_000_000
+MAX_CHARACTERS = 500_000
 # Keeps every recursive walk of a tree well within Python's stack. `a + b + c` is three deep.
 MAX_DEPTH = 100
 MAX_LINE_TOKENS = 20_000
