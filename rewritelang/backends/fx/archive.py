@@ -122,7 +122,7 @@ class _Records:
 def _open_archive(file: BinaryIO, path: Path) -> _Records:
     try:
         records = _Records(file)
-    except RuntimeError as error:
+    except (RuntimeError, OSError, UnicodeError) as error:
         raise InputError(explain_unusable(path, failure=_cause(error))) from error
     if layout.ARCHIVE_FORMAT_PATH not in records.names:
         raise InputError(explain_unusable(path))
@@ -140,7 +140,9 @@ def _open_archive(file: BinaryIO, path: Path) -> _Records:
 
 def _read_program(records: _Records) -> ExportedProgram:
     models = [m[1] for name in records.names if (m := re.fullmatch(r"models/(.+)\.json", name))]
-    if len(models) != 1:
+    if not models:
+        raise ValueError("there is no program in it, as when torch.export.save fails midway")
+    if len(models) > 1:
         raise Unsafe(f"it holds {len(models)} programs; save just one with torch.export.save")
     reader = SchemaReader()
 
