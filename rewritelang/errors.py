@@ -52,7 +52,9 @@ class Span(NamedTuple):
 
     def excerpt(self) -> str:
         """The span's first line with carets under the span."""
-        line = self.source.text.split("\n")[self.line - 1]
+        text = self.source.text
+        end = text.find("\n", self.start)
+        line = text[self.start - self.column + 1 : None if end < 0 else end]
         lead = len(line[: self.column - 1].expandtabs(4))
         width = max(1, len(self.text.split("\n")[0]))
         return f"    {line.expandtabs(4)}\n    {' ' * lead}{'^' * width}"

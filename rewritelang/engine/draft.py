@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -30,6 +30,8 @@ from rewritelang.ops import OPS, IllTyped, Kind, Op
 
 if TYPE_CHECKING:
     from rewritelang.backends.base import Backend
+
+_NEUTRAL_OPERANDS = {"bias": 0, "weight": 1}  # an optional operand with this value is left out
 
 
 class Draft:
@@ -71,7 +73,7 @@ class Draft:
             types = op.result_types(args)
         except IllTyped as reason:
             raise Refused(f"the replacement is ill-typed: {reason}") from None
-        if self._fold and folding.is_computable(args, types):
+        if self._fold and folding.is_computable(args, types) and not folding.inflates(args, types):
             if (constants := folding.compute(op, args, types)) is None:
                 raise Refused(f"{name} fails on these constants")
             values: Sequence[Value] = [self.shared(Value.of(each)) for each in constants]
@@ -115,6 +117,7 @@ class Draft:
         if twin is None and not effects & Effect.NO_MERGE:
             twin = self._calls.get(key) or self._index.twin(node)
         if twin is not None:
+            twin.position = min(twin.position, node.position)  # it needs only these inputs
             return twin.outputs
         read(self.backend, self.graph, node)
         self._calls[key] = node
@@ -148,13 +151,6 @@ class Draft:
         return None
 
     # For the engine and for building models
-
-    def native(
-        self, name: str, args: Sequence[Any], keywords: Mapping[str, Any], count: int
-    ) -> Any:
-        """Call a native operator. Gives a value, or a list if it has several."""
-        values = self.backend.emit_native(self, name, args, keywords, count)
-        return values[0] if len(values) == 1 else list(values)
 
     def assume_type(self, value: Value, expected: TensorType) -> None:
         """Fill in what isn't known of a new value's type."""
@@ -190,7 +186,9 @@ class Draft:
         """Numbers in tensor positions take the dtype of their neighbours."""
         numbers, dtype, neighbours = [], None, []
         for index, (param, arg) in enumerate(zip(op.params, args)):
-            if param.kind is Kind.TENSOR and isinstance(arg, Number):
+            if param.default is None and arg == _NEUTRAL_OPERANDS.get(param.name):
+                args[index] = None
+            elif param.kind is Kind.TENSOR and isinstance(arg, Number):
                 numbers.append(index)
             elif isinstance(arg, Value) and not param.accepts:
                 dtype = dtype or arg.dtype

@@ -52,6 +52,12 @@ def is_computable(args: Sequence[Any], results: Sequence[TensorType]) -> bool:
     )
 
 
+def inflates(args: Sequence[Any], results: Sequence[TensorType]) -> bool:
+    """Whether a replacement is better off keeping this call than storing its results."""
+    given = sum(value.const.nbytes for value in tensors_in(args) if value.const)
+    return sum(static_bytes(each) or 0 for each in results) > max(LEAST_ALLOWANCE, 4 * given)
+
+
 def compute(op: Op, args: Sequence[Any], results: Sequence[TensorType]) -> list[Constant] | None:
     """The results of a call that `is_computable`; None if it would fail at run time too."""
 

@@ -113,7 +113,7 @@ class Op:
         """The rank that this call's axes count in."""
         first = args[0]
         if isinstance(first, Value):
-            added = len(args[1]) if self.name == "unsqueeze" else 0
+            added = np.size(args[1]) if self.name == "unsqueeze" else 0
             return None if first.shape is None else len(first.shape) + added
         return next((len(value.shape) for value in first if value.shape is not None), None)
 
@@ -225,6 +225,7 @@ def _normalized_axes(given: Any, kind: Kind, rank: int | None) -> Any:
         return normalized_axis(given, rank)
     if given is None:
         return None if rank is None else tuple(range(rank))
+    given = (given,) if isinstance(given, int) else given
     axes = tuple(sorted(normalized_axis(axis, rank) for axis in given))
     require(len(set(axes)) == len(axes), "an axis is named twice")
     return axes

@@ -1,0 +1,1 @@
+"""Turns syntax trees into checked rules: names resolved, patterns and expressions compiled."""

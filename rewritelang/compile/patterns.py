@@ -1,0 +1,169 @@
+"""Compiled patterns: named patterns are expanded, and arguments stand in parameter order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from rewritelang.errors import Span
+from rewritelang.ops import Op
+
+if TYPE_CHECKING:
+    from rewritelang.compile.scope import Expression
+
+
+@dataclass(eq=False, slots=True)
+class Wildcard:
+    span: Span
+
+
+@dataclass(eq=False, slots=True)
+class Capture:
+    """A header variable, or a name that `:=` gave earlier."""
+
+    span: Span
+    name: str
+
+
+@dataclass(eq=False, slots=True)
+class Named:
+    span: Span
+    name: str
+    inner: Pattern
+
+
+@dataclass(eq=False, slots=True)
+class Exact:
+    """A literal; `tolerance` is the absolute one that `~` asked for."""
+
+    span: Span
+    value: Any
+    tolerance: float = 0
+
+
+@dataclass(eq=False, slots=True)
+class Computed:
+    """An expression, compared once all variables are bound."""
+
+    span: Span
+    expression: Expression
+
+
+@dataclass(eq=False, slots=True)
+class Star:
+    """Any stretch of a list."""
+
+    span: Span
+    inner: Pattern
+
+
+@dataclass(eq=False, slots=True)
+class Listing:
+    span: Span
+    items: tuple[Pattern, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Swap:
+    """An order of axes that exchanges just these two."""
+
+    span: Span
+    first: Pattern
+    second: Pattern
+
+
+@dataclass(eq=False, slots=True)
+class Either:
+    span: Span
+    options: tuple[Pattern, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """A neutral operator. An argument that is None was left out, or goes to `rest`."""
+
+    span: Span
+    op: Op
+    args: tuple[Pattern | None, ...]
+    rest: str | None = None
+    output: int | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Native:
+    span: Span
+    name: str
+    args: tuple[Pattern, ...]
+    keywords: dict[str, Pattern]
+    rest: str | None = None
+    output: int | None = None
+
+
+Pattern = (
+    Wildcard | Capture | Named | Exact | Computed | Star | Listing | Swap | Either | Call | Native
+)
+
+
+def children(pattern: Pattern) -> tuple[Pattern, ...]:
+    match pattern:
+        case Named() | Star():
+            return (pattern.inner,)
+        case Listing():
+            return pattern.items
+        case Swap():
+            return pattern.first, pattern.second
+        case Either():
+            return pattern.options
+        case Call():
+            return tuple(arg for arg in pattern.args if arg is not None)
+        case Native():
+            return *pattern.args, *pattern.keywords.values()
+    return ()
+
+
+def walk(*roots: Pattern) -> Iterator[Pattern]:
+    """Each pattern within these, once, though alternatives may share it."""
+    seen, stack = set(), list(reversed(roots))
+    while stack:
+        if (pattern := stack.pop()) not in seen:
+            seen.add(pattern)
+            yield pattern
+            stack.extend(reversed(children(pattern)))
+
+
+def own_name(pattern: Pattern) -> str | None:
+    if isinstance(pattern, Capture | Named):
+        return pattern.name
+    return pattern.rest if isinstance(pattern, Call | Native) else None
+
+
+def names_in(*roots: Pattern) -> set[str]:
+    return {name for pattern in walk(*roots) if (name := own_name(pattern))}
+
+
+def always_bound(pattern: Pattern) -> set[str]:
+    """The names that every alternative binds."""
+    parts = [always_bound(child) for child in children(pattern)]
+    if isinstance(pattern, Either):
+        return set.intersection(*parts)
+    return set().union(*parts, filter(None, [own_name(pattern)]))
+
+
+def size(pattern: Pattern) -> int:
+    """The operators and literals of the largest alternative."""
+    parts = [size(child) for child in children(pattern)]
+    if isinstance(pattern, Either):
+        return max(parts)
+    return sum(parts) + {Call: 2, Native: 2, Exact: 1}.get(type(pattern), 0)
+
+
+def depth(pattern: Pattern) -> int:
+    return isinstance(pattern, Call | Native) + max(map(depth, children(pattern)), default=0)
+
+
+def heads(pattern: Pattern) -> list[Pattern]:
+    """What may stand at the top of the pattern, names and alternatives aside."""
+    if isinstance(pattern, Named | Either):
+        return [head for child in children(pattern) for head in heads(child)]
+    return [pattern]

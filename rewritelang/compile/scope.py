@@ -1,0 +1,57 @@
+"""Evaluating a compiled expression against one match."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from rewritelang.errors import Span
+from rewritelang.graph import Refused
+
+if TYPE_CHECKING:
+    from rewritelang.engine.draft import Draft
+
+Code = Callable[["Scope"], Any]
+
+
+class Scope:
+    """A match's bindings. A `let` or a default is computed when it is first read."""
+
+    __slots__ = ("_draft", "bindings", "lazy", "outputs", "steps")
+
+    def __init__(
+        self,
+        bindings: dict[str, Any],
+        lazy: Mapping[str, Expression] | None = None,
+        draft: Draft | None = None,
+    ) -> None:
+        self.bindings = bindings
+        self.lazy = lazy or {}
+        self.outputs = 1  # how many values a replacement that is one native call has to give
+        self.steps = 0  # items that comprehensions went through
+        self._draft = draft
+
+    @property
+    def draft(self) -> Draft:
+        if self._draft is None:
+            raise Refused("there is no graph here to build a tensor in")
+        return self._draft
+
+    def lookup(self, name: str) -> Any:
+        if name not in self.bindings:
+            if name not in self.lazy:
+                raise Refused(f"'{name}' isn't bound by the alternative that matched")
+            self.bindings[name] = self.lazy[name].code(self)
+        return self.bindings[name]
+
+
+class Expression(NamedTuple):
+    span: Span
+    code: Code
+
+    def evaluate(self, scope: Scope) -> Any:
+        """Raises `Unknown` for want of a fact, and `Refused` if it makes no sense here."""
+        try:
+            return self.code(scope)
+        except (ArithmeticError, LookupError, TypeError, ValueError, AttributeError) as error:
+            raise Refused(f"`{self.span.text}` can't be evaluated here: {error}") from None

@@ -1,0 +1,194 @@
+"""Runs the phases over each graph of a model until no rule applies."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+from rewritelang.backends.base import Backend, NeedsOpset
+from rewritelang.compile.rule import DEFAULT_PHASE, PHASES, Rule
+from rewritelang.engine.change import Change
+from rewritelang.engine.editor import Editor
+from rewritelang.engine.folding import Allowance
+from rewritelang.engine.proposal import OtherReader, propose
+from rewritelang.engine.run import Options, Outcome, RewriteLoop, Run, StepLimitReached
+from rewritelang.graph import Graph, Node, Refused, Unknown
+from rewritelang.match.matcher import Match, Matcher, Miss
+from rewritelang.match.tree import DecisionTree
+
+# Rewrites in a row that one node's descendants may undergo without the graph shrinking.
+MOST_GENERATIONS = 500
+MOST_REWRITES_PER_NODE = 100
+_LEAST_REWRITE_LIMIT = 10_000
+_PROGRESS_INTERVAL = 512
+
+
+class Phase(NamedTuple):
+    """`own` says where the phase starts looking; `all` has the default phase's rules too."""
+
+    name: str
+    own: DecisionTree
+    all: DecisionTree
+    depth: int
+
+
+class Attempt(NamedTuple):
+    """What a rule would do at a node: its first match, if any, and why it would not fire."""
+
+    graph: Graph
+    node: Node
+    match: Match | None
+    refusal: Exception | None
+    miss: Miss | None
+
+
+def rewrite(backend: Backend, rules: Sequence[Rule], options: Options | None = None) -> Outcome:
+    """Rewrite the backend's graphs in place. Raises `RewriteLoop`."""
+    run = _new_run(backend, options or Options())
+    phases = _phases(tuple(rules))
+    with contextlib.suppress(StepLimitReached):
+        for graph in backend.graphs:
+            _GraphRewriter(run, phases, graph).rewrite()
+    return run.outcome
+
+
+def survey(backend: Backend, rule: Rule) -> Iterator[Attempt]:
+    """Try a rule at every node without applying it. Call `rewrite` first, if only with no rules."""
+    run = _new_run(backend, Options())
+    for graph in (inner for top in backend.graphs for inner in top.walk()):
+        editor = Editor(run, graph, lambda _: None)
+        nodes = graph.ordered()
+        for value in (*graph.inputs, *graph.captures):
+            editor.index.add_value(value)
+        for value in graph.constants():
+            editor.shared(value)
+        for node in nodes:
+            editor.index.add(node)
+        for node in nodes:
+            misses: list[Miss] = []
+            match, result = _first_change(editor, rule, node, misses.append)
+            nearest = max(misses, key=lambda miss: miss.progress, default=None)
+            refusal = result if isinstance(result, Exception) else None
+            yield Attempt(graph, node, match, refusal, None if match else nearest)
+
+
+def _new_run(backend: Backend, options: Options) -> Run:
+    graphs = (inner for top in backend.graphs for inner in top.walk())
+    weights = sum(v.const.nbytes for graph in graphs for v in graph.constants() if v.const)
+    return Run(backend, options, Allowance(weights))
+
+
+@lru_cache(maxsize=8)
+def _phases(rules: tuple[Rule, ...]) -> list[Phase]:
+    """Cached, so that the trees that one model grew serve the next."""
+    ordered = sorted(rules, key=lambda rule: rule.precedence)
+    phases = []
+    for place, name in enumerate(PHASES):
+        if own := [rule for rule in ordered if rule.phase == name]:
+            also = DEFAULT_PHASE if place > PHASES.index(DEFAULT_PHASE) else name
+            active = [rule for rule in ordered if rule.phase in (name, also)]
+            tree = DecisionTree(active)
+            start = tree if len(own) == len(active) else DecisionTree(own)
+            phases.append(Phase(name, start, tree, max(rule.depth for rule in active)))
+    return phases
+
+
+def _first_change(
+    editor: Editor, rule: Rule, node: Node, on_miss: Callable[[Miss], None] | None = None
+) -> tuple[Match | None, Change | Exception | None]:
+    """The first match that may be applied, or else the most telling refusal."""
+    refused: tuple[Match | None, Exception | None] = None, None
+    for match in Matcher(editor.backend, rule, editor.new_draft, on_miss).matches(node):
+        try:
+            change = propose(match)
+            if not editor.affords(change):
+                raise OtherReader("the new constants would enlarge the model, as the old ones stay")
+            return match, change
+        except (Refused, Unknown) as refusal:
+            if refused[1] is None or isinstance(refusal, OtherReader | NeedsOpset):
+                refused = match, refusal
+    return refused
+
+
+class _GraphRewriter:
+    def __init__(self, run: Run, phases: Sequence[Phase], graph: Graph) -> None:
+        self._run = run
+        self._phases = phases
+        self._graph = graph
+        self._editor = Editor(run, graph, lambda body: _GraphRewriter(run, phases, body).rewrite())
+        self._names_of = cache(run.backend.native_names)
+        self._rewrites_left = _LEAST_REWRITE_LIMIT + MOST_REWRITES_PER_NODE * len(graph.nodes)
+        self._recent: deque[str] = deque(maxlen=100)
+        self._blocked: dict[Node, None] = {}
+        self._wanted_opsets: dict[Node, tuple[str, int]] = {}
+
+    def rewrite(self) -> None:
+        editor, outcome = self._editor, self._run.outcome
+        with self._timed("clean-up"):
+            editor.prepare()
+            self._drain("clean-up", None)
+        for phase in self._phases:
+            with self._timed(phase.name):
+                editor.reach = phase.depth - 1
+                waiting = [n for n in self._graph.nodes if phase.own.candidates(n, self._names_of)]
+                steps = -1
+                while waiting and steps != outcome.steps:
+                    steps = outcome.steps
+                    for node in waiting:
+                        editor.worklist.push(node)
+                    self._drain(phase.name, phase.all)
+                    waiting, self._blocked = list(self._blocked), {}
+        outcome.wanted_opsets.update(w for node, w in self._wanted_opsets.items() if node.live)
+
+    @contextlib.contextmanager
+    def _timed(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        if self._graph in self._run.backend.graphs:
+            seconds = self._run.outcome.phase_seconds
+            seconds[phase] = seconds.get(phase, 0) + time.perf_counter() - start
+
+    def _drain(self, phase: str, tree: DecisionTree | None) -> None:
+        editor, worklist, progress = self._editor, self._editor.worklist, self._run.options.progress
+        visited = 0
+        while worklist:
+            node, reach = worklist.pop()
+            visited += 1
+            if progress and not visited % _PROGRESS_INTERVAL:
+                progress(phase, visited, visited + len(worklist))
+            if node.live and node.stale:
+                editor.tidy(node)
+            if node.live and tree:
+                for rule in tree.candidates(node, self._names_of):
+                    if self._apply(rule, node):
+                        break
+            if node.live and reach:
+                for value in node.outputs:
+                    editor.revisit_readers(value, reach - 1)
+
+    def _apply(self, rule: Rule, node: Node) -> bool:
+        start = time.perf_counter()
+        _, result = _first_change(self._editor, rule, node)
+        if isinstance(result, Change):
+            self._recent.append(rule.name)
+            self._rewrites_left -= 1
+            if result.root.generation >= MOST_GENERATIONS or not self._rewrites_left:
+                raise RewriteLoop(sorted(set(self._recent)), node)
+            self._editor.commit(result)
+            if node.live:
+                self._editor.worklist.push(node)
+        elif isinstance(result, OtherReader):
+            self._blocked[node] = None
+        elif isinstance(result, NeedsOpset):
+            self._wanted_opsets.setdefault(node, (rule.name, result.opset))
+        if self._run.options.profile:
+            outcome = self._run.outcome
+            outcome.attempts[rule.name] += 1
+            outcome.seconds[rule.name] = (
+                outcome.seconds.get(rule.name, 0) + time.perf_counter() - start
+            )
+        return isinstance(result, Change)

@@ -1,0 +1,233 @@
+"""Makes changes to one graph, and does the clean-up that needs no rule."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+from rewritelang.engine import folding
+from rewritelang.engine.change import BRANCHING, DEAD_CODE, FOLDING, MERGING, SHARING, Change
+from rewritelang.engine.draft import Draft
+from rewritelang.engine.index import Index, contents_key
+from rewritelang.engine.reading import read
+from rewritelang.engine.run import Run
+from rewritelang.engine.worklist import Worklist
+from rewritelang.graph import Constant, Effect, Graph, Node, Value, depends_on
+from rewritelang.match.transparency import behind
+
+_NO_MERGE, _NO_FOLD, _NO_REMOVE = (
+    effect.value for effect in (Effect.NO_MERGE, Effect.NO_FOLD, Effect.NO_REMOVE)
+)
+
+
+class Editor:
+    """After a change, whatever it may have enabled within `reach` levels is on the worklist."""
+
+    def __init__(self, run: Run, graph: Graph, rewrite_body: Callable[[Graph], None]) -> None:
+        self.run = run
+        self.backend = run.backend
+        self.graph = graph
+        self.index = Index()
+        self.worklist = Worklist()
+        self.reach = 0
+        self._rewrite_body = rewrite_body
+        self._constants_entered: dict[Node, int] = {}
+
+    def prepare(self) -> None:
+        """Drop what is dead, share equal weights, and queue the rest."""
+        graph = self.graph
+        for value in (*graph.inputs, *graph.captures):
+            self.index.add_value(value)
+        count = len(graph.nodes)
+        self.remove_unread(list(graph.nodes))
+        if count > len(graph.nodes):
+            self.run.outcome.cleanups[DEAD_CODE] += count - len(graph.nodes)
+        for value in graph.constants():
+            first = self.shared(value)
+            if first is not value and not self.backend.objection(graph, value, first):
+                graph.redirect(value, first)
+                self.run.outcome.cleanups[SHARING] += 1
+        for node in graph.ordered():
+            node.stale = True
+            self.worklist.push(node)
+
+    def new_draft(self, roots: Sequence[Node], matched: dict[Node, None]) -> Draft:
+        return Draft(self.backend, self.graph, self.index, roots, matched)
+
+    def tidy(self, node: Node) -> None:
+        """Read a node afresh; it is gone afterwards if it was constant or computed already."""
+        if node.bodies:
+            if self._inline_branch(node):
+                return
+            self._enter_bodies(node)
+        read(self.backend, self.graph, node)
+        effects = node.effects._value_
+        if node.bodies or node.is_unread():
+            pass
+        elif (not effects & _NO_FOLD and self._fold(node)) or (
+            not effects & _NO_MERGE and self._merge(node)
+        ):
+            return
+        self.index.add(node)
+
+    def affords(self, change: Change) -> bool:
+        gained = change.gained_bytes()
+        small = max(gained, default=0) <= folding.FREE_BYTES
+        return small or self.run.allowance.spend(gained, change.freed_bytes())
+
+    def commit(self, change: Change) -> None:
+        self.run.announce(change)
+        root = change.root
+        generation = root.generation + (
+            len(change.added) >= len(change.dying) if change.added else 0
+        )
+        for node in change.added:
+            if change.rule:
+                node.rule, node.origin, node.generation = change.name, root.origin, generation
+            node.stale = True
+            self.graph.insert(node)
+            self.worklist.push(node, self.reach)
+        for old, new in zip(change.old, change.new):
+            if new.producer in change.added:
+                new.dtype = old.dtype or new.dtype
+                new.shape = new.shape if old.shape is None else old.shape
+                new.contents = new.contents if old.contents is None else old.contents
+            self.revisit_readers(old, self.reach)
+            self.graph.redirect(old, new)
+        self.remove_unread(change.matched, even=change.matched)
+
+    def revisit_readers(self, value: Value, reach: int) -> None:
+        for reader in value.readers:
+            if reader.live:
+                self.worklist.push(reader, reach)
+
+    def remove_unread(self, nodes: Iterable[Node], even: Iterable[Node] = ()) -> None:
+        """Also what only they read. Nodes with effects stay, `even` those aside."""
+        stack, forced = list(nodes), set(even)
+        while stack:
+            node = stack.pop()
+            removable = not node.effects._value_ & _NO_REMOVE or node in forced
+            if node.live and removable and node.is_unread():
+                self.graph.remove(node)
+                for value in node.operands():
+                    if value.producer is not None:
+                        stack.append(value.producer)
+                    elif value.const is not None and len(value.readers) == 1:
+                        self._retry_folding(*value.readers)
+
+    def _retry_folding(self, node: Node) -> None:
+        """Folding frees a weight that has become this node's alone."""
+        if node.live and all(value.const for value in node.operands()):
+            node.stale = True
+            self.worklist.push(node)
+
+    def shared(self, value: Value) -> Value:
+        key = self.backend.sharing_key(value)
+        return value if key is None else self.index.shared(value, key)
+
+    def _replace(self, name: str, node: Node, values: Sequence[Value]) -> bool:
+        """Replace the node's first outputs, if no later one is read and nothing objects."""
+        pairs = [(old, new) for old, new in zip(node.outputs, values) if old.readers]
+        if any(value.readers for value in node.outputs[len(values) :]) or any(
+            self.backend.objection(self.graph, old, new) for old, new in pairs
+        ):
+            return False
+        old, new = zip(*pairs) if pairs else ((), ())
+        change = Change(name, self.graph, old, new, (node,))
+        if name == FOLDING and not self.affords(change):
+            return False
+        self.commit(change)
+        return True
+
+    def _fold(self, node: Node) -> bool:
+        if node.outputs[0].contents is None and any(not v.const for v in node.operands()):
+            return False
+        if (same := behind(node.outputs[0])) is not None and same.const:
+            return self._replace(FOLDING, node, [same])
+        constants = folding.known_contents(node) or self._computed(node)
+        return bool(constants) and self._replace(
+            FOLDING, node, [self.shared(Value.of(constant)) for constant in constants or ()]
+        )
+
+    def _computed(self, node: Node) -> list[Constant] | None:
+        operands = node.operands()
+        outputs = node.outputs if node.op is None or node.op.multiple else node.outputs[:1]
+        types = [value.type for value in outputs]
+        sizes = [folding.static_bytes(each) for each in types]
+        if None in sizes or not all(v.const for v in operands) or not outputs[0].is_tensor:
+            return None
+        room = self.run.allowance.left + sum(v.const.nbytes for v in operands if v.const)
+        if sum(size for size in sizes if size and size > folding.FREE_BYTES) > room:
+            return None
+        if node.op is not None:
+            computable = folding.is_computable(node.args, types)
+            return folding.compute(node.op, node.args, types) if computable else None
+        arrays = self.backend.evaluate(node)
+        return None if arrays is None else [Constant.of(array) for array in arrays]
+
+    def _merge(self, node: Node) -> bool:
+        twin = self.index.twin(node)
+        if twin is not None and twin is not node:
+            twin.position = min(twin.position, node.position)
+            return self._replace(MERGING, node, twin.outputs)
+        value = node.outputs[0]
+        if value.contents is None or node.outputs[1:]:
+            return False
+        first = self.index.with_contents(contents_key(value.contents, value.dtype, value.is_tensor))
+        return (
+            first is not None
+            and (first.producer is None or first.producer.position <= node.position)
+            and not depends_on(first, node)
+            and self._replace(MERGING, node, [first])
+        )
+
+    def _captured(self, node: Node) -> list[Value]:
+        count = len(node.bodies[0].captures)
+        return node.inputs[len(node.inputs) - count :]  # type: ignore[return-value]
+
+    def _enter_bodies(self, node: Node) -> None:
+        """Bodies are rewritten once, and again only when more of what they read is constant."""
+        captured = self._captured(node)
+        constants = sum(value.const is not None for value in captured)
+        if self._constants_entered.get(node, -1) >= constants:
+            return
+        for body in node.bodies:
+            for stand_in, outer in zip(body.captures, captured):
+                stand_in.dtype = stand_in.dtype or outer.dtype
+                stand_in.shape = outer.shape if stand_in.shape is None else stand_in.shape
+                stand_in.const, stand_in.contents = outer.const, outer.contents
+        self.backend.enter_bodies(node)
+        for body in node.bodies:
+            self._rewrite_body(body)
+        places = range(len(captured))
+        read = [i for i in places if any(body.captures[i].readers for body in node.bodies)]
+        if len(read) < len(captured):
+            for body in node.bodies:
+                body.captures = [body.captures[i] for i in read]
+            own = node.inputs[: len(node.inputs) - len(captured)]
+            self.graph.set_inputs(node, [*own, *(captured[i] for i in read)])
+            self.remove_unread(value.producer for value in captured if value.producer)
+        self._constants_entered[node] = sum(captured[i].const is not None for i in read)
+
+    def _inline_branch(self, node: Node) -> bool:
+        body = self.backend.taken_branch(node)
+        if body is None or node.is_unread():
+            return False
+        outer = dict(zip(body.captures, self._captured(node)))
+        pairs = [(old, outer.get(new, new)) for old, new in zip(node.outputs, body.outputs)]
+        if any(self.backend.objection(self.graph, old, new) for old, new in pairs):
+            return False
+        nodes = body.ordered()
+        old, new = zip(*pairs)
+        self.run.announce(Change(BRANCHING, self.graph, old, new, (node,), nodes))
+        body.set_outputs([])
+        for stand_in, value in outer.items():
+            body.redirect(stand_in, value)
+        for inner in nodes:
+            inner.position, inner.stale = node.position, True
+            self.graph.insert(inner)
+            self.worklist.push(inner, self.reach)
+        for before, after in pairs:
+            self.revisit_readers(before, self.reach)
+            self.graph.redirect(before, after)
+        self.remove_unread([node], even=[node])
+        return True

@@ -1,0 +1,84 @@
+"""The settings and the tally of one run over a model, shared by all its graphs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from rewritelang.backends.base import Backend
+from rewritelang.engine.change import Change
+from rewritelang.engine.folding import Allowance
+from rewritelang.errors import CheckError
+from rewritelang.graph import Node
+
+
+class RewriteLoop(CheckError):
+    """Rules keep rewriting each other's results."""
+
+    def __init__(self, rules: list[str], node: Node) -> None:
+        self.rules = rules
+        where = f"at {node.origin.kind} {node.origin.name}".strip()
+        names = ", ".join(f"'{name}'" for name in rules)
+        who = (
+            f"rules {names} undo or feed each other" if rules[1:] else f"rule {names} feeds itself"
+        )
+        super().__init__(f"{who} without end {where}; add a guard, or put one in a later phase")
+
+
+class StepLimitReached(Exception):
+    pass
+
+
+@dataclass
+class Options:
+    """The same model, rules and options always give the same steps in the same order.
+
+    So `step_limit` reproduces the graph as it was after that many changes. `rule_limit` counts only
+    changes by rules. `observe` sees each change just before it is made, and `progress` is told the
+    phase, the nodes visited and the nodes queued in all.
+    """
+
+    step_limit: int | None = None
+    rule_limit: int | None = None
+    observe: Callable[[Change], None] | None = None
+    progress: Callable[[str, int, int], None] | None = None
+    profile: bool = False
+
+
+@dataclass
+class Outcome:
+    """`counts` is by rule and `cleanups` by the engine's own steps.
+
+    `wanted_opsets` says, by rule and opset, at how many nodes only the opset was in the way.
+    `attempts` and `seconds` (by rule, and by phase) are filled when profiling.
+    """
+
+    counts: Counter[str] = field(default_factory=Counter)
+    cleanups: Counter[str] = field(default_factory=Counter)
+    steps: int = 0
+    wanted_opsets: Counter[tuple[str, int]] = field(default_factory=Counter)
+    attempts: Counter[str] = field(default_factory=Counter)
+    seconds: dict[str, float] = field(default_factory=dict)
+    phase_seconds: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class Run:
+    backend: Backend
+    options: Options
+    allowance: Allowance
+    outcome: Outcome = field(default_factory=Outcome)
+
+    def announce(self, change: Change) -> None:
+        """Count a change that is about to be made, unless a limit forbids it."""
+        options, outcome = self.options, self.outcome
+        out_of_rules = (
+            options.rule_limit is not None and outcome.counts.total() >= options.rule_limit
+        )
+        if outcome.steps == options.step_limit or out_of_rules:
+            raise StepLimitReached
+        if options.observe:
+            options.observe(change)
+        outcome.steps += 1
+        (outcome.counts if change.rule else outcome.cleanups)[change.name] += 1

@@ -1,0 +1,29 @@
+"""Nodes that change nothing, which patterns see through."""
+
+from __future__ import annotations
+
+from rewritelang.graph import Effect, Node, Value
+from rewritelang.ops import OPS
+
+_IDENTITY, _CAST = OPS["identity"], OPS["cast"]
+TRANSPARENT_OPS = (_IDENTITY, _CAST)
+_NO_MATCH = Effect.NO_MATCH.value
+
+
+def is_matchable(node: Node) -> bool:
+    return not node.effects._value_ & _NO_MATCH and not node.bodies
+
+
+def is_no_op(node: Node) -> bool:
+    op = node.op
+    return (op is _IDENTITY or (op is _CAST and node.args[0].dtype == node.args[1])) and (
+        is_matchable(node)
+    )
+
+
+def behind(value: Value) -> Value | None:
+    """The operand of the no-op that gives this value, if that is where it comes from."""
+    node = value.producer
+    if node is not None and is_no_op(node) and value is node.outputs[0]:
+        return node.args[0].current()
+    return None
