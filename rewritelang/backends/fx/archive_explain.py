@@ -42,6 +42,9 @@ def _describe(file: BinaryIO, failure: str | None) -> str:
         return "is a Git LFS pointer, not the model itself; fetch the model with `git lfs pull`"
     if head.startswith(b"PK"):
         with zipfile.ZipFile(file) as archive:
+            # In a cut file, the last zip directory may be that of a zip nested inside it.
+            if min(entry.header_offset for entry in archive.infolist()) != 0:
+                return _DAMAGED
             return _describe_zip(archive, failure)
     if head.startswith(b"\x80"):
         stream = io.BytesIO(file.read(_MAX_PICKLE_BYTES))
