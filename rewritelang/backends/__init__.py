@@ -1,1 +1,86 @@
 """Choosing the backend for a model. Neither onnx nor torch is imported before it is needed."""
+
+from __future__ import annotations
+
+import os
+import re
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rewritelang.errors import InputError
+
+if TYPE_CHECKING:
+    from rewritelang.backends.base import Backend
+
+_ONNX_SUFFIXES = (".onnx", ".onnxtxt")
+_TORCH_SUFFIXES = (".pt2", ".pt", ".pth")
+_CHECKPOINT_SUFFIXES = (".bin", ".ckpt", ".pkl", ".ptl", ".jit", ".torchscript")
+_FUNCTION = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
+_KINDS = ".onnx, .onnxtxt, .pt2 or package.module:function"
+
+
+def is_location(model: Any) -> bool:
+    return isinstance(model, str | os.PathLike)
+
+
+def names_function(location: str | os.PathLike) -> bool:
+    """Whether this is `package.module:function`. A file of that name comes first."""
+    spelt_so = isinstance(location, str) and _FUNCTION.fullmatch(location)
+    return bool(spelt_so) and not os.path.exists(location)
+
+
+def names_model(location: str | os.PathLike) -> bool:
+    suffix = Path(location).suffix.lower()
+    return suffix in _ONNX_SUFFIXES + _TORCH_SUFFIXES or names_function(location)
+
+
+def open_model(
+    model: Any, *, opset: int | None = None, example_inputs: Any = None, trust: bool = False
+) -> Backend:
+    """Open a path, `package.module:function`, ModelProto, ExportedProgram or GraphModule."""
+    name = backend_name(model)
+    if is_location(model) and not names_function(model):
+        model = Path(model)
+    if name == "onnx":
+        if example_inputs is not None:
+            raise InputError("example_inputs is for PyTorch models; to verify on them, use inputs")
+        from rewritelang.backends.onnx import OnnxBackend
+
+        return OnnxBackend.open(model, opset=opset)
+    if opset is not None:
+        raise InputError("an opset applies to ONNX models only")
+    if find_spec("torch") is None:
+        raise InputError(f"{model} needs PyTorch: pip install 'rewritelang[torch]'")
+    from rewritelang.backends.fx import FxBackend
+
+    return FxBackend.open(model, example_inputs=example_inputs, trust=trust)
+
+
+def backend_name(model: Any) -> str:
+    """Which backend opens the model, told without reading it."""
+    if not is_location(model):
+        classes = {(cls.__module__.split(".")[0], cls.__name__) for cls in type(model).__mro__}
+        if any(name == "ModelProto" for _, name in classes):
+            return "onnx"
+        if classes & {("torch", "ExportedProgram"), ("torch", "GraphModule")}:
+            return "fx"
+        if ("torch", "Module") in classes:
+            raise InputError("a module has no graph yet: pass torch.export.export(module, inputs)")
+        wanted = "a path, a ModelProto, an ExportedProgram or a GraphModule"
+        raise InputError(f"a model is {wanted}, not {type(model).__name__}")
+    if names_function(model):
+        return "fx"
+    path = Path(model)
+    suffix = path.suffix.lower()
+    if not os.path.exists(path):
+        raise InputError(f"there is no model file {path}")
+    if not path.is_file():
+        raise InputError(f"{path} isn't a file; a model is {_KINDS}")
+    if suffix in _CHECKPOINT_SUFFIXES:
+        from rewritelang.backends.fx.archive_explain import explain_unusable
+
+        raise InputError(explain_unusable(path))
+    if suffix not in _ONNX_SUFFIXES + _TORCH_SUFFIXES:
+        raise InputError(f"{path} is no model file: a model is {_KINDS}")
+    return "onnx" if suffix in _ONNX_SUFFIXES else "fx"

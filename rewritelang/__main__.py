@@ -1,0 +1,7 @@
+"""`python -m rewritelang` is the `rewritelang` command."""
+
+import sys
+
+from rewritelang.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""The Python interface; its public names are exported by the package itself."""

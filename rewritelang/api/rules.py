@@ -1,0 +1,92 @@
+"""A set of rules, and all that can be done with one."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any
+
+from rewritelang.api.job import Job
+from rewritelang.api.result import Result
+from rewritelang.backends import is_location, open_model
+from rewritelang.compile.loader import load_rules, rules_from_text
+from rewritelang.errors import InputError, suggestion
+
+if TYPE_CHECKING:
+    from rewritelang.compile.rule import Rule
+
+
+def load(*locations: str | os.PathLike) -> Rules:
+    """The rules of `.rw` files, folders and `std`, the library that comes with the package."""
+    if not locations:
+        raise InputError('name a rule file, a folder or "std"')
+    return Rules(load_rules(locations))
+
+
+def parse(text: str) -> Rules:
+    """The rules in a string."""
+    return Rules(rules_from_text(text))
+
+
+class Rules:
+    """Checked rules in order of precedence. Immutable; `+` joins two sets."""
+
+    def __init__(self, rules: Iterable[Rule]) -> None:
+        self._rules = tuple(sorted(rules, key=lambda rule: rule.precedence))
+
+    @property
+    def names(self) -> list[str]:
+        return [rule.name for rule in self._rules]
+
+    def __iter__(self) -> Iterator[Rule]:
+        return iter(self._rules)
+
+    def __len__(self) -> int:
+        return len(self._rules)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} rules>"
+
+    def __add__(self, other: Rules) -> Rules:
+        if both := set(self.names) & set(other.names):
+            raise InputError(f"both sets have a rule named '{min(both)}'")
+        return Rules([*self, *other])
+
+    def select(self, *names: str) -> Rules:
+        """Only these rules. A name may be a glob, and has to match some rule."""
+        chosen = self._matching(names)
+        return Rules(rule for rule in self if rule.name in chosen)
+
+    def ignore(self, *names: str) -> Rules:
+        """All but these rules. A name may be a glob, and has to match some rule."""
+        dropped = self._matching(names)
+        return Rules(rule for rule in self if rule.name not in dropped)
+
+    def _matching(self, globs: Iterable[str]) -> set[str]:
+        found: set[str] = set()
+        for glob in globs:
+            if not (names := [name for name in self.names if fnmatchcase(name, glob)]):
+                raise InputError(f"there is no rule '{glob}'{suggestion(glob, self.names)}")
+            found.update(names)
+        return found
+
+    def apply(
+        self,
+        model: Any,
+        *,
+        verify: bool = True,
+        opset: int | None = None,
+        example_inputs: Any = None,
+        trust: bool = False,
+    ) -> Result:
+        """Rewrite a model, which is left as it was."""
+        job = Job(
+            self._rules,
+            open_model(model, opset=opset, example_inputs=example_inputs, trust=trust),
+            model,
+        )
+        result = job.rewrite()
+        if not is_location(model):
+            _ = result.model
+        return result
