@@ -1,0 +1,210 @@
+"""The PyTorch backend: ExportedPrograms and GraphModules."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import torch
+
+from rewritelang.backends.base import Backend, NativeCall, Runner
+from rewritelang.backends.files import replacing
+from rewritelang.backends.fx import emitters, names, native, planning, readers, running
+from rewritelang.backends.fx.calls import Call
+from rewritelang.backends.fx.emission import Emission
+from rewritelang.backends.fx.loading import COND, Model
+from rewritelang.backends.fx.modules import write_module
+from rewritelang.backends.fx.opening import open_source
+from rewritelang.backends.fx.programs import write_program
+from rewritelang.backends.fx.source import DIALECTS, Source
+from rewritelang.backends.fx.tensors import CPU, has_data, to_array, to_tensor
+from rewritelang.backends.fx.traced import follow_sizes
+from rewritelang.engine import folding, reading
+from rewritelang.errors import InputError
+from rewritelang.graph import Effect, Graph, Node, TensorType, Unknown, Value, in_running_order
+from rewritelang.ops import Op
+
+if TYPE_CHECKING:
+    from rewritelang.engine.draft import Draft
+
+
+class FxBackend(Backend):
+    name = "fx"
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.model = Model(source)
+        self.graphs = [self.model.graph]
+        if source.module is not None:
+            self.model.load(partial(reading.read, self))
+
+    @classmethod
+    def open(cls, model: Any, example_inputs: Any = None, trust: bool = False) -> Self:
+        """From a path, `package.module:function`, an ExportedProgram or a GraphModule.
+
+        `example_inputs` are a traced module's positional arguments, and tell dtypes and ranks.
+        """
+        backend = cls(open_source(model, trust))
+        if example_inputs is None or backend.source.exact:
+            return backend
+        return cls(running.with_examples(backend.model, example_inputs))
+
+    @classmethod
+    def blank(cls, inputs: Mapping[str, TensorType], **target: Any) -> Self:
+        dialect = target.get("dialect", "default")
+        if dialect not in DIALECTS:
+            raise InputError(f"the dialect is one of {', '.join(DIALECTS)}, not {dialect}")
+        backend = cls(Source(None, dialect))
+        model = backend.model
+        model.placeholders = [Value(*each, name) for name, each in inputs.items()]
+        model.graph.inputs = list(model.placeholders)
+        model.orders.update(dict.fromkeys(model.placeholders, ()))
+        return backend
+
+    def reopen(self) -> Self:
+        if self.source.module is None:
+            inputs = {value.name: value.type for value in self.model.placeholders}
+            return self.blank(inputs, dialect=self.source.dialect)
+        return type(self)(self.source)
+
+    # Reading
+
+    def read(self, node: Node, graph: Graph) -> tuple[Op, Sequence[Any]] | None:
+        return readers.read(node, graph, self.source)
+
+    def infer(self, node: Node) -> None:
+        if node.native is not None and self.source.exact:
+            return
+        follow_sizes(node)
+        call: Call = node.attrs
+        untyped = [v for v in node.outputs if v.is_tensor and v.shape is None]
+        if node.native is not None or call.schema is None or not untyped:
+            return
+        symbols = self.model.symbols
+        try:
+            result = symbols.run(
+                call, [symbols.fake(v, self.model.device) for v in node.operands()]
+            )
+        except Unknown:
+            return
+        for value, example in zip(node.outputs, result if call.unpacked else [result]):
+            if value in untyped:
+                symbols.describe(value, example)
+
+    def native_names(self, kind: str) -> tuple[str, ...]:
+        target = self.model.targets.get(kind)
+        return (kind,) if target is None else names.names_of(target)
+
+    def native_call(self, node: Node) -> NativeCall:
+        return native.native_call(node)
+
+    def location(self, node: Node) -> str:
+        if node.origin.native is None:
+            return ""
+        source = node.origin.native.node
+        modules = list((source.meta.get("nn_module_stack") or {}).values())
+        path = source.target if source.op == "call_module" else modules[-1][0] if modules else ""
+        lines = re.findall(r'File "(.*)", line (\d+)', source.meta.get("stack_trace") or "")
+        line = ":".join(lines[-1]) if lines else ""
+        return f"{path} ({line})" if path and line else path or line
+
+    # Rewriting
+
+    def emit(self, draft: Draft, op: Op, args: tuple[Any, ...]) -> Sequence[Value]:
+        return emitters.emit(Emission(draft, self.model), op, args)
+
+    def emit_native(
+        self, draft: Draft, name: str, args: Sequence[Any], keywords: Mapping[str, Any], count: int
+    ) -> Sequence[Value]:
+        return native.emit_native(Emission(draft, self.model), name, args, keywords, count)
+
+    def objection(self, graph: Graph, old: Value, new: Value) -> str | None:
+        return planning.objection(self.model, graph, old, new)
+
+    def evaluate(self, node: Node) -> list[np.ndarray] | None:
+        call: Call = node.attrs
+        sizes = [folding.static_bytes(value.type) for value in node.outputs]
+        if (
+            not (call.schema and call.name and names.computes_on_tensors(call.schema))
+            or any(size is None or size > folding.LARGEST_FOLD for size in sizes)
+            or call.argument("device") not in (None, CPU)
+        ):
+            return None
+        constants = [value.const for value in node.operands()]
+        operands = [to_tensor(each.array()) for each in constants if each is not None]
+        args, kwargs = call.schema.spelled(call.filled(operands)[0])
+        try:
+            result = call.target(*args, **kwargs)
+        except (RuntimeError, IndexError, ValueError):
+            return None
+        results = result if call.unpacked else [result]
+        return list(map(to_array, results)) if all(map(has_data, results)) else None
+
+    def taken_branch(self, node: Node) -> Graph | None:
+        inner = (each for body in node.bodies for each in body.nodes)
+        if not node.bodies or any(each.effects & Effect.NO_MATCH for each in (node, *inner)):
+            return None
+        if node.attrs.target is not COND:  # only switches gradients on or off
+            return None if self.source.trained else node.bodies[0]
+        condition = node.attrs.filled(node.inputs)[0][0]
+        if isinstance(condition, Value):
+            condition = condition.const and condition.const.uniform()
+        return None if condition is None else node.bodies[0 if condition else 1]
+
+    def sharing_key(self, value: Value) -> Hashable | None:
+        if value in self.model.paths:
+            return None  # a submodule reads its own tensors
+        stored = self.model.stored.get(value)
+        if stored is not None:
+            return stored.device, self.model.orders.get(value, value)
+        return (self.model.device, ()) if len(self.model.devices) < 2 else None
+
+    # Writing
+
+    def _plan(self) -> planning.Plan:
+        return planning.plan(self.model, self.model.graph)
+
+    def node_count(self) -> int:
+        return self._plan().call_count()
+
+    def export(self) -> Any:
+        is_module = self.source.module is not None and self.source.program is None
+        return (write_module if is_module else write_program)(self.model, self._plan())
+
+    def save(self, path: Path, check: Callable[[Path], None] | None = None) -> None:
+        model = self.export()
+        with replacing(path) as temporary:
+            # Through a file object, a full disk is an OSError and the name's suffix is free.
+            with temporary.open("wb") as file:
+                if isinstance(model, torch.fx.GraphModule):
+                    torch.save(model, file)
+                else:
+                    torch.export.save(model, file, extra_files=dict(self.source.extra_files))
+            if check is not None:
+                check(temporary)
+
+    # Running
+
+    def runner(self, original: bool = False) -> Runner:
+        if original:
+            return running.original_runner(self.model)
+        return running.plan_runner(self.model, self._plan())
+
+    def sample_inputs(self) -> list[np.ndarray] | None:
+        model = self.model
+        arguments = [value for value in model.placeholders if value not in model.stored]
+        samples = dict(zip(arguments, self.source.samples or ()))
+        given: list[Any] = [samples.get(value) for value in model.graph.inputs]
+        if not samples or not all(has_data(each) or isinstance(each, int) for each in given):
+            return None
+        return [np.array(each if isinstance(each, int) else to_array(each)) for each in given]
+
+    def fragment(
+        self, inputs: Sequence[Value], nodes: Sequence[Node], outputs: Sequence[Value]
+    ) -> Runner:
+        plan = planning.loose_plan(self.model, in_running_order(nodes), outputs)
+        return running.fragment_runner(self.model, inputs, plan)

@@ -1,0 +1,80 @@
+"""Adds FX calls to a draft, and computes the dynamic sizes that they need."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from rewritelang.backends.fx import behaviour
+from rewritelang.backends.fx.calls import Call, aten_call, make_call
+from rewritelang.backends.fx.loading import Model
+from rewritelang.backends.fx.names import kind_of
+from rewritelang.backends.fx.source import recorded
+from rewritelang.backends.fx.symbols import build_size
+from rewritelang.graph import Dim, Refused, Sym, Unknown, Value
+from rewritelang.graph.constant import to_number
+
+if TYPE_CHECKING:
+    from rewritelang.engine.draft import Draft
+
+
+class Emission:
+    def __init__(self, draft: Draft, model: Model) -> None:
+        self.draft = draft
+        self.model = model
+        self.core = model.source.dialect == "core"
+
+    def add(self, call: Call, inputs: Sequence[Value], count: int = 1) -> tuple[Value, ...]:
+        kind = call.schema.kind if call.schema else kind_of(call.target)
+        self.model.targets.setdefault(kind, call.target)
+        if call.schema and not call.schema.returns_list:
+            count = len(call.schema.returns)
+        return self.draft.add(kind, inputs, call, count, behaviour.effects(call))
+
+    def aten(self, name: str, /, *args: Any, **kwargs: Any) -> Value:
+        """The first result of an overload."""
+        return self.add(*aten_call(name, *args, **kwargs))[0]
+
+    def size(self, size: Dim) -> Value | int:
+        try:
+            return build_size(size, self._held, self._arithmetic)
+        except Unknown as reason:
+            raise Refused(str(reason)) from None
+
+    def sizes(self, sizes: Sequence[Dim]) -> list[Value | int]:
+        return [self.size(size) for size in sizes]
+
+    def is_at_hand(self, size: Dim) -> bool:
+        return not isinstance(size, Sym) or bool(self.draft.with_contents(size, is_tensor=False))
+
+    @property
+    def device(self) -> torch.device:
+        """That of the value being replaced."""
+        return device_of(
+            self.draft.roots[0].origin.outputs[0] if self.draft.roots else None, self.model
+        )
+
+    def _held(self, size: Sym) -> Value | None:
+        if value := self.draft.with_contents(size, is_tensor=False):
+            return value
+        holder = self.draft.holder_of(size)
+        return holder and self.aten("sym_size.int", *holder)
+
+    def _arithmetic(self, function: Any, a: Any, b: Any) -> Value:
+        return self.add(*make_call(function, (a, b)))[0]
+
+
+def device_of(value: Value | None, model: Model) -> torch.device:
+    """Where a loaded value lives, or the model's main device if that isn't recorded."""
+    held = None if value is None else model.stored.get(value, recorded(value))
+    return held.device if isinstance(held, torch.Tensor) else model.device
+
+
+def as_number(value: Value) -> Any:
+    """A literal, or a scalar that was computed while rewriting, as a number; else the value."""
+    constant = value.const
+    if constant is None or constant.shape or constant.native is not None:
+        return value
+    return to_number(constant.array()[()]) if constant.literal is None else constant.literal

@@ -1,0 +1,73 @@
+"""Turns whatever the user names as a model into a source."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+
+from rewritelang.backends.fx.modules import module_source
+from rewritelang.backends.fx.programs import program_source
+from rewritelang.backends.fx.source import Source
+from rewritelang.errors import InputError
+
+
+def open_source(model: Any, trust: bool) -> Source:
+    if isinstance(model, ExportedProgram):
+        return program_source(model, {})
+    if isinstance(model, fx.GraphModule):
+        return module_source(model)
+    if isinstance(model, str) and ":" in model and not Path(model).exists():
+        return _built_by(model)
+    if isinstance(model, str | Path):
+        return _from_file(Path(model), trust)
+    raise InputError(
+        f"a {type(model).__name__} has no graph to rewrite; "
+        "pass it through torch.export.export or torch.fx.symbolic_trace first"
+    )
+
+
+def _from_file(path: Path, trust: bool) -> Source:
+    from rewritelang.backends.fx import archive
+
+    if path.suffix.lower() == ".pt2":
+        return program_source(*archive.load_archive(path))
+    if not trust:
+        raise InputError(
+            f"{path} would be unpickled, which can run any code; pass --trust if you trust it, "
+            "or save the model with torch.export.save"
+        )
+    return module_source(archive.load_pickled(path))
+
+
+def _built_by(name: str) -> Source:
+    """`package.module:function` returns a module, its example inputs and perhaps dynamic shapes."""
+    module_name, _, function_name = name.partition(":")
+    sys.path.insert(0, directory := str(Path.cwd()))
+    try:
+        built = getattr(importlib.import_module(module_name), function_name)()
+    except Exception as failure:  # the user's own code
+        raise InputError(f"{name} failed: {type(failure).__name__}: {failure}") from None
+    finally:
+        sys.path.remove(directory)
+    if not (
+        isinstance(built, tuple) and len(built) in (2, 3) and isinstance(built[0], torch.nn.Module)
+    ):
+        raise InputError(
+            f"{name} must return (module, example_inputs) or (module, example_inputs, dynamic_shapes)"
+        )
+    module, examples, dynamic_shapes = (*built, None)[:3]
+    kwargs = examples if isinstance(examples, dict) else {}
+    args = () if kwargs else examples if isinstance(examples, tuple | list) else (examples,)
+    try:
+        program = torch.export.export(module, tuple(args), kwargs, dynamic_shapes=dynamic_shapes)
+    except Exception as failure:  # likewise
+        raise InputError(f"torch can't export the module from {name}: {failure}") from None
+    source = program_source(program, {})
+    return dataclasses.replace(source, trained=source.trained or module.training)

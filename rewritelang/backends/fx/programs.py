@@ -1,0 +1,175 @@
+"""ExportedPrograms: what they say of their graph, and a new one round a rewritten graph."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
+from torch.export import graph_signature as specs
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec
+from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.utils import _pytree as pytree
+
+from rewritelang.backends.fx.calls import schema_of
+from rewritelang.backends.fx.loading import Model
+from rewritelang.backends.fx.planning import Plan
+from rewritelang.backends.fx.source import Source
+from rewritelang.backends.fx.writing import Writer, outside_values, tensor_of
+from rewritelang.graph import Value
+
+_UPDATES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+_BEFORE_NEW_BUFFERS = (InputKind.TOKEN, InputKind.PARAMETER, InputKind.BUFFER)
+
+
+def program_source(program: ExportedProgram, extra_files: Mapping[str, Any]) -> Source:
+    signature = program.graph_signature
+    state = {**program.constants, **program.state_dict}
+    lifted = [spec for spec in signature.input_specs if spec.kind != InputKind.USER_INPUT]
+    updated = {spec.target for spec in signature.output_specs if spec.kind in _UPDATES}
+    learns = signature.backward_signature is not None or bool(signature.parameters_to_mutate)
+    samples = None
+    if program.example_inputs is not None:
+        args, kwargs = program.example_inputs
+        keywords = program.call_spec.in_spec.child(1).context
+        if set(keywords) == set(kwargs):
+            samples = pytree.tree_leaves((args, [kwargs[name] for name in keywords]))
+    return Source(
+        program.graph_module,
+        dialect=_dialect(program),
+        trained=learns or has_training_calls(program.graph),
+        program=program,
+        extra_files=extra_files,
+        lifted={spec.arg.name: state.get(spec.target or "") for spec in lifted},
+        updated=frozenset(spec.arg.name for spec in lifted if spec.target in updated),
+        ranges=program.range_constraints,
+        samples=samples,
+    )
+
+
+def has_training_calls(graph: fx.Graph) -> bool:
+    """An export doesn't record its module's mode, but active dropout or batch statistics show it."""
+    for node in graph.nodes:
+        if isinstance(node.target, torch._ops.OpOverload):
+            schema = schema_of(node.target)
+            if "train" in schema.names or "training" in schema.names:
+                given = dict(zip(schema.names, schema.arranged(node.args, node.kwargs) or ()))
+                if given.get("train") or (given.get("training") and given.get("running_mean")):
+                    return True
+    return False
+
+
+def _dialect(program: ExportedProgram) -> str:
+    if program.dialect == "TRAINING":
+        return "default"
+    targets = {node.target for node in program.graph.nodes}
+    operators = [each for each in targets if isinstance(each, torch._ops.OpOverload)]
+    composite = any(
+        each.namespace == "aten"
+        and torch.Tag.core not in each.tags
+        and each.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+        and each._opname not in ("item", "_assert_tensor_metadata")
+        for each in operators
+    )
+    return "functional" if composite else "core"
+
+
+def write_program(model: Model, plan: Plan) -> ExportedProgram:
+    """Shares every unchanged weight with the original, and copies the state that a run changes."""
+    writer = Writer(model, model.source.module, typed=True)
+    old = model.source.program or _blank_program(model, len(plan.outputs))
+    needed = outside_values(model, plan)
+    state_dict: dict[str, Any] = type(old.state_dict)()
+    constants: dict[str, Any] = {}
+    copies: dict[int, Any] = {}
+    inputs: list[InputSpec] = []
+
+    def keep(spec: InputSpec, value: Value) -> None:
+        if spec.target is not None:
+            held = model.stored[value]
+            changes = value in model.mutated or value.name in model.source.updated
+            if not (value in needed or changes or model.source.trained):
+                return
+            held = copy.deepcopy(held, copies) if changes else held
+            (state_dict if spec.target in old.state_dict else constants)[spec.target] = held
+        writer.placeholder(value)
+        inputs.append(dataclasses.replace(spec, arg=copy.copy(spec.arg)))
+
+    pairs = list(zip(old.graph_signature.input_specs, model.placeholders))
+    lead = next(
+        (i for i, (s, _) in enumerate(pairs) if s.kind not in _BEFORE_NEW_BUFFERS), len(pairs)
+    )
+    for pair in pairs[:lead]:
+        keep(*pair)
+    taken = {path.split(".")[0] for path in (*old.state_dict, *old.constants)}
+    for value, device in needed.items():
+        if value not in model.stored:
+            while (target := writer.fresh_name("folded")) in taken:
+                pass
+            state_dict[target] = tensor_of(model, value, device)
+            argument = specs.TensorArgument(writer.placeholder(value, f"b_{target}", device).name)
+            inputs.append(InputSpec(InputKind.BUFFER, argument, target, persistent=True))
+    for pair in pairs[lead:]:
+        keep(*pair)
+    results: Any = writer.write(plan).args[0]
+    outputs = list(map(_output_spec, old.graph_signature.output_specs, results))
+
+    # The constructor would generate code that is seldom run, and lose the loaded guards.
+    program = copy.copy(old)
+    program._graph_module = _LazyGraphModule(writer.attributes, writer.graph)
+    program._graph_module.meta.update(old.graph_module.meta)
+    program._graph_signature = specs.ExportGraphSignature(inputs, outputs)
+    program._state_dict, program._constants = state_dict, constants
+    program._range_constraints = dict(old.range_constraints)
+    program._guards_code = list(old._guards_code)
+    names = {node.name for node in writer.graph.nodes}
+    program._module_call_graph = [_call_entry(entry, names) for entry in old.module_call_graph]
+    return program
+
+
+def _output_spec(spec: OutputSpec, result: Any) -> OutputSpec:
+    if not isinstance(result, fx.Node):
+        return spec
+    return dataclasses.replace(spec, arg=dataclasses.replace(spec.arg, name=result.name))
+
+
+def _call_entry(entry: ModuleCallEntry, names: set[str]) -> ModuleCallEntry:
+    """A submodule's preserved signature goes if a rewrite crossed its boundary."""
+    signature = entry.signature
+    if signature is not None:
+        ends = [copy.deepcopy(each) for each in (signature.inputs, signature.outputs)]
+        intact = all(not end.name or end.name in names for each in ends for end in each)
+        signature = (
+            dataclasses.replace(signature, inputs=ends[0], outputs=ends[1]) if intact else None
+        )
+    return ModuleCallEntry(entry.fqn, signature)
+
+
+def _blank_program(model: Model, output_count: int) -> ExportedProgram:
+    """A program with a blank model's interface, and nothing in between."""
+    from torch._export.verifier import TrainingIRVerifier, Verifier
+
+    writer = Writer(model, None, typed=True)
+    nodes = [writer.placeholder(value) for value in model.placeholders]
+    writer.graph.output(())
+    examples = tuple(
+        torch.zeros(
+            [n if isinstance(n, int) else n.node.hint for n in fake.shape], dtype=fake.dtype
+        )
+        for fake in (node.meta["val"] for node in nodes)
+    )
+    in_spec, out_spec = map(pytree.tree_structure, ((examples, {}), (0,) * output_count))
+    signature = ModuleCallSignature([], [], in_spec, out_spec, [node.name for node in nodes])
+    inputs = [InputSpec(InputKind.USER_INPUT, specs.TensorArgument(n.name), None) for n in nodes]
+    program = ExportedProgram(
+        {}, writer.graph, specs.ExportGraphSignature(inputs, []), {}, model.symbols.ranges,
+        [ModuleCallEntry("", signature)], (examples, {}),
+        verifiers=[TrainingIRVerifier if model.source.dialect == "default" else Verifier],
+    )  # fmt: skip
+    output = OutputSpec(OutputKind.USER_OUTPUT, specs.TensorArgument(""), None)
+    program.graph_signature.output_specs += [output] * output_count
+    return program
