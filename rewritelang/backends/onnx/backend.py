@@ -1,0 +1,222 @@
+"""The backend's face to the engine; each job is done by a module of its own."""
+
+from __future__ import annotations
+
+import ast
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from onnx import GraphProto, ModelProto, helper
+
+from rewritelang.backends.base import Backend, CannotRun, NativeCall, Runner
+from rewritelang.backends.onnx import control, emitters, native, protos, readers, running, saving
+from rewritelang.backends.onnx.builder import Builder
+from rewritelang.backends.onnx.conversion import converted
+from rewritelang.backends.onnx.inference import Inference
+from rewritelang.backends.onnx.loading import load
+from rewritelang.backends.onnx.model import Model, Scope
+from rewritelang.backends.onnx.storage import Store, read_model
+from rewritelang.backends.onnx.writing import FreshNames, identity_count, write
+from rewritelang.engine.folding import LARGEST_FOLD, static_bytes
+from rewritelang.engine.reading import read
+from rewritelang.errors import InputError
+from rewritelang.graph import Effect, Graph, Node, Sym, TensorType, Value, dtypes
+from rewritelang.ops import Op
+
+if TYPE_CHECKING:
+    from rewritelang.engine.draft import Draft
+
+BLANK_OPSET = 24
+
+
+class OnnxBackend(Backend):
+    name = "onnx"
+
+    def __init__(self, proto: ModelProto, store: Store, given: ModelProto | None = None) -> None:
+        """`given` is the model before its conversion to another opset."""
+        self._model = Model(proto, store)
+        self._given = given or proto
+        self._inference = Inference(self._model)
+        self.opset = self._model.opset
+        self.graphs = load(self._model)
+
+    @classmethod
+    def open(cls, model: Path | ModelProto, opset: int | None = None) -> Self:
+        """Raises `InputError`. With `opset`, the graphs are those of the converted model."""
+        try:
+            proto, store = (
+                (model, Store()) if isinstance(model, ModelProto) else read_model(Path(model))
+            )
+            opened = cls(proto, store)
+            if opset is None or opset == opened.opset:
+                return opened
+            return cls(converted(proto, opset, opened._lookup(), opened._model.names), store, proto)
+        except InputError as error:
+            source = "the model" if isinstance(model, ModelProto) else model
+            raise InputError(f"{source}: {error}") from None
+
+    @classmethod
+    def blank(cls, inputs: Mapping[str, TensorType], **target: Any) -> Self:
+        imports = [helper.make_opsetid("", target.get("opset", BLANK_OPSET))]
+        ir_version = max(helper.find_min_ir_version_for(imports), 4)
+        proto = ModelProto(
+            ir_version=ir_version, opset_import=imports, graph=GraphProto(name="main")
+        )
+        fresh, names = FreshNames(()), dict[Sym, str]()
+
+        def size_name(size: Sym) -> str:
+            if size not in names:  # two symbols of one name are still two sizes
+                usable = str(size).isidentifier() and str(size) not in names.values()
+                names[size] = str(size) if usable else fresh.after("size")
+            return names[size]
+
+        for name, given in inputs.items():
+            proto.graph.input.add(name=name, type=protos.type_proto(given, size_name))
+        backend = cls(proto, Store())
+        for value, given in zip(backend.graphs[0].inputs, inputs.values()):
+            value.shape = given.shape
+        return backend
+
+    def reopen(self) -> Self:
+        return type(self)(self._model.proto, self._model.store, self._given)
+
+    # Reading
+
+    def read(self, node: Node, graph: Graph) -> tuple[Op, Sequence[Any]] | None:
+        return readers.read(self._model, graph, node)
+
+    def infer(self, node: Node) -> None:
+        self._inference.infer(node)
+
+    def enter_bodies(self, node: Node) -> None:
+        control.enter_bodies(self._model, node)
+
+    def native_names(self, kind: str) -> tuple[str, ...]:
+        spellings = [f"ai.{kind}"] if kind.startswith("onnx.") else []
+        return tuple(dict.fromkeys([kind, kind.partition(":")[0], *spellings]))
+
+    def native_call(self, node: Node) -> NativeCall:
+        return native.native_call(self._model, node)
+
+    def location(self, node: Node) -> str:
+        proto = node.origin.native
+        notes = {each.key: each.value for each in proto.metadata_props} if proto else {}
+        # torch's exporter lists the enclosing modules and then the node.
+        with suppress(KeyError, ValueError, SyntaxError, TypeError, IndexError, MemoryError):
+            return str(ast.literal_eval(notes["pkg.torch.onnx.name_scopes"][:4000])[-2])
+        return node.origin.name.rpartition("/")[0]
+
+    # Rewriting
+
+    def emit(self, draft: Draft, op: Op, args: tuple[Any, ...]) -> Sequence[Value]:
+        return emitters.emit(Builder(self._model, draft), op, args)
+
+    def emit_native(
+        self, draft: Draft, name: str, args: Sequence[Any], keywords: Mapping[str, Any], count: int
+    ) -> Sequence[Value]:
+        return native.emit_native(Builder(self._model, draft), name, args, keywords, count)
+
+    def objection(self, graph: Graph, old: Value, new: Value) -> str | None:
+        if old in self._model.annotated and (new.name or new.readers):
+            return "the value has a quantization annotation of its own"
+        if graph.result in old.readers:
+            is_identity = old.producer is not None and old.producer.kind == "onnx.Identity"
+            # Before opset 16 Identity takes only tensors.
+            if is_identity or (old.dtype is None and self.opset < 16):
+                outputs = [new if value is old else value for value in graph.outputs]
+                if identity_count(graph, outputs) > identity_count(graph, graph.outputs):
+                    return "the output needs a node of its own to keep its name"
+        return None
+
+    def evaluate(self, node: Node) -> list[np.ndarray] | None:
+        known = self._model.signature(node.kind)
+        if known is None or node.bodies or node.effects & Effect.NO_FOLD:
+            return None
+        if any(value.dtype not in dtypes.COMPUTABLE for value in (*node.operands(), *node.outputs)):
+            return None
+        if any((static_bytes(value.type) or 0) > LARGEST_FOLD for value in node.outputs):
+            return None
+        try:
+            return self.fragment([], [node], node.outputs)([])
+        except CannotRun:
+            return None
+
+    def taken_branch(self, node: Node) -> Graph | None:
+        return control.taken_branch(node)
+
+    def sharing_key(self, value: Value) -> Hashable | None:
+        apart = value.dtype not in dtypes.COMPUTABLE or value in self._model.annotated
+        return None if apart else ()
+
+    # Writing
+
+    def node_count(self) -> int:
+        return sum(
+            sum(node.kind != "onnx.Constant" for node in body.nodes)
+            + identity_count(body, body.outputs)
+            for graph in self.graphs
+            for body in graph.walk()
+        )
+
+    def export(self) -> ModelProto:
+        result = write(self._model, self.graphs[0])
+        for tensor, _ in protos.tensors_of(result):
+            self._model.store.inline(tensor)
+        return result
+
+    def save(self, path: Path, check: Callable[[Path], None] | None = None) -> None:
+        saving.save(write(self._model, self.graphs[0]), self._model.store, Path(path), check)
+
+    # Running
+
+    def runner(self, original: bool = False) -> Runner:
+        if original:
+            proto = ModelProto()
+            proto.CopyFrom(self._given)
+        else:
+            proto = write(self._model, self.graphs[0])
+        return running.runner(proto, self._model.store, [v.name for v in self.graphs[0].inputs])
+
+    def fragment(
+        self, inputs: Sequence[Value], nodes: Sequence[Node], outputs: Sequence[Value]
+    ) -> Runner:
+        if any(value.dtype is None for value in inputs):
+            raise CannotRun("the dtype of an input is unknown")
+        # A view of the nodes: nothing that belongs to them is changed.
+        graph = Graph(Scope(GraphProto(name="fragment")))
+        graph.inputs = list(inputs)
+        graph.nodes = dict.fromkeys(nodes)
+        graph.result.inputs = list(outputs)
+        for value in {v: None for node in (*nodes, graph.result) for v in node.operands()}:
+            if value.const is None and value.producer not in graph.nodes and value not in inputs:
+                raise CannotRun(f"{value.name or 'a value'} is neither given nor computed")
+        proto = write(self._model, graph, whole=False)
+        names = [each.name for each in proto.graph.input[: len(inputs)]]
+        return running.runner(proto, self._model.store, names)
+
+    def _lookup(self) -> Callable[[str], Value]:
+        """Finds a typed value by its name. The graphs are typed when it is first asked."""
+
+        def type_graph(graph: Graph) -> None:
+            for node in graph.nodes:
+                for body in node.bodies:
+                    for stand_in, outer in zip(body.captures[::-1], node.operands()[::-1]):
+                        stand_in.dtype, stand_in.shape = outer.type
+                    self.enter_bodies(node)
+                    type_graph(body)
+                read(self, graph, node)
+
+        @cache
+        def values() -> dict[str, Value]:
+            for graph in self.graphs:
+                type_graph(graph)
+            scopes = [body.native for graph in self.graphs for body in graph.walk()]
+            counts = Counter(name for scope in scopes for name in scope.values)
+            return {n: v for scope in scopes for n, v in scope.values.items() if counts[n] == 1}
+
+        return lambda name: values().get(name) or Value()

@@ -1,0 +1,152 @@
+"""Adds ONNX nodes to a draft, if the opset has them and onnxruntime can run them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rewritelang.backends.base import NeedsOpset
+from rewritelang.backends.onnx.model import Model
+from rewritelang.backends.onnx.protos import Packed
+from rewritelang.backends.onnx.schemas import (
+    LIST_TYPES,
+    NEWEST_OPSET,
+    OLDEST_OPSET,
+    SCALAR_TYPES,
+    Attrs,
+    Signature,
+    signature,
+)
+from rewritelang.graph import Refused, Value, dtypes
+
+if TYPE_CHECKING:
+    from rewritelang.engine.draft import Draft
+
+Inputs = Sequence[Value | None]
+
+
+class Builder:
+    def __init__(self, model: Model, draft: Draft) -> None:
+        self.model = model
+        self.draft = draft
+        self.opset = model.opset
+
+    def node(self, op_type: str, *inputs: Value | None, **attributes: Any) -> Value:
+        """A standard operator's one output. An attribute that is None is left out."""
+        return self.add(f"onnx.{op_type}", inputs, attributes)[0]
+
+    def ints(self, numbers: Any) -> Value:
+        return self.draft.constant(np.array(numbers, np.int64))
+
+    def needs(self, opset: int, what: str) -> None:
+        if self.opset < opset:
+            raise NeedsOpset(what, opset)
+
+    def takes_input(self, op_type: str, name: str) -> bool:
+        known = self.model.signature(f"onnx.{op_type}")
+        return known is not None and name in known.inputs
+
+    def with_list(
+        self, op_type: str, x: Value, name: str, numbers: Sequence[int] | None, **attributes: Any
+    ) -> Value:
+        """For a list that is an attribute in older opsets, and the second input in newer ones."""
+        if numbers is not None and self.takes_input(op_type, name):
+            return self.node(op_type, x, self.ints(numbers), **attributes)
+        return self.node(op_type, x, **{name: numbers}, **attributes)
+
+    def add(
+        self, kind: str, inputs: Inputs, attributes: Mapping[str, Any], outputs: int = 1
+    ) -> tuple[Value, ...]:
+        """An operator that ONNX or onnxruntime defines."""
+        inputs = list(inputs)
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        given = {name: value for name, value in attributes.items() if value is not None}
+        try:
+            attrs = self._checked(self.model.signature(kind), kind, inputs, given, outputs)
+        except Refused:
+            self._name_later_opset(kind, inputs, given, outputs)
+            raise
+        effects = self.model.effects_of(kind, inputs, attrs, outputs)
+        return self.draft.add(kind, inputs, attrs, outputs, effects)
+
+    def _name_later_opset(self, kind: str, *call: Any) -> None:
+        later = range(max(self.opset + 1, OLDEST_OPSET), NEWEST_OPSET + 1)
+        for version in later if kind.startswith("onnx.") else ():
+            known = signature(kind, version)
+            if known is not None and version in (known.since, OLDEST_OPSET):
+                try:
+                    self._checked(known, kind, *call)
+                except Refused:
+                    continue
+                raise NeedsOpset(kind, version) from None
+
+    def _checked(
+        self,
+        known: Signature | None,
+        kind: str,
+        inputs: Inputs,
+        given: dict[str, Any],
+        outputs: int,
+    ) -> Attrs:
+        if known is None or known.schema.deprecated:
+            raise Refused(f"opset {self.opset} has no {kind}")
+        if stray := given.keys() - known.attribute_types.keys():
+            raise Refused(f"{kind} has no attribute '{min(stray)}'")
+        attrs = known.attrs({n: _stored(v, known.attribute_types[n]) for n, v in given.items()})
+        if not known.fits(inputs, attrs, outputs):
+            raise Refused(f"the arguments don't fit {kind}")
+        if not self._runs_already(known, inputs):
+            _require_kernel(known, inputs)
+        return attrs
+
+    def _runs_already(self, known: Signature, inputs: Inputs) -> bool:
+        """A call like the one it replaces is no harder to run, whichever runtime that takes."""
+        return any(
+            root.kind == known.kind
+            and [v and v.dtype for v in root.inputs] == [v and v.dtype for v in inputs]
+            for root in self.draft.roots
+        )
+
+
+def _require_kernel(known: Signature, inputs: Inputs) -> None:
+    variables = known.type_names[0]
+    bound: dict[str, str] = {}
+    unknown = set()
+    for index, value in enumerate(inputs):
+        variable = variables[min(index, len(variables) - 1)]
+        if value is None:
+            continue
+        if value.dtype is None:
+            unknown.add(variable)
+        elif bound.setdefault(variable, value.dtype) != value.dtype:
+            raise Refused(f"{known.kind} can't mix {bound[variable]} and {value.dtype}")
+    if not known.runs(bound):
+        names = " and ".join(dict.fromkeys(bound.values()))
+        raise Refused(f"onnxruntime can't run {known.kind} on {names} in this opset")
+    for variable in unknown - bound.keys():
+        possible = known.allowed[variable].intersection(dtypes.COMPUTABLE) - {"bf16"}
+        if not all(known.runs({**bound, variable: dtype}) for dtype in possible):
+            raise Refused(f"{known.kind} doesn't run on every dtype, and this one is unknown")
+
+
+def _stored(value: Any, declared: int) -> Any:
+    """An attribute as it will read back."""
+    if declared in LIST_TYPES and isinstance(value, list | tuple) and not isinstance(value, Packed):
+        return tuple(stored_scalar(each, LIST_TYPES[declared]) for each in value)
+    return stored_scalar(value, SCALAR_TYPES.get(declared))
+
+
+def stored_scalar(value: Any, wanted: type | None) -> Any:
+    if wanted is float and isinstance(value, int | float):
+        with np.errstate(over="ignore"):
+            return float(np.float32(value))
+    if wanted is int and isinstance(value, int):
+        if not -(2**63) <= value < 2**63:
+            raise Refused(f"{value} is too large for an attribute")
+        return int(value)
+    if isinstance(value, Packed if wanted is None else wanted):
+        return value
+    raise Refused(f"an attribute can't hold {value!r}")

@@ -1,0 +1,212 @@
+"""Moves a model to another opset, node by node, so that all else in it stays as it is.
+
+ONNX's own converter rebuilds the whole model and drops functions and metadata on the way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, NodeProto, helper, numpy_helper
+
+from rewritelang.backends.onnx import protos
+from rewritelang.backends.onnx.dialect import only_softmax_axis
+from rewritelang.backends.onnx.protos import Packed, domain_of, kind_of
+from rewritelang.backends.onnx.schemas import NEWEST_OPSET, OLDEST_OPSET, Signature, signature
+from rewritelang.backends.onnx.writing import FreshNames
+from rewritelang.errors import InputError
+from rewritelang.graph import Unknown, Value, dtypes
+
+Lookup = Callable[[str], Value]
+_INPUT_NAMES = {
+    "value": "constant_value",
+    "k": "K",
+}  # of attributes that were renamed as they moved
+_IGNORED = ("consumed_inputs", "is_test")
+_SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
+# Versions that changed a meaning in a way that nothing here adapts.
+_BREAKS = {"Scan": 9, "GroupNormalization": 21}
+
+
+def converted(source: ModelProto, target: int, lookup: Lookup, names: set[str]) -> ModelProto:
+    """`lookup` gives a named value with its type, and `names` are those in use."""
+    if not OLDEST_OPSET <= target <= NEWEST_OPSET:
+        raise InputError(f"the opset must be between {OLDEST_OPSET} and {NEWEST_OPSET}")
+    model = ModelProto()
+    model.CopyFrom(source)
+    fresh = FreshNames(names)
+    for owner, root in [(model, model.graph), *((each, each) for each in model.functions)]:
+        entries = [entry for entry in owner.opset_import if not domain_of(entry.domain)]
+        training = model.training_info if owner is model else ()
+        roots = [root, *(g for info in training for g in (info.initialization, info.algorithm))]
+        for graph in list(protos.graphs_in(roots)) if entries else ():
+            _convert_graph(graph, entries[0].version, target, lookup, fresh)
+        for entry in entries or [owner.opset_import.add(domain="")]:
+            entry.version = target
+    needed = helper.find_min_ir_version_for([helper.make_opsetid("", target)])
+    if model.ir_version < 4 <= needed:  # from then on, a listed initializer could be overridden
+        for graph in protos.graphs_in([model.graph]):
+            constant = {tensor.name for tensor in graph.initializer}
+            for index in reversed(range(len(graph.input))):
+                if graph.input[index].name in constant:
+                    del graph.input[index]
+    model.ir_version = max(model.ir_version, needed)
+    return model
+
+
+def _convert_graph(
+    graph: Any, version: int, target: int, lookup: Lookup, fresh: FreshNames
+) -> None:
+    # Nodes are edited in place and sorted at the end, since their bodies are being held on to.
+    places: dict[str, float] = {}
+    count = len(graph.node)
+    for index in range(count):
+        node = graph.node[index]
+        change = _Change(node, version, target, lookup, fresh)
+        if not domain_of(node.domain):
+            change.make()
+        for offset, added in ((-0.5, change.before), (0.5, change.after)):
+            graph.node.extend(added)
+            places.update((each.output[0], index + offset) for each in added)
+        places[next(filter(None, node.output), "")] = index
+    if len(graph.node) > count:
+        graph.node.sort(key=lambda node: places[next(filter(None, node.output), "")])
+
+
+class _Change:
+    """The conversion of one node; `before` and `after` are nodes that it adds."""
+
+    def __init__(
+        self, node: NodeProto, version: int, target: int, lookup: Lookup, fresh: FreshNames
+    ) -> None:
+        self.node = node
+        self.version = version
+        self.target = target
+        self.lookup = lookup
+        self.fresh = fresh
+        self.before: list[NodeProto] = []
+        self.after: list[NodeProto] = []
+
+    def make(self) -> None:
+        node = self.node
+        old = signature(kind_of("", node.op_type), self.version)
+        if old is None or not old.standard or old.since <= self.target <= self.version:
+            return
+        if self.target < self.version:
+            raise self._refusal(f"this form of it needs opset {old.since}")
+        if node.op_type == "Upsample" and self.target >= 10:
+            node.op_type = "Resize"
+        elif node.op_type == "Scatter" and self.target >= 11:
+            node.op_type = "ScatterElements"
+        new = signature(kind_of("", node.op_type), self.target)
+        assert new is not None
+        if (new.kind, new.since) == (old.kind, old.since):
+            return
+        if self._crosses(_BREAKS.get(node.op_type, 0)) or new.schema.deprecated:
+            raise self._refusal("its meaning changed on the way")
+        given = {a.name: protos.attribute_value(a) for a in node.attribute if not a.HasField("g")}
+        attributes = dict(given)
+        self._keep_meaning(old, attributes)
+        for name in [name for name in attributes if name not in new.attribute_types]:
+            value = attributes.pop(name)
+            if _INPUT_NAMES.get(name, name) in new.inputs:
+                self._set_input(new.inputs.index(_INPUT_NAMES.get(name, name)), name, value)
+            elif name not in _IGNORED and value != old.defaults.get(name):
+                raise self._refusal(f"its attribute '{name}' is gone by then")
+        self._set_attributes(given, attributes)
+
+    def _crosses(self, version: int) -> bool:
+        return self.version < version <= self.target
+
+    def _keep_meaning(self, old: Signature, attributes: dict[str, Any]) -> None:
+        node, name = self.node, self.node.op_type
+        if name in _SOFTMAXES and self._crosses(13):
+            attributes["axis"] = self._softmax_axis(attributes.get("axis", 1))
+        elif name == "Split" and self._crosses(18):
+            if "split" not in attributes and not any(node.input[1:]):
+                attributes["num_outputs"] = len(node.output)
+        elif name == "Resize" and self._crosses(11):
+            self._resize_coordinates(attributes)
+        elif name == "RoiAlign" and self._crosses(16):
+            attributes["coordinate_transformation_mode"] = "output_half_pixel"
+        elif name == "GridSample" and self._crosses(20) and "mode" in attributes:
+            attributes["mode"] = self._plain(attributes["mode"]).removeprefix("bi")
+        elif name == "DFT" and self._crosses(20):
+            attributes.setdefault("axis", 1)
+        elif name == "BatchNormalization" and self._crosses(14) and any(node.output[1:]):
+            raise self._refusal("its training outputs changed on the way")
+        elif "is_test" in old.attribute_types and not attributes.get("is_test"):
+            raise self._refusal("it is in training mode")
+        if "broadcast" in old.attribute_types:  # the same as NumPy's way, unless an axis is given
+            attributes.pop("broadcast", None)
+        if attributes.get(
+            "coordinate_transformation_mode"
+        ) == "tf_half_pixel_for_nn" and self._crosses(13):
+            raise self._refusal("its coordinate mode is gone by then")
+
+    def _softmax_axis(self, first: Any) -> int:
+        node = self.node
+        with suppress(Unknown):
+            return only_softmax_axis(self.lookup(node.input[0]).shape, self._plain(first))
+        shape, flat, result = (self.fresh.after(stem) for stem in ("shape", "flat", "flat"))
+        self.before += [
+            helper.make_node("Shape", node.input, [shape]),
+            helper.make_node("Flatten", node.input, [flat], axis=first),
+        ]
+        exact = {"allowzero": 1} if self.target >= 14 else {}
+        self.after.append(helper.make_node("Reshape", [result, shape], node.output, **exact))
+        node.input[0], node.output[0] = flat, result
+        return -1
+
+    def _resize_coordinates(self, attributes: dict[str, Any]) -> None:
+        node = self.node
+        attributes["coordinate_transformation_mode"] = "asymmetric"
+        if attributes.get("mode", "nearest") == "nearest":
+            # onnxruntime rounds down where it enlarges and up where it shrinks.
+            scales = self.lookup(node.input[1]).const if self.version >= 10 else None
+            enlarges = self.version < 10 or (scales and (scales.array() >= 1).all())
+            if not enlarges and not (scales and (scales.array() <= 1).all()):
+                raise self._refusal("its rounding depends on its scales")
+            attributes["nearest_mode"] = "floor" if enlarges else "ceil"
+        node.input.insert(1, "" if self.target >= 13 else self._constant(np.zeros(0, np.float32)))
+
+    def _set_input(self, index: int, name: str, value: Any) -> None:
+        node, data = self.node, np.array(self._plain(value))
+        if data.dtype.kind == "f" and data.size:
+            dtype = self.lookup(node.input[0]).dtype if name in ("min", "max", "value") else "f32"
+            if dtype not in dtypes.FLOATS:
+                raise self._refusal("the dtype of its input is unknown")
+            with np.errstate(over="ignore"):
+                data = data.astype(dtypes.to_numpy(dtype))
+        else:
+            data = data.astype(np.int64).reshape(-1 if name == "k" else data.shape)
+        node.input.extend([""] * (index + 1 - len(node.input)))
+        node.input[index] = self._constant(data)
+
+    def _set_attributes(self, given: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+        attributes = self.node.attribute
+        for index in reversed(range(len(attributes))):
+            name = attributes[index].name
+            if name in given and wanted.get(name) is not given[name]:
+                del attributes[index]
+        changed = (item for item in wanted.items() if item[1] is not given.get(item[0]))
+        attributes.extend(helper.make_attribute(*item) for item in changed)
+
+    def _constant(self, data: np.ndarray) -> str:
+        name = self.fresh.after("constant")
+        self.before.append(
+            helper.make_node("Constant", [], [name], value=numpy_helper.from_array(data))
+        )
+        return name
+
+    def _plain(self, value: Any) -> Any:
+        if isinstance(value, Packed):
+            raise self._refusal("it takes an attribute from its function's caller")
+        return value
+
+    def _refusal(self, reason: str) -> InputError:
+        node = f"{self.node.op_type} '{self.node.name}'" if self.node.name else self.node.op_type
+        return InputError(f"can't convert {node} to opset {self.target}: {reason}")

@@ -1,0 +1,126 @@
+"""Result types of nodes that have no neutral reading.
+
+Three sources fill in what is still unknown, in turn: our own shape functions, ONNX's inference for
+the one node, and the dtype that the model declares.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from contextlib import suppress
+
+import onnx
+from onnx import NodeProto, TensorProto, TypeProto
+
+from rewritelang.backends.onnx import control, protos
+from rewritelang.backends.onnx.model import Model
+from rewritelang.backends.onnx.schemas import Signature
+from rewritelang.backends.onnx.shapes import own_types
+from rewritelang.backends.onnx.writing import node_proto
+from rewritelang.graph import Dim, Node, Sym, TensorType, Unknown, Value, dims, dtypes
+from rewritelang.ops import IllTyped
+
+_LARGEST_DATA = 64  # elements of a constant that may steer a shape
+_REJECTIONS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError)
+
+
+class Inference:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._calls = control.Calls(model)
+        self._answers: dict[Hashable, list[TypeProto]] = {}
+
+    def infer(self, node: Node) -> None:
+        known = self._model.signature(node.kind)
+        if node.kind in self._model.functions:
+            self._calls.note(node)
+            fill(node.outputs, self._from_onnx(node, None))
+        elif node.bodies:
+            fill(node.outputs, control.result_types(self._model, node) if known else ())
+        elif known is not None and known.fits(node.inputs, node.attrs, len(node.outputs)):
+            with suppress(Unknown, IllTyped, IndexError):
+                fill(node.outputs, own_types(node, known))
+            if known.standard and any(v.dtype is None or v.shape is None for v in node.outputs):
+                fill(node.outputs, self._from_onnx(node, known))
+        for value in node.outputs:
+            value.dtype = value.dtype or self._model.declared_dtypes.get(value)
+
+    def _from_onnx(self, node: Node, known: Signature | None) -> list[TensorType]:
+        """Symbolic sizes go through under names that count them, so that like nodes ask once."""
+        names: dict[Sym, str] = {}
+        asked: list[Hashable] = []
+        for value in node.inputs:
+            if value is None:
+                asked.append(None)
+            elif value.dtype is not None:
+                shape = value.shape and tuple(
+                    names.setdefault(n, f"s{len(names)}") if isinstance(n, Sym) else n
+                    for n in value.shape
+                )
+                asked.append((value.dtype, shape, _data(value)))
+            elif isinstance(value.native, TypeProto) and value.native.WhichOneof("value"):
+                asked.append(value.native.SerializeToString())
+            else:
+                return []
+        key = node.kind, node.attrs, len(node.outputs), *asked
+        if key not in self._answers:
+            self._answers[key] = self._ask(node, known, names)
+        sizes: dict[str, Dim] = {name: size for size, name in names.items()}
+        for value, answer in zip(node.outputs, self._answers[key]):
+            if answer.WhichOneof("value") not in (None, "tensor_type"):
+                value.native = _without_shapes(answer)
+        return [
+            protos.tensor_type(answer, lambda name: sizes.get(name) or dims.symbol())
+            for answer in self._answers[key]
+        ]
+
+    def _ask(self, node: Node, known: Signature | None, names: dict[Sym, str]) -> list[TypeProto]:
+        proto = NodeProto()
+        node_proto(node, known, proto)
+        proto.output.extend(f"o{index}" for index in range(len(node.outputs)))
+        types, data = {}, dict[str, TensorProto]()
+        for index, value in enumerate(node.inputs):
+            proto.input.append(name := f"i{index}" if value else "")
+            if value is not None and value.dtype is None:
+                types[name] = _without_shapes(value.native)
+            elif value is not None:
+                types[name] = protos.type_proto(value.type, names.__getitem__)
+                if value.const is not None and _data(value) is not None:
+                    data[name] = onnx.numpy_helper.from_array(value.const.array())
+        imports = [onnx.helper.make_opsetid(*each) for each in self._model.opsets.items()]
+        try:
+            if known is None:
+                function = self._model.functions[node.kind].native.proto
+                inputs = [types.get(name, TypeProto()) for name in proto.input]
+                return onnx.shape_inference.infer_function_output_types(
+                    function, inputs, proto.attribute
+                )
+            found = onnx.shape_inference.infer_node_outputs(
+                known.schema, proto, types, data, None, imports
+            )
+        except (*_REJECTIONS, RuntimeError, IndexError):
+            return []
+        return [found.get(name, TypeProto()) for name in proto.output]
+
+
+def fill(values: Iterable[Value], types: Iterable[TensorType]) -> None:
+    for value, (dtype, shape) in zip(values, types):
+        value.dtype = value.dtype or dtype
+        value.shape = shape if value.shape is None else value.shape
+
+
+def _data(value: Value) -> bytes | None:
+    constant = value.const
+    if constant is None or constant.size > _LARGEST_DATA or constant.dtype not in dtypes.COMPUTABLE:
+        return None
+    return constant.array().tobytes()
+
+
+def _without_shapes(container: TypeProto) -> TypeProto:
+    """A sequence's or optional's elements may change shape, so only their dtype is followed."""
+    inner = result = TypeProto.FromString(container.SerializeToString())
+    while (field := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        inner = getattr(inner, field).elem_type
+    if field == "tensor_type":
+        inner.tensor_type.ClearField("shape")
+    return result

@@ -1,0 +1,102 @@
+"""What the parts of the backend share about one opened model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from onnx import FunctionProto, GraphProto, ModelProto
+
+from rewritelang.backends.onnx.protos import domain_of, split_kind
+from rewritelang.backends.onnx.schemas import (
+    NEWEST_OPSET,
+    OLDEST_OPSET,
+    Attrs,
+    Signature,
+    signature,
+)
+from rewritelang.backends.onnx.storage import Store
+from rewritelang.errors import InputError
+from rewritelang.graph import Dim, Effect, Graph, Node, Value
+
+RANDOM = frozenset(
+    f"onnx.{name}"
+    for name in (
+        "Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
+        "RandomUniformLike",
+    )
+)  # fmt: skip
+_QUANTIZED_MARKS = ("uantize", "QLinear", "Integer", "onnx.Pack", "onnx.Unpack")
+
+
+@dataclass
+class Scope:
+    """A graph as it came (`Graph.native`).
+
+    `values` are those it defined. `fixed` ones keep their name and stay in the file: initializers
+    that aren't constant, and whatever training or quantization records refer to.
+    """
+
+    proto: GraphProto | FunctionProto
+    values: dict[str, Value] = field(default_factory=dict)
+    fixed: dict[Value, None] = field(default_factory=dict)
+
+
+class Model:
+    """`proto` is never altered. A constant's `Value.native` is its initializer or Constant node."""
+
+    def __init__(self, proto: ModelProto, store: Store) -> None:
+        self.proto = proto
+        self.main = proto.graph
+        self.store = store
+        imports = [entry for each in (*proto.functions, proto) for entry in each.opset_import]
+        self.opsets = {domain_of(entry.domain): entry.version for entry in imports}
+        self.opset: int = self.opsets.get("", OLDEST_OPSET)
+        if self.opset > NEWEST_OPSET:
+            raise InputError(f"opset {self.opset} is newer than the installed onnx; upgrade it")
+        self.functions: dict[str, Graph] = {}  # by kind, callers first
+        self.function_kinds: set[str] = set()
+        self.names: set[str] = set()  # of values, in any graph
+        self.node_names: set[str] = set()
+        self.constants_before: dict[Node, list[Value]] = {}  # the Constant nodes just above it
+        self.declared_dtypes: dict[Value, str] = {}
+        self.annotated: set[Value] = set()  # named by a quantization annotation
+        self.never_zero: set[Dim] = set()  # sizes that the model as it came fails for at 0
+        self.effects: dict[str, Effect] = {}  # by kind
+        self._signatures: dict[str, Signature | None] = {}
+
+    def signature(self, kind: str) -> Signature | None:
+        """None for a local function, an unknown operator, or a version from before opset 7."""
+        if kind not in self._signatures:
+            domain = split_kind(kind)[0]
+            found = signature(kind, self.opsets.get(domain, 1) if domain else self.opset)
+            if found and not domain and self.opset < OLDEST_OPSET:
+                later = signature(kind, OLDEST_OPSET)
+                found = found if later and later.since == found.since else None
+            self._signatures[kind] = None if kind in self.function_kinds else found
+        return self._signatures[kind]
+
+    def effects_of(
+        self, kind: str, inputs: Sequence[Value | None], attrs: Attrs, outputs: int
+    ) -> Effect:
+        if kind not in self.effects:
+            known = self.signature(kind)
+            quantized = any(mark in kind for mark in _QUANTIZED_MARKS)
+            plain = known and known.standard and kind not in RANDOM and not quantized
+            self.effects[kind] = Effect.NONE if plain else Effect.OPAQUE
+        return Effect.OPAQUE if is_training(kind, inputs, attrs, outputs) else self.effects[kind]
+
+
+def is_training(kind: str, inputs: Sequence[Value | None], attrs: Attrs, outputs: int) -> bool:
+    """Whether a Dropout or BatchNormalization may be in training mode."""
+    if kind == "onnx.Dropout":
+        switch = inputs[2] if len(inputs) > 2 else None
+        return switch is not None and (switch.const is None or bool(switch.const.array().any()))
+    return kind == "onnx.BatchNormalization" and (outputs > 1 or "training_mode" in dict(attrs))
+
+
+def own_inputs(node: Node) -> list[Value | None]:
+    """The inputs that the native node lists, without what its bodies capture."""
+    if not node.bodies:
+        return node.inputs
+    return node.inputs[: len(node.inputs) - len(node.bodies[0].captures)]

@@ -1,0 +1,103 @@
+"""Runs models on onnxruntime, with its own optimizations off."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, helper
+
+from rewritelang.backends.base import CannotRun, Runner
+from rewritelang.backends.onnx.model import RANDOM
+from rewritelang.backends.onnx.protos import all_graphs, kind_of, tensors_of
+from rewritelang.backends.onnx.storage import Store, Stored, set_external
+from rewritelang.backends.onnx.wire import LARGE
+
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+_MANY_NODES = 100  # starting threads costs more than running a smaller graph
+
+
+def runner(model: ModelProto, store: Store, input_names: Sequence[str]) -> Runner:
+    """`model` has tokens and references that `store` knows, and is used up."""
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 4
+    options.enable_cpu_mem_arena = False
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if folder := _point_at_weights(model, store):
+        options.add_session_config_entry(_WEIGHTS_FOLDER, folder)
+        # Packing would copy every weight, which otherwise stays a view of its file.
+        options.add_session_config_entry("session.disable_prepacking", "1")
+    if len(model.graph.node) < _MANY_NODES:
+        options.intra_op_num_threads = 1
+    is_random = _seed(model)
+
+    def new_session() -> Any:
+        try:
+            return ort.InferenceSession(
+                model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
+            )
+        except Exception as error:  # its errors have no common base
+            raise _shortened(error) from None
+
+    sessions = [new_session()]
+
+    def run(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        # Only a new session starts its random draws over.
+        session = (sessions.pop() if sessions else new_session()) if is_random else sessions[0]
+        feed = {
+            name: np.asarray(data) if isinstance(data, np.generic) else data
+            for name, data in zip(input_names, inputs, strict=True)
+        }
+        try:
+            return session.run(None, feed)
+        except Exception as error:
+            raise _shortened(error) from None
+
+    return run
+
+
+def _point_at_weights(model: ModelProto, store: Store) -> str | None:
+    """Has the runtime read large weights where they lie. Gives the folder of the references."""
+    references = []
+    for tensor, is_weight in tensors_of(model):
+        payload = store.payload(tensor)
+        if is_weight and isinstance(payload, Stored) and payload.nbytes >= LARGE:
+            references.append((tensor, payload))
+        elif payload is not None:
+            store.inline(tensor)
+        elif tensor.data_location == tensor.EXTERNAL:
+            raise CannotRun(f"the data of tensor '{tensor.name}' wasn't loaded")
+    if not references:
+        return None
+    folder = os.path.commonpath({stored.path.parent for _, stored in references})
+    for tensor, stored in references:
+        set_external(
+            tensor, stored.path.relative_to(folder).as_posix(), stored.offset, stored.nbytes
+        )
+    return folder
+
+
+def _seed(model: ModelProto) -> bool:
+    """Seeds random nodes by their names, which rewriting keeps. Says whether there are any."""
+    found = False
+    for node in (node for graph in all_graphs(model) for node in graph.node):
+        kind = kind_of(node.domain, node.op_type)
+        if kind in RANDOM or (kind == "onnx.Dropout" and any(node.input[2:])):
+            found = True
+            if all(attribute.name != "seed" for attribute in node.attribute):
+                seed = zlib.crc32(node.name.encode()) % 2**24 + 1
+                node.attribute.append(
+                    helper.make_attribute("seed", float(seed) if kind in RANDOM else seed)
+                )
+    return found
+
+
+def _shortened(error: Exception) -> CannotRun:
+    message = " ".join(str(error).split()).split(" : ", 3)[-1]
+    return CannotRun(message if len(message) <= 400 else f"{message[:150]} ... {message[-250:]}")

@@ -1,0 +1,165 @@
+"""What ONNX and onnxruntime say of each operator: its parameters, and the dtypes that run."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+from onnx import AttributeProto, defs
+
+from rewritelang.backends.onnx.protos import (
+    Packed,
+    attribute_value,
+    dtype_named,
+    kind_of,
+    split_kind,
+)
+
+OLDEST_OPSET = 7
+NEWEST_OPSET = defs.onnx_opset_version()
+KERNELS = Path(__file__).with_name("kernels.json")
+Attrs = tuple[tuple[str, Any], ...]
+
+
+class Signature:
+    """One version of an operator. `standard` is false for one that only onnxruntime defines."""
+
+    def __init__(self, kind: str, schema: Any) -> None:
+        self.kind = kind
+        self.schema = schema
+        self.standard = isinstance(schema, defs.OpSchema)
+        self.since: int = schema.since_version
+        inputs, attributes = schema.inputs, schema.attributes
+        self.inputs: tuple[str, ...] = tuple(each.name for each in inputs)
+        self.variadic = bool(inputs) and inputs[-1].option.name == "Variadic"
+        self.needed_inputs = [i for i, each in enumerate(inputs) if each.option.name == "Single"]
+        self.input_counts = range(schema.min_input, schema.max_input + 1)
+        self.output_counts = range(schema.min_output, schema.max_output + 1)
+        self.optional_outputs = {
+            i for i, each in enumerate(schema.outputs) if each.option.name == "Optional"
+        }
+        self.attribute_types = {name: int(attributes[name].type) for name in sorted(attributes)}
+        self.needed_attributes = {name for name, each in attributes.items() if each.required}
+        self.defaults = {
+            name: attribute_value(AttributeProto.FromString(each._default_value))
+            for name, each in attributes.items()
+            if each._default_value
+        }
+
+    def attrs(self, values: Mapping[str, Any]) -> Attrs:
+        """Sorted and without defaults, so that equal calls have equal records."""
+        given = ((name, values[name]) for name in sorted(values))
+        return tuple((n, v) for n, v in given if v is not None and v != self.defaults.get(n))
+
+    def fits(self, inputs: Sequence[object], attrs: Attrs, outputs: int) -> bool:
+        """Whether a call is well formed, and has no attribute that is a function's."""
+        return (
+            len(inputs) in self.input_counts
+            and outputs in self.output_counts
+            and all(inputs[index] is not None for index in self.needed_inputs)
+            and not (self.variadic and None in inputs[len(self.inputs) - 1 :])
+            and self.needed_attributes.issubset(name for name, _ in attrs)
+            and all(_is_of_type(value, self.attribute_types.get(name)) for name, value in attrs)
+        )
+
+    @cached_property
+    def type_names(self) -> tuple[list[str], list[str]]:
+        """The type variable (or fixed type) of each input and of each output."""
+        field = "type_str" if self.standard else "typeStr"
+        inputs, outputs = self.schema.inputs, self.schema.outputs
+        return [getattr(i, field) for i in inputs], [getattr(o, field) for o in outputs]
+
+    @cached_property
+    def allowed(self) -> dict[str, set[str]]:
+        """The dtypes that each of `type_names` stands for."""
+        names = [*self.type_names[0], *self.type_names[1]]
+        return {name: {dtype_named(name)} for name in names} | {
+            each.type_param_str: set(map(dtype_named, each.allowed_type_strs))
+            for each in self.schema.type_constraints
+        }
+
+    def runs(self, dtypes: Mapping[str, str]) -> bool:
+        """Whether onnxruntime's CPU provider runs it with these dtypes for its type variables."""
+        if not all(dtype in self.allowed[name] for name, dtype in dtypes.items()):
+            return False
+        kernels = [
+            k for first, last, k in _kernels().get(self.kind, ()) if first <= self.since <= last
+        ]
+        # The runtime computes float16 in float32 where it has no kernel for it.
+        widened = {name: "f32" if dtype == "f16" else dtype for name, dtype in dtypes.items()}
+        if not kernels:  # it then runs the operator's definition as a function
+            return self._is_function() and set(widened.values()) <= {"f32", "i64"}
+        return any(
+            all(dtype in kernel.get(name, dtype).split() for name, dtype in wanted.items())
+            for wanted in (dtypes, widened)
+            for kernel in kernels
+        )
+
+    def _is_function(self) -> bool:
+        schema = self.schema
+        return self.standard and (schema.has_function or schema.has_context_dependent_function)
+
+
+@cache
+def signature(kind: str, version: int) -> Signature | None:
+    domain, name = split_kind(kind)
+    try:
+        schema = defs.get_schema(name, version, domain)
+    except (defs.SchemaError, TypeError):
+        versions = _runtime_schemas().get(kind, ()) if kind in _kernels() else ()
+        older = [each for each in versions if each.since_version <= version]
+        schema = max(older, key=lambda each: each.since_version, default=None)
+    return None if schema is None else Signature(kind, schema)
+
+
+def known_operators() -> set[str]:
+    """The native names that ONNX or onnxruntime's CPU provider defines, such as `onnx.Add`."""
+    return {kind_of(each.domain, each.name) for each in defs.get_all_schemas()} | set(_kernels())
+
+
+def parameter_names(name: str) -> tuple[str, ...]:
+    """The inputs, then the attributes, that a known operator has in any opset."""
+    kind = kind_of(*split_kind(name))
+    versions = [found for n in range(NEWEST_OPSET, 0, -1) if (found := signature(kind, n))]
+    names = [name for each in versions for name in each.inputs]
+    return tuple(dict.fromkeys(names + [n for each in versions for n in each.attribute_types]))
+
+
+@cache
+def _kernels() -> dict[str, list[tuple[int, int, dict[str, str]]]]:
+    """onnxruntime's registry as a table, which spares its import and makes results repeat."""
+    return json.loads(KERNELS.read_text())
+
+
+@cache
+def _runtime_schemas() -> dict[str, list[Any]]:
+    from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
+
+    found: dict[str, list[Any]] = {}
+    for schema in get_all_operator_schema():
+        found.setdefault(kind_of(schema.domain, schema.name), []).append(schema)
+    return found
+
+
+SCALAR_TYPES: dict[int, type] = {
+    AttributeProto.INT: int,
+    AttributeProto.FLOAT: float,
+    AttributeProto.STRING: str,
+}
+LIST_TYPES: dict[int, type] = {
+    AttributeProto.INTS: int,
+    AttributeProto.FLOATS: float,
+    AttributeProto.STRINGS: str,
+}
+
+
+def _is_of_type(value: Any, declared: int | None) -> bool:
+    if isinstance(value, Packed):
+        proto = value.unpacked()
+        return proto.type == declared and not proto.ref_attr_name
+    if isinstance(value, tuple):
+        return declared in LIST_TYPES and (not value or type(value[0]) is LIST_TYPES[declared])
+    return declared in SCALAR_TYPES and type(value) is SCALAR_TYPES[declared]

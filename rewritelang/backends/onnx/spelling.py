@@ -1,0 +1,199 @@
+"""The cheapest safe way to hand symbolic sizes to ONNX operators.
+
+Every choice depends only on the sizes and on which tensors hold them, never on how they happened
+to be spelt before, so that spelling a result again changes nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from rewritelang.backends.onnx.builder import Builder
+from rewritelang.backends.onnx.dialect import OPEN_END
+from rewritelang.graph import Dim, Refused, Shape, Sym, Value, dims
+
+
+def scalar(b: Builder, size: Dim) -> Value:
+    if not isinstance(size, Sym):
+        return b.ints(size)
+    if found := b.draft.with_contents(size):
+        return found
+    if b.opset < 15 and (holder := _holder(b, size)):
+        return b.node("Gather", b.node("Shape", holder[0]), b.ints(holder[1]))
+    return b.with_list("Squeeze", vector(b, [size]), "axes", (0,))
+
+
+def vector(b: Builder, sizes: Sequence[Dim]) -> Value:
+    if dims.is_static(sizes):
+        return b.ints(sizes)
+    if found := b.draft.with_contents(sizes) or _axes_of_one_tensor(b, sizes):
+        return found
+    if len(sizes) == 1:
+        return _holding(b, _computed(b, sizes[0]), sizes)
+    pieces, start = [], 0
+    while start < len(sizes):
+        stop = start + 1
+        while stop < len(sizes) and _is_one_piece(b, sizes[start : stop + 1]):
+            stop += 1
+        pieces.append(vector(b, sizes[start:stop]))
+        start = stop
+    return _holding(b, b.node("Concat", *pieces, axis=0), sizes)
+
+
+def reshape(b: Builder, x: Value, shape: Shape) -> Value:
+    """In a constant shape 0 copies a size and -1 takes the rest."""
+    have = x.shape or ()
+    copied = [axis < len(have) and have[axis] == size for axis, size in enumerate(shape)]
+    spelt = [0 if copy and isinstance(size, Sym) else size for copy, size in zip(copied, shape)]
+    free = [axis for axis, size in enumerate(spelt) if isinstance(size, Sym) or size == -1]
+    zeros = [i for i, size in enumerate(shape) if not copied[i] and _may_be_zero(b, size)]
+    if not free and not zeros:
+        return b.node("Reshape", x, b.ints(spelt))
+    others = [size for axis, size in enumerate(shape) if axis not in free]
+    can_infer = len(free) == 1 and not any(_may_be_zero(b, size) for size in others)
+    inferred = [-1 if axis in free else size for axis, size in enumerate(spelt)]
+    if -1 in shape:
+        if dims.is_static(spelt) and 0 not in shape:
+            return b.node("Reshape", x, b.ints(spelt))
+    elif can_infer and x.shape and dims.product(have) // dims.product(others) == shape[free[0]]:
+        return b.node("Reshape", x, b.ints(inferred))
+    if all(_is_misread_already(b, axis, shape[axis]) for axis in zeros):
+        return b.node("Reshape", x, vector(b, shape))
+    if b.opset < 14 and can_infer:
+        return b.node("Reshape", x, b.ints(inferred))
+    b.needs(14, "a Reshape to a size that may be 0")
+    return b.node("Reshape", x, vector(b, shape), allowzero=1)
+
+
+def expansion(b: Builder, x: Value, shape: Shape) -> Value:
+    """The shape operand of an Expand, where 1 stands for a size that `x` has."""
+    added = len(shape) - x.rank
+    least = [*shape[:added], *map(_beyond, x.dims, shape[added:])]
+    if dims.is_static(least):
+        return b.ints(least)
+    while not added and least[0] == 1:
+        del least[0]
+    return b.draft.with_contents(shape) or vector(b, least)
+
+
+def slice_bound(bound: Dim, size: Dim | None) -> Dim:
+    """A bound at or near the end of a dynamic axis is counted from there."""
+    if not isinstance(bound, Sym) or size is None:
+        return bound
+    offset = bound - size
+    if isinstance(offset, Sym):
+        return bound
+    if offset >= 0:
+        return OPEN_END
+    return offset if offset == -1 or dims.at_most(0, bound) else bound
+
+
+def _beyond(have: Dim, wanted: Dim) -> Dim:
+    """What `have` must be broadcast with to give `wanted`."""
+    if have == wanted:
+        return 1
+    atom = wanted.atom if isinstance(wanted, Sym) else None
+    parts = atom.operands if atom and atom.kind == "broadcast" else ()
+    return next((part for part in parts if dims.broadcast(have, part) == wanted), wanted)
+
+
+def _may_be_zero(b: Builder, size: Dim) -> bool:
+    if dims.equal(size, 0) is False or size in b.model.never_zero:
+        return False
+    if not isinstance(size, Sym) or size.atom or len(size.terms) > 1:
+        return True
+    return any(_may_be_zero(b, dims.from_atom(atom)) for atom in size.terms[0][0])
+
+
+def _is_misread_already(b: Builder, axis: int, size: Dim) -> bool:
+    """Whether the Reshape being replaced would take a 0 here for a copy, too."""
+    return (
+        isinstance(size, Sym)
+        and any(
+            root.kind == "onnx.Reshape"
+            and root.op is not None
+            and not root.attrs
+            and root.inputs[1].const is None  # type: ignore[union-attr]
+            and root.args[1][axis : axis + 1] == (size,)
+            and (root.args[0].shape or ())[axis : axis + 1] != (size,)
+            and root.inputs[1].contents[axis] == size  # type: ignore[union-attr, index]
+            for root in b.draft.roots
+        )
+    )
+
+
+def _holder(b: Builder, size: Sym) -> tuple[Value, int] | None:
+    """One operation on the inputs' sizes is preferred to reading an inner tensor's shape, which
+    would keep that tensor from being fused away."""
+    holder = b.draft.holder_of(size)
+    if holder is None or holder[0].producer is None or size.atom:
+        return holder
+    atoms = [atom for monomial, _ in size.terms for atom in monomial]
+    operands = len(atoms) + sum(k != 1 or not monomial for monomial, k in size.terms)
+    sources = [b.draft.holder_of(dims.from_atom(atom)) for atom in atoms]
+    from_inputs = all(source and source[0].producer is None for source in sources)
+    return None if operands <= 2 and from_inputs else holder
+
+
+def _run(b: Builder, sizes: Sequence[Dim]) -> tuple[Value, int] | None:
+    """A tensor that has these sizes on neighbouring axes, and the first of those."""
+    for size in sizes:
+        if isinstance(size, Sym) and (holder := _holder(b, size)):
+            have = holder[0].dims
+            for start in range(len(have) - len(sizes) + 1):
+                if have[start : start + len(sizes)] == tuple(sizes):
+                    return holder[0], start
+    return None
+
+
+def _is_one_piece(b: Builder, sizes: Sequence[Dim]) -> bool:
+    symbolic = [isinstance(size, Sym) for size in sizes]
+    return not any(symbolic) or (all(symbolic) and _run(b, sizes) is not None)
+
+
+def _axes_of_one_tensor(b: Builder, sizes: Sequence[Dim]) -> Value | None:
+    if (found := _run(b, sizes)) is None:
+        return None
+    x, start = found
+    stop = start + len(sizes)
+    if b.opset >= 15 or len(sizes) == x.rank:
+        return b.node("Shape", x, start=start or None, end=stop if stop < x.rank else None)
+    return b.node("Gather", b.node("Shape", x), b.ints(range(start, stop)))
+
+
+def _computed(b: Builder, size: Any) -> Value:
+    """A one-element vector for a size that no tensor has."""
+    atom = size.atom
+    if atom is None:
+        return _polynomial(b, size)
+    exact = atom.kind != "floordiv" or all(dims.at_most(0, part) for part in atom.operands)
+    if atom.kind in _FUNCTIONS and exact:
+        return b.node(_FUNCTIONS[atom.kind], *(vector(b, [part]) for part in atom.operands))
+    if found := b.draft.with_contents(size):
+        return b.with_list("Unsqueeze", found, "axes", (0,))
+    raise Refused(f"no tensor here has the size {size}")
+
+
+_FUNCTIONS = {"floordiv": "Div", "min": "Min", "max": "Max"}
+
+
+def _polynomial(b: Builder, size: Sym) -> Value:
+    if len(size.terms) == 1:
+        atoms, factor = size.terms[0]
+        factors = [*map(dims.from_atom, atoms), *([factor] if factor != 1 else [])]
+        return reduce(lambda x, y: b.node("Mul", x, y), (vector(b, [each]) for each in factors))
+    # The last term is one that is subtracted, if there is any.
+    atoms, factor = min(size.terms, key=lambda term: term[1] > 0)
+    term = dims.product(map(dims.from_atom, atoms)) * abs(factor)
+    op_type, rest = ("Add", size - term) if factor > 0 else ("Sub", size + term)
+    return b.node(op_type, vector(b, [rest]), vector(b, [term]))
+
+
+def _holding(b: Builder, value: Value, sizes: Sequence[Dim]) -> Value:
+    if value.producer in b.draft.nodes:
+        value.contents = np.array(sizes, object)
+    return value

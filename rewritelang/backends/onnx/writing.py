@@ -1,0 +1,349 @@
+"""Turns graphs into protos again. Whatever was loaded and is still there is copied as it came."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, helper
+
+from rewritelang.backends.onnx import protos
+from rewritelang.backends.onnx.model import Model, Scope, own_inputs
+from rewritelang.backends.onnx.protos import Packed, copy_except, domain_of, split_kind
+from rewritelang.backends.onnx.schemas import Signature
+from rewritelang.graph import Graph, Node, Value
+from rewritelang.graph.constant import KEPT_BYTES
+
+RULE_KEY = "rewritelang.rule"
+_REBUILT = ("node", "input", "output", "initializer", "value_info", "quantization_annotation")
+
+
+def write(model: Model, main: Graph, whole: bool = True) -> ModelProto:
+    """Its large tensors are tokens or references that `model.store` knows.
+
+    Unless `whole`, `main` is some part of the model, and only what it needs to run is written.
+    """
+    result = ModelProto()
+    copy_except(model.proto, result, ("graph", "functions", *(() if whole else ["training_info"])))
+    names = FreshNames(model.names), FreshNames(model.node_names)
+    domains: dict[str, None] = {}
+    _Writer(model, main, result.graph, names, domains).write()
+    calls = whole or any(n.kind in model.functions for body in main.walk() for n in body.nodes)
+    for function in model.proto.functions if calls else ():
+        graph = model.functions[protos.kind_of(function.domain, function.name, function.overload)]
+        target, own = result.functions.add(), dict[str, None]()
+        _Writer(model, graph, target, names, own).write()
+        _import(target, own, model)
+        domains |= own
+    _import(result, domains, model)
+    return result
+
+
+def node_proto(node: Node, known: Signature | None, target: NodeProto) -> None:
+    """Fill in the operator and the attributes of a new node."""
+    domain, target.op_type = split_kind(node.kind)
+    if domain:
+        target.domain = domain
+    for name, value in node.attrs:
+        if isinstance(value, Packed):
+            target.attribute.append(value.unpacked())
+        else:
+            declared = known.attribute_types[name] if known else None
+            declared = declared or (AttributeProto.INTS if value == () else None)
+            target.attribute.append(helper.make_attribute(name, value, attr_type=declared))
+
+
+def _is_taken(graph: Graph, value: Value, name: str) -> bool:
+    """Whether `value` must bear another name, so that an output called `name` needs a copy."""
+    if value in graph.captures:
+        return True
+    return (value in graph.inputs or value in graph.native.fixed) and value.name != name
+
+
+def _copied_outputs(graph: Graph, outputs: Sequence[Value]) -> list[bool]:
+    """For each output, whether it is written as a copy of its value."""
+    first: dict[Value, str] = {}
+    return [
+        _is_taken(graph, value, name) or first.setdefault(value, name) != name
+        for value, name in zip(outputs, _output_names(graph))
+    ]
+
+
+def identity_count(graph: Graph, outputs: Sequence[Value]) -> int:
+    copies = zip(outputs, _copied_outputs(graph, outputs))
+    return sum(copied and not _is_small_constant(value) for value, copied in copies)
+
+
+def _is_small_constant(value: Value) -> bool:
+    return value.const is not None and value.const.nbytes <= KEPT_BYTES
+
+
+def _output_names(graph: Graph) -> list[str]:
+    """A graph that was built here declares no outputs."""
+    declared = [getattr(each, "name", each) for each in graph.native.proto.output]
+    return declared or [f"output_{index}" for index in range(len(graph.outputs))]
+
+
+def _import(target: ModelProto | FunctionProto, domains: Iterable[str], model: Model) -> None:
+    present = {domain_of(entry.domain): entry for entry in target.opset_import}
+    for domain in domains:
+        entry = present.get(domain) or target.opset_import.add(domain=domain)
+        entry.version = model.opsets.get(domain, 1) if domain else model.opset
+
+
+class FreshNames:
+    def __init__(self, taken: Collection[str]) -> None:
+        self._taken = taken
+        self._counts: dict[str, int] = {}
+
+    def after(self, stem: str) -> str:
+        while True:
+            self._counts[stem] = count = self._counts.get(stem, 0) + 1
+            if (name := f"{stem}_{count}") not in self._taken:
+                return name
+
+
+class _Writer:
+    def __init__(
+        self,
+        model: Model,
+        graph: Graph,
+        target: GraphProto | FunctionProto,
+        fresh: tuple[FreshNames, FreshNames],
+        domains: dict[str, None],
+        outer: _Writer | None = None,
+        captured: Mapping[Value, str] | None = None,
+    ) -> None:
+        self.model = model
+        self.graph = graph
+        self.scope: Scope = graph.native
+        self.source: Any = self.scope.proto
+        self.target: Any = target
+        self.fresh = fresh
+        self.domains = domains  # those of new nodes
+        self.names = dict(captured or {})
+        self.own_names: dict[str, None] = {}
+        self.visible: ChainMap[str, None] = ChainMap(self.own_names)
+        if outer is not None:
+            self.visible.maps += outer.visible.maps
+        self.node_names: set[str] = set()
+        self.is_function = isinstance(target, FunctionProto)
+        # Before IR 4 an initializer is an input too, and only the main graph's may be added to.
+        self.lists_initializers = model.proto.ir_version < 4
+        self.has_initializers = not self.is_function and not (outer and self.lists_initializers)
+        self.nodes = graph.ordered()
+        self.read = dict.fromkeys(v for n in (*self.nodes, graph.result) for v in n.inputs if v)
+        inputs = set(graph.inputs)
+        self.constants = {
+            value: None
+            for value in (*self.read, *self.scope.fixed)
+            if value.native is not None or value.const is not None
+            if value.producer is None and value not in self.names
+            if value in self.scope.fixed or (value.const is not None and value not in inputs)
+        }
+
+    def write(self) -> None:
+        copy_except(self.source, self.target, _REBUILT)
+        outputs, copies = self._assign_names()
+        initializers = [] if self.is_function else self._write_initializers()
+        for node in self.nodes:
+            for value in (*self.model.constants_before.get(node, ()), *node.inputs):
+                if value in self.constants:
+                    self._write_constant(value, self.names[value])
+            self._write_node(node)
+        for value in list(self.constants):
+            self._write_constant(value, self.names[value])
+        for value, name in copies:
+            if _is_small_constant(value):
+                self._write_constant(value, name)
+            else:
+                self._new_node("Identity", name).input.append(self.names[value])
+        if self.is_function:
+            self.target.input.extend(self.source.input)
+            self.target.output.extend(outputs)
+        else:
+            self._declare(initializers, outputs)
+        self._copy_records()
+
+    # Names
+
+    def _claim(self, name: str) -> str:
+        if not name or name in self.visible:
+            name = self.fresh[0].after(name or "value")
+        self.own_names[name] = None
+        return name
+
+    def _assign_names(self) -> tuple[list[str], list[tuple[Value, str]]]:
+        """Gives the outputs' names, and the copies that they need."""
+        graph, names = self.graph, self.names
+        for value in (*graph.inputs, *self.scope.fixed):
+            if value not in names:
+                names[value] = self._claim(value.name)
+        outputs: dict[str, str] = {}
+        copies = []
+        wanted = _output_names(graph)
+        for value, name, copied in zip(
+            graph.outputs, wanted, _copied_outputs(graph, graph.outputs)
+        ):
+            if name in outputs:
+                continue
+            if copied:
+                outputs[name] = self._claim(name)
+                copies.append((value, outputs[name]))
+            else:
+                outputs[name] = names[value] = names.get(value) or self._claim(name)
+        defined = {value: None for node in self.nodes for value in node.outputs} | self.constants
+        for name, value in self.scope.values.items():
+            if value in defined and value not in names and name not in self.visible:
+                names[value] = self._claim(name)
+        for name, value in self.scope.values.items():
+            heir = value.current()
+            if heir in defined and heir not in names and name not in self.visible:
+                names[heir] = self._claim(name)
+        for value in defined:
+            if value not in names and not self._is_omitted(value):
+                stem = "constant" if value.producer is None else _stem(value.producer)
+                names[value] = self._claim(value.name or self.fresh[0].after(stem))
+        return [outputs[name] for name in wanted], copies
+
+    def _is_omitted(self, value: Value) -> bool:
+        node = value.producer
+        if node is None or value in self.read or value.name:
+            return False
+        if node.native is not None:
+            return True
+        known = self.model.signature(node.kind)
+        return known is not None and node.outputs.index(value) in known.optional_outputs
+
+    def _node_name(self, name: str) -> str:
+        if name in self.node_names:
+            name = self.fresh[1].after(name)
+        if name:
+            self.node_names.add(name)
+        return name
+
+    # Constants
+
+    def _write_initializers(self) -> list[Value]:
+        """Those that came in their order, then new ones. The rest are left for Constant nodes."""
+        came = [self.scope.values[tensor.name] for tensor in self.source.initializer]
+        chosen = dict.fromkeys(value for value in came if value in self.constants)
+        if self.has_initializers:
+            outputs = set(self.graph.outputs)
+            for value in self.constants:
+                if value.const and not isinstance(value.native, NodeProto) and value not in outputs:
+                    chosen[value] = None
+        for value in chosen:
+            tensor = self.target.initializer.add()
+            if value.const is None:
+                tensor.CopyFrom(value.native)
+            else:
+                self.model.store.write(value.const, tensor)
+            tensor.name = self.names[value]
+        self.constants = {v: None for v in self.constants if v.const and v not in chosen}
+        return list(chosen)
+
+    def _write_constant(self, value: Value, name: str) -> None:
+        assert value.const is not None
+        self.constants.pop(value, None)
+        if isinstance(value.native, NodeProto):
+            proto = self.target.node.add()
+            proto.CopyFrom(value.native)
+            proto.output[0] = name
+            if proto.name:
+                proto.name = self._node_name(proto.name)
+        else:
+            attribute = self._new_node("Constant", name).attribute.add(name="value")
+            attribute.type = AttributeProto.TENSOR
+            self.model.store.write(value.const, attribute.t)
+
+    # Nodes
+
+    def _new_node(self, op_type: str, output: str) -> NodeProto:
+        self.domains[""] = None
+        return self.target.node.add(
+            op_type=op_type, output=[output], name=self.fresh[1].after(op_type)
+        )
+
+    def _write_node(self, node: Node) -> None:
+        proto, names = self.target.node.add(), self.names
+        if node.native is None:
+            node_proto(node, self.model.signature(node.kind), proto)
+            self.domains[proto.domain] = None
+            proto.name = self.fresh[1].after(_stem(node))
+            self._record_origin(node, proto)
+        else:
+            proto.CopyFrom(node.native)
+            if (name := self._node_name(node.name)) != node.name:
+                proto.name = name
+        own = own_inputs(node)
+        _set_names(proto.input, [names[value] if value else "" for value in own])
+        _set_names(proto.output, [names.get(value, "") for value in node.outputs])
+        for body, target in zip(node.bodies, protos.bodies_of(proto) if node.bodies else ()):
+            target.Clear()
+            captured = {a: names[b] for a, b in zip(body.captures, node.inputs[len(own) :]) if b}
+            _Writer(self.model, body, target, self.fresh, self.domains, self, captured).write()
+
+    def _record_origin(self, node: Node, proto: NodeProto) -> None:
+        origin = node.origin.native or NodeProto()
+        notes = (
+            [origin.doc_string] if origin.doc_string and isinstance(origin.doc_string, str) else []
+        )
+        proto.metadata_props.extend(each for each in origin.metadata_props if each.key != RULE_KEY)
+        if node.rule and self.model.proto.ir_version >= 10:
+            proto.metadata_props.add(key=RULE_KEY, value=node.rule)
+        elif node.rule:
+            notes.append(f"{RULE_KEY}: {node.rule}")
+        if notes:
+            proto.doc_string = "\n".join(notes)
+
+    # Declarations
+
+    def _declare(self, initializers: list[Value], outputs: list[str]) -> None:
+        source, target, names = self.source, self.target, self.names
+        listed = set()
+        for value in () if source.input else self.graph.inputs:
+            target.input.add(name=names[value], type=protos.type_proto(value.type))
+        for declared in source.input:
+            if (value := self.scope.values[declared.name]) in names:
+                target.input.append(declared)
+                target.input[-1].name = names[value]
+                listed.add(value)
+        for value in initializers if self.lists_initializers else ():
+            if value not in listed and value.name not in self.scope.values:
+                target.input.add(name=names[value], type=protos.type_proto(value.type))
+        target.output.extend(source.output)
+        if not source.output:
+            for value in self.graph.outputs:
+                target.output.add(type=protos.type_proto(value.type) if value.dtype else None)
+        for declared, name in zip(target.output, outputs):
+            declared.name = name
+
+    def _copy_records(self) -> None:
+        """Types and annotations stay with their names, for as long as those mean the same."""
+        for info in self.source.value_info:
+            if self._name_now(info.name) == info.name:
+                self.target.value_info.append(info)
+        for note in getattr(self.source, "quantization_annotation", ()):
+            if name := self._name_now(note.tensor_name):
+                self.target.quantization_annotation.append(note)
+                self.target.quantization_annotation[-1].tensor_name = name
+
+    def _name_now(self, name: str) -> str | None:
+        value = self.scope.values.get(name)
+        if value is None:  # an outer graph's, or one that never existed
+            return name if name not in self.own_names else None
+        return self.names.get(value) or self.names.get(value.current())
+
+
+def _stem(node: Node) -> str:
+    return node.kind.rpartition(".")[2]
+
+
+def _set_names(field: Any, names: list[str]) -> None:
+    while names and not names[-1]:
+        names.pop()
+    present = list(field)
+    if present[: len(names)] != names or any(present[len(names) :]):
+        field[:] = names
