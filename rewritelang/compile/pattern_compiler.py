@@ -19,7 +19,7 @@ from rewritelang.syntax import tree
 
 LOOSEST_TOLERANCE = 1e-3
 # ONNX has no such operator, so it is read and written as two.
-_TWO_STEP_SPELLINGS = {"rsqrt": ("reciprocal", "sqrt"), "ne": ("logical_not", "eq")}
+TWO_STEP_SPELLINGS = {"rsqrt": ("reciprocal", "sqrt"), "ne": ("logical_not", "eq")}
 _INTEGER_LISTS = {Kind.INTS, Kind.AXES, Kind.SIZES}
 _INTEGERS = {Kind.INTEGER, Kind.AXIS, Kind.SIZE}
 _ITEM_KINDS = {
@@ -165,9 +165,9 @@ class PatternCompiler:
         op = OPS[name]
         args = tuple(e and self.compile(e, names, param.kind) for e, param in zip(given, op.params))
         call = p.Call(span, op, args, rest)
-        if name not in _TWO_STEP_SPELLINGS:
+        if name not in TWO_STEP_SPELLINGS:
             return call
-        outer, inner = (OPS[step] for step in _TWO_STEP_SPELLINGS[name])
+        outer, inner = (OPS[step] for step in TWO_STEP_SPELLINGS[name])
         return p.Either(span, (call, p.Call(span, outer, (p.Call(span, inner, args, rest),))))
 
 

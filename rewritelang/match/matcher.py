@@ -15,7 +15,7 @@ from rewritelang.compile.scope import Scope
 from rewritelang.errors import Span
 from rewritelang.graph import Node, Refused, Unknown, Value
 from rewritelang.match.places import Place, as_kind, equals, items_of
-from rewritelang.match.transparency import TRANSPARENT_OPS, behind, is_matchable, is_no_op
+from rewritelang.match.transparency import TRANSPARENT_OPS, behind, beneath, is_matchable, is_no_op
 
 if TYPE_CHECKING:
     from rewritelang.backends.base import Backend
@@ -42,7 +42,7 @@ class Miss(NamedTuple):
 
     `cause` is operator, type, constant, parameter, different, guard or unknown, and `found` is
     what the graph has there (for a guard, the scope or the reason). `pattern` is the part that
-    failed: a pattern, a header variable or a guard.
+    failed: a pattern, a header variable or a guard. `scope` is there if the structure matched.
     """
 
     progress: int
@@ -50,6 +50,7 @@ class Miss(NamedTuple):
     cause: str
     pattern: Any
     found: Any
+    scope: Scope | None = None
 
 
 class Matcher:
@@ -80,11 +81,14 @@ class Matcher:
             if self._guards_hold(scope):
                 yield Match(self._rule, scope, tuple(self._outputs), nodes)
 
-    def _miss(self, pattern: Any, cause: str, found: Any, extra: int = 0) -> None:
+    def _miss(
+        self, pattern: Any, cause: str, found: Any, extra: int = 0, scope: Scope | None = None
+    ) -> None:
         if self._on_miss:
             operators = sum(not is_no_op(node) for node in self._nodes)
             progress = 4 * operators + len(self._bindings) + extra
-            self._on_miss(Miss(progress, pattern.span, cause, pattern, found))
+            progress += cause == "constant" and found.const is not None  # nearer than a variable
+            self._on_miss(Miss(progress, pattern.span, cause, pattern, found, scope))
 
     def _guards_hold(self, scope: Scope) -> bool:
         part: Any = None
@@ -92,18 +96,17 @@ class Matcher:
         try:
             for part, found, place in self._computed:
                 if not equals(part.expression.evaluate(scope), 0, found, place):
-                    self._miss(
-                        part, "constant" if isinstance(found, Value) else "parameter", found, held
-                    )
+                    cause = "constant" if isinstance(found, Value) else "parameter"
+                    self._miss(part, cause, found, held, scope)
                     return False
                 held += 1
             for part in self._rule.guards:
                 if not part.evaluate(scope):
-                    self._miss(part, "guard", scope, held)
+                    self._miss(part, "guard", scope, held, scope)
                     return False
                 held += 1
         except (Unknown, Refused) as reason:
-            self._miss(part, "unknown", reason, held)
+            self._miss(part, "unknown", reason, held, scope)
             return False
         return True
 
@@ -336,7 +339,7 @@ class Matcher:
         if not fits:
             self._miss(variable or pattern, "type", found)
         elif name in self._bindings:
-            if self._bindings[name] == found:
+            if _same(self._bindings[name], found):
                 yield
             else:
                 self._miss(pattern, "different", (self._bindings[name], found))
@@ -347,6 +350,13 @@ class Matcher:
             else:
                 yield from self._listing(variable.shape, found.shape, _NOWHERE)
             del self._bindings[name]
+
+
+def _same(bound: Any, found: Any) -> bool:
+    """`name := cast(...)` may have been bound above a no-op that a later use sees through."""
+    if type(bound) is Value and type(found) is Value:
+        return beneath(bound) is beneath(found)
+    return bool(bound == found)
 
 
 def _asks_for_no_op(pattern: p.Pattern) -> bool:

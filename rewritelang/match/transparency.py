@@ -27,3 +27,10 @@ def behind(value: Value) -> Value | None:
     if node is not None and is_no_op(node) and value is node.outputs[0]:
         return node.args[0].current()
     return None
+
+
+def beneath(value: Value) -> Value:
+    """The value that comes before all no-ops."""
+    while (inner := behind(value)) is not None:
+        value = inner
+    return value
