@@ -13,10 +13,16 @@ from rewritelang.engine.run import Run
 from rewritelang.engine.worklist import Worklist
 from rewritelang.graph import Constant, Effect, Graph, Node, Value, depends_on
 from rewritelang.match.transparency import behind
+from rewritelang.ops import tensors_in
 
 _NO_MERGE, _NO_FOLD, _NO_REMOVE = (
     effect.value for effect in (Effect.NO_MERGE, Effect.NO_FOLD, Effect.NO_REMOVE)
 )
+
+
+def _data_read(node: Node) -> list[Value]:
+    """Without an input that gives only a dtype or known sizes, as CastLike's second does."""
+    return node.operands() if node.op is None else tensors_in(node.args)
 
 
 class Editor:
@@ -139,7 +145,7 @@ class Editor:
         return True
 
     def _fold(self, node: Node) -> bool:
-        if node.outputs[0].contents is None and any(not v.const for v in node.operands()):
+        if node.outputs[0].contents is None and any(not v.const for v in _data_read(node)):
             return False
         if (same := behind(node.outputs[0])) is not None and same.const:
             return self._replace(FOLDING, node, [same])
@@ -149,7 +155,7 @@ class Editor:
         )
 
     def _computed(self, node: Node) -> list[Constant] | None:
-        operands = node.operands()
+        operands = _data_read(node)
         outputs = node.outputs if node.op is None or node.op.multiple else node.outputs[:1]
         types = [value.type for value in outputs]
         sizes = [folding.static_bytes(each) for each in types]

@@ -47,6 +47,8 @@ def _slice_length(size: Dim, start: Dim, stop: Dim, step: int) -> Dim:
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
     def position(index: Dim) -> Dim:
+        if dims.at_most(size, index):  # a size is never negative, whatever its formula allows
+            return high
         if dims.at_most(0, index):
             return dims.minimum(index, high)
         if dims.at_most(index, -1):
@@ -57,7 +59,8 @@ def _slice_length(size: Dim, start: Dim, stop: Dim, step: int) -> Dim:
         distance = (position(stop) - position(start)) * (1 if step > 0 else -1)
     except Unknown:
         return dims.symbol()
-    return dims.maximum((distance + abs(step) - 1) // abs(step), 0)
+    length = (distance + abs(step) - 1) // abs(step)
+    return length if length == size else dims.maximum(length, 0)
 
 
 def _slice_shape(x: Value, starts: Shape, stops: Shape, axes: Ints, steps: Ints) -> Shape:
