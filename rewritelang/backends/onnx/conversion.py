@@ -156,7 +156,7 @@ class _Change:
             helper.make_node("Shape", node.input, [shape]),
             helper.make_node("Flatten", node.input, [flat], axis=first),
         ]
-        exact = {"allowzero": 1} if self.target >= 14 else {}
+        exact: dict[str, Any] = {"allowzero": 1} if self.target >= 14 else {}
         self.after.append(helper.make_node("Reshape", [result, shape], node.output, **exact))
         node.input[0], node.output[0] = flat, result
         return -1

@@ -55,7 +55,8 @@ def _filled(b: Builder, given: Value | None, fill: int, shape: Shape, like: Valu
         return given
     if not dims.is_static(shape) or like.dtype is None:
         raise Unknown("ONNX needs a weight here, and its type isn't known")
-    return b.draft.constant(np.full(shape, fill, dtypes.to_numpy(like.dtype)))  # type: ignore[arg-type]
+    sizes: Any = shape
+    return b.draft.constant(np.full(sizes, fill, dtypes.to_numpy(like.dtype)))
 
 
 # Elementwise
@@ -247,6 +248,10 @@ def _pool(b: Builder, name: str, x: Value, kernel: Ints, *rest: Any) -> Value:
     too_wide = any(amount >= width for amount, width in zip(padding, kernel * 2))
     _refuse_if(too_wide, "onnxruntime's pools need less padding than the kernel is wide")
     _refuse_if(len(kernel) > 3, "onnxruntime pools over three axes at most")
+    spans = [gap * (width - 1) + 1 for gap, width in zip(dilation, kernel)]
+    overhangs = (a + step > span for a, step, span in zip(padding[len(kernel) :], stride, spans))
+    if ceil_mode and any(overhangs):  # earlier opsets count a window that starts in the padding
+        b.needs(22, "this pool's ceil mode")
     window = {"kernel_shape": kernel, "ceil_mode": ceil_mode or None}
     window |= _window(stride, padding, dilation)
     if name == "max_pool":

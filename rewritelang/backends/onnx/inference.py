@@ -53,7 +53,7 @@ class Inference:
             if value is None:
                 asked.append(None)
             elif value.dtype is not None:
-                shape = value.shape and tuple(
+                shape: Hashable = value.shape and tuple(
                     names.setdefault(n, f"s{len(names)}") if isinstance(n, Sym) else n
                     for n in value.shape
                 )

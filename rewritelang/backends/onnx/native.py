@@ -101,7 +101,7 @@ def _dtype_for(b: Builder, known: Signature, inputs: list[Any], index: int) -> s
     own = "bool" if isinstance(given, bool) else "f32" if float in map(type, numbers) else "i64"
     floats = [dtype for _, dtype in tensors if dtype in dtypes.FLOATS and own == "f32"]
     if variables[index] in known.type_names[1][:1] and b.draft.roots:
-        floats.insert(0, b.draft.roots[0].outputs[0].dtype)
+        floats.insert(0, b.draft.roots[0].outputs[0].dtype or own)
     return next((d for d in (*floats, own, "i32", "f32", *sorted(allowed)) if d in allowed), None)
 
 

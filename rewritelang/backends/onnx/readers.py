@@ -439,6 +439,10 @@ def _range(_: Site, *bounds: Value) -> tuple:
     def whole(value: Value) -> Dim:
         if value.dtype in dtypes.INTEGERS:
             return _one(sizes(value))
+        source = value.producer
+        if source and source.op is OPS["cast"] and source.args[0].dtype in dtypes.INTEGERS:
+            need(value.dtype in ("f32", "f64"))
+            return whole(source.args[0])
         number = _number(value)
         need(abs(number) < 2**24 and number == int(number) and value.dtype in ("f32", "f64"))
         return int(number)

@@ -106,13 +106,18 @@ class Signature:
 @cache
 def signature(kind: str, version: int) -> Signature | None:
     domain, name = split_kind(kind)
+    schema: Any
     try:
         schema = defs.get_schema(name, version, domain)
     except (defs.SchemaError, TypeError):
-        versions = _runtime_schemas().get(kind, ()) if kind in _kernels() else ()
+        versions = _runtime_schemas().get(kind, ()) if _is_runtimes_own(kind) else ()
         older = [each for each in versions if each.since_version <= version]
         schema = max(older, key=lambda each: each.since_version, default=None)
     return None if schema is None else Signature(kind, schema)
+
+
+def _is_runtimes_own(kind: str) -> bool:
+    return kind in _kernels() and not defs.has(*reversed(split_kind(kind)))
 
 
 def known_operators() -> set[str]:

@@ -178,7 +178,7 @@ def _sequence_at(_: Attributes, sequence: Any, position: Value) -> Types:
     whole, given = x.dims[axis], sizes(split)
     if split.rank == 0:
         need(isinstance(whole, int) and isinstance(given[0], int) and given[0] > 0)
-        size = min(given[0], whole - range(0, whole, given[0])[index])  # type: ignore[arg-type, operator, type-var]
+        size = min(given[0], whole - range(0, whole, given[0])[index])  # type: ignore[arg-type, type-var]
     else:
         size = as_size(given[index])
     return [TensorType(x.dtype, with_size(x.dims, axis % x.rank, size))]

@@ -184,7 +184,7 @@ _FUNCTIONS = {"floordiv": "Div", "min": "Min", "max": "Max"}
 def _polynomial(b: Builder, size: Sym) -> Value:
     if len(size.terms) == 1:
         atoms, factor = size.terms[0]
-        factors = [*map(dims.from_atom, atoms), *([factor] if factor != 1 else [])]
+        factors: list[Dim] = [*map(dims.from_atom, atoms), *([factor] if factor != 1 else [])]
         return reduce(lambda x, y: b.node("Mul", x, y), (vector(b, [each]) for each in factors))
     # The last term is one that is subtracted, if there is any.
     atoms, factor = min(size.terms, key=lambda term: term[1] > 0)
