@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from rewritelang.errors import InputError as InputError
     from rewritelang.errors import RewritelangError as RewritelangError
     from rewritelang.errors import RuleError as RuleError
+    from rewritelang.verify import Mismatch as Mismatch
+    from rewritelang.verify import Verification as Verification
 
 __version__ = "0.1.0"
 
@@ -22,6 +24,7 @@ _EXPORTS = {
     "api.result": ("Result",),
     "api.rules": ("Rules", "load", "parse"),
     "errors": ("CheckError", "InputError", "RewritelangError", "RuleError"),
+    "verify": ("Mismatch", "Verification"),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)

@@ -1,27 +1,82 @@
-"""One application of rules to a model."""
+"""One application of rules to a model, stage by stage, for the library and the command alike."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from rewritelang.api.result import Result
-from rewritelang.backends.base import Backend
+from rewritelang.backends import open_model
 from rewritelang.compile.rule import Rule
+from rewritelang.engine.change import Change
 from rewritelang.engine.driver import rewrite
+from rewritelang.engine.run import Options, Outcome
+from rewritelang.verify import Verification, Verifier
+
+if TYPE_CHECKING:
+    from rewritelang.verify.inputs import Given
+    from rewritelang.verify.verifier import Progress
 
 
 class Job:
-    def __init__(self, rules: Sequence[Rule], backend: Backend, source: Any) -> None:
-        self.rules, self.backend = rules, backend
+    """Call `rewrite`, then `finish`. `inputs` are to verify on; None switches verification off."""
 
-    def rewrite(self) -> Result:
-        before = self.backend.node_count()
-        outcome = rewrite(self.backend, self.rules)
-        return Result(
-            self.backend,
-            dict(outcome.counts.most_common()),
-            dict(outcome.cleanups),
-            before,
-            self.backend.node_count(),
-        )
+    def __init__(
+        self,
+        rules: Sequence[Rule],
+        model: Any,
+        inputs: Sequence[Given] | None,
+        progress: Progress | None = None,
+        **opening: Any,
+    ) -> None:
+        self.seconds: dict[str, float] = {}
+        self.outcome = Outcome()
+        self._rules = rules
+        self._model = model
+        self._progress = progress
+        self._is_converted = opening.get("opset") is not None
+        with self._stage("read model"):
+            self.backend = open_model(model, **opening)
+        self._verifier = None if inputs is None else Verifier(self.backend, rules, inputs, progress)
+
+    def rewrite(
+        self, observe: Callable[[Change], None] | None = None, profile: bool = False
+    ) -> Result:
+        with self._stage("rewrite"):
+            before = self.backend.node_count()
+            options = Options(observe=observe, progress=self._progress, profile=profile)
+            self.outcome = rewrite(self.backend, self._rules, options)
+            return Result(self._model, self.backend, before, self.outcome)
+
+    def finish(self, result: Result, output: Path | None = None) -> None:
+        """Verify the result, and write it only if it is right. Raises `Mismatch`."""
+        if output is None:
+            self._verify(result, None)
+            return
+        with self._stage("write"):
+            self.backend.save(output, lambda written: self._verify(result, written))
+        self.seconds["write"] -= self.seconds.get("verify", 0)
+
+    def _verify(self, result: Result, written: Path | None) -> None:
+        if self._verifier is None:
+            return
+        if not (result.counts or result.cleanups or self._is_converted):
+            result.verification = Verification(note="nothing changed, so nothing was run")
+            return
+        # A pickled module opens without the examples that typed it, so perhaps with other inputs.
+        is_pickle = written and self.backend.name == "fx" and written.suffix.lower() != ".pt2"
+        with self._stage("verify"):
+            result.verification = self._verifier.verify(
+                self.outcome, None if is_pickle else written
+            )
+
+    @contextmanager
+    def _stage(self, name: str) -> Iterator[None]:
+        if self._progress:
+            self._progress(name, 0, 0)
+        start = time.perf_counter()
+        yield
+        self.seconds[name] = time.perf_counter() - start

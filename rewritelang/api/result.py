@@ -4,29 +4,102 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from rewritelang.api.outputs import check_output
+from rewritelang.authoring.sites import all_nodes
+from rewritelang.authoring.wording import counted, table
 from rewritelang.backends.base import Backend
+from rewritelang.engine.run import Outcome
+
+if TYPE_CHECKING:
+    from rewritelang.verify import Verification
 
 
-@dataclass(eq=False)
 class Result:
-    _backend: Backend = field(repr=False)
-    counts: dict[str, int]
-    cleanups: dict[str, int]
-    nodes_before: int
-    nodes_after: int
+    """`counts` says how often each rule fired, and `cleanups` each step of the engine's own.
+
+    `wanted_opsets` says, by rule and opset, at how many nodes only the opset was in the way.
+    `verification` is None if it was switched off.
+    """
+
+    def __init__(self, source: Any, backend: Backend, nodes_before: int, outcome: Outcome) -> None:
+        self._source = source
+        self._backend = backend
+        self.counts: dict[str, int] = _commonest_first(outcome.counts)
+        self.cleanups: dict[str, int] = _commonest_first(outcome.cleanups)
+        self.wanted_opsets: dict[tuple[str, int], int] = _commonest_first(outcome.wanted_opsets)
+        self.nodes_before = nodes_before
+        self.nodes_after = backend.node_count()
+        self.verification: Verification | None = None
 
     @cached_property
     def model(self) -> Any:
+        """A ModelProto, an ExportedProgram or a GraphModule, as went in."""
         return self._backend.export()
 
     @property
     def operators(self) -> Counter[str]:
-        return Counter(n.kind for top in self._backend.graphs for g in top.walk() for n in g.nodes)
+        """The operator calls that remain, by native name, in all of the model's graphs."""
+        return Counter(node.kind for _, node in all_nodes(self._backend))
+
+    @property
+    def tensors(self) -> int:
+        """The inputs, weights and operator results that remain. A rule's literals don't count."""
+        graphs = [inner for top in self._backend.graphs for inner in top.walk()]
+        nodes = [node for graph in graphs for node in (*graph.nodes, graph.result)]
+        values = {value for node in nodes for value in (*node.operands(), *node.outputs)}
+        values.update(value for graph in graphs for value in graph.inputs)
+        values.difference_update(value for graph in graphs for value in graph.captures)
+        return sum(v.is_tensor and not (v.const and v.const.literal is not None) for v in values)
 
     def save(self, path: str | os.PathLike) -> None:
+        """Write the model whole or not at all, in the format that it came in."""
+        check_output(Path(path), self._source)
         self._backend.save(Path(path))
+
+    def to_json(self) -> dict[str, Any]:
+        wanted = self.wanted_opsets.items()
+        return {
+            "backend": self._backend.name,
+            "counts": self.counts,
+            "cleanups": self.cleanups,
+            "nodes_before": self.nodes_before,
+            "nodes_after": self.nodes_after,
+            "operators": _commonest_first(self.operators),
+            "wanted_opsets": [{"rule": r, "opset": n, "nodes": count} for (r, n), count in wanted],
+            "verification": self.verification and self.verification.to_json(),
+        }
+
+    def __repr__(self) -> str:
+        rewrites = counted(sum(self.counts.values()), "rewrite")
+        return f"<Result: {self.nodes_before} -> {self.nodes_after} nodes, {rewrites}>"
+
+    def __str__(self) -> str:
+        parts = [_section("Rules", _tally(self.counts)) or "No rule fired."]
+        parts.append(_section("Clean-up", _tally(self.cleanups)))
+        for opset in sorted({opset for _, opset in self.wanted_opsets}):
+            rules = {rule: count for (rule, n), count in self.wanted_opsets.items() if n == opset}
+            parts.append(_section(f"With --opset {opset}, these would fire too", _tally(rules)))
+        if found := self.verification:
+            heading = "Verified" if found.complete else "Verified in part"
+            ran = found.runs or found.sites_checked or found.trusted or not found.unchecked
+            parts.append(_section(heading if ran else "Not verified", found.lines()))
+        else:
+            parts.append("Not verified.")
+        parts.append(f"Nodes: {self.nodes_before:,} -> {self.nodes_after:,}")
+        return "\n".join(filter(None, parts))
+
+
+def _commonest_first(counts: Counter) -> dict:
+    return dict(sorted(counts.items(), key=lambda item: (-item[1], item[0])))
+
+
+def _tally(counts: dict[str, int]) -> list[str]:
+    return table([(n, name) for name, n in counts.items()]).split("\n") if counts else []
+
+
+def _section(heading: str, lines: list[str]) -> str:
+    return "\n  ".join([f"{heading}:", *lines]) if lines else ""

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
 from rewritelang.api.job import Job
 from rewritelang.api.result import Result
-from rewritelang.backends import is_location, open_model
+from rewritelang.backends import is_location
 from rewritelang.compile.loader import load_rules, rules_from_text
 from rewritelang.errors import InputError, suggestion
 
 if TYPE_CHECKING:
     from rewritelang.compile.rule import Rule
+    from rewritelang.verify.inputs import Given
 
 
 def load(*locations: str | os.PathLike) -> Rules:
@@ -76,17 +77,26 @@ class Rules:
         model: Any,
         *,
         verify: bool = True,
+        inputs: Given | Sequence[Given] = (),
         opset: int | None = None,
         example_inputs: Any = None,
         trust: bool = False,
     ) -> Result:
-        """Rewrite a model, which is left as it was."""
-        job = Job(
-            self._rules,
-            open_model(model, opset=opset, example_inputs=example_inputs, trust=trust),
-            model,
-        )
+        """Rewrite a path, a ModelProto, an ExportedProgram or a GraphModule, leaving it as it was.
+
+        Verification raises `Mismatch`. It runs on `inputs` (arrays by name, an .npz file, or a
+        list of those), or else on made-up ones. `opset` converts an ONNX model first,
+        `example_inputs` type a traced module, and `trust` allows a pickled one.
+        """
+        given = [inputs] if isinstance(inputs, str | os.PathLike | Mapping) else list(inputs)
+        if not all(isinstance(each, str | os.PathLike | Mapping) for each in given):
+            raise InputError("inputs are a dict of arrays by name, an .npz file or a list of those")
+        if given and not verify:
+            raise InputError("inputs are only used to verify, which is switched off")
+        opening = {"opset": opset, "example_inputs": example_inputs, "trust": trust}
+        job = Job(self._rules, model, given if verify else None, **opening)
         result = job.rewrite()
+        job.finish(result)
         if not is_location(model):
-            _ = result.model
+            _ = result.model  # built now, since the caller may go on to change the argument
         return result

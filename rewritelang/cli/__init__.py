@@ -34,9 +34,7 @@ def apply(
     result = load(*rules).apply(model, verify=not no_verify, opset=opset)
     if not dry_run:
         result.save(output or Path(model).with_suffix(".rewritten" + Path(model).suffix))
-    for name, count in (result.counts | result.cleanups).items():
-        click.echo(f"{count:6}  {name}")
-    click.echo(f"nodes: {result.nodes_before} -> {result.nodes_after}")
+    click.echo(result)
 
 
 def main() -> int:

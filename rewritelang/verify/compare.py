@@ -1,0 +1,109 @@
+"""How far two lists of outputs are apart."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rewritelang.graph import TensorType, dtypes
+
+# Some hundred roundings of float32, but only a few of the half precisions. float64 allows for
+# parameters that ONNX stores in float32.
+TOLERANCES = {"f64": 1e-6, "f32": 1e-4, "f16": 8e-3, "bf16": 6e-2}
+_MASK_FILL = 1e4  # from here on, a magnitude that both sides share says nothing about the others
+
+
+class Difference(NamedTuple):
+    """`deviation` is relative, and infinite where it has no size. `excess` over 1 is too much."""
+
+    deviation: float = 0.0
+    excess: float = 0.0
+    detail: str = ""
+
+    @property
+    def agrees(self) -> bool:
+        return self.excess <= 1
+
+
+def type_of(array: np.ndarray) -> TensorType:
+    return TensorType(dtypes.from_numpy(array.dtype), array.shape)
+
+
+def is_float(array: np.ndarray) -> bool:
+    return type_of(array).dtype in dtypes.FLOATS
+
+
+def is_telling(outputs: Sequence[np.ndarray]) -> bool:
+    """Outputs that are empty or NaN throughout would agree with nearly anything."""
+    floats = [array for array in outputs if is_float(array) and array.size]
+    if floats:
+        return any(np.isfinite(array).any() for array in floats)
+    return any(array.size for array in outputs)
+
+
+def compare(
+    expected: Sequence[np.ndarray],
+    found: Sequence[np.ndarray],
+    assumptions: Collection[str] = (),
+    tolerance: float = 0.0,
+) -> Difference:
+    """The worst output's difference. `tolerance` raises that of the outputs' own dtypes."""
+    if len(expected) != len(found):
+        return _unmeasurable(f"there are {len(found)} outputs instead of {len(expected)}")
+    differences = [_compare(a, b, assumptions, tolerance) for a, b in zip(expected, found)]
+    if not differences:
+        return Difference()
+    place, worst = max(enumerate(differences), key=lambda pair: pair[1].excess)
+    name = f"output {place}" if differences[1:] else "the output"
+    return Difference(max(d.deviation for d in differences), worst.excess, f"{name} {worst.detail}")
+
+
+def _unmeasurable(detail: str) -> Difference:
+    return Difference(math.inf, math.inf, detail)
+
+
+def _compare(
+    expected: np.ndarray, found: np.ndarray, assumptions: Collection[str], tolerance: float
+) -> Difference:
+    kind = type_of(expected)
+    if kind != type_of(found):
+        return _unmeasurable(f"is {type_of(found)} instead of {kind}")
+    differs = np.ravel((expected != found) & ((expected == expected) | (found == found)))
+    if not differs.any():
+        return Difference()
+
+    def element(place: int) -> str:
+        at = f" at {list(map(int, np.unravel_index(place, found.shape)))}" if found.ndim else ""
+        return f"has {found.flat[place]!s}{at} instead of {expected.flat[place]!s}"
+
+    if expected.dtype.kind == "c":
+        parts = (np.stack([array.real, array.imag], -1) for array in (expected, found))
+        return _compare(next(parts), next(parts), assumptions, tolerance)
+    if kind.dtype not in dtypes.FLOATS:
+        return _unmeasurable(element(int(differs.argmax())))
+    wide = np.promote_types(expected.dtype, np.float32)
+    a, b = expected.astype(wide, copy=False).ravel(), found.astype(wide, copy=False).ravel()
+    finite_a, finite_b = np.isfinite(a), np.isfinite(b)
+    if "finite" in assumptions:
+        differs &= finite_a
+    elif "rounding" in assumptions:
+        differs &= finite_a | finite_b
+    if (broken := differs & ~(finite_a & finite_b)).any():
+        return _unmeasurable(element(int(broken.argmax())))
+    errors = _relative_errors(a, b, differs)
+    worst = int(errors.argmax())
+    deviation = float(errors[worst])
+    return Difference(deviation, deviation / max(tolerance, TOLERANCES[kind.dtype]), element(worst))
+
+
+def _relative_errors(a: np.ndarray, b: np.ndarray, differs: np.ndarray) -> np.ndarray:
+    """Relative to the element plus a typical one: a sum near zero carries its terms' errors."""
+    magnitudes = np.abs(a)
+    ordinary = (magnitudes < _MASK_FILL) | differs
+    with np.errstate(all="ignore"):
+        typical = float(magnitudes.sum(where=ordinary, dtype=np.float64)) / max(ordinary.sum(), 1)
+        floor = max(typical, float(np.finfo(a.dtype).tiny))
+        return np.where(differs, np.abs(a - b) / (magnitudes + a.dtype.type(floor)), 0)

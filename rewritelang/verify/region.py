@@ -1,0 +1,83 @@
+"""The two sides of one rewrite, as fragments over the same inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+
+from rewritelang.engine.change import Change
+from rewritelang.graph import Node, Value, dtypes, in_running_order
+from rewritelang.graph.constant import KEPT_BYTES
+from rewritelang.verify.compare import TOLERANCES
+
+_DEEPEST_REUSE = 16
+
+
+class Region:
+    """Valid only until the change is made, since nodes go on changing."""
+
+    def __init__(self, change: Change) -> None:
+        self.change = change
+        self._nodes = dict.fromkeys(change.matched)
+        self._free = dict.fromkeys(self._read_from_outside(self._nodes))
+        self._nodes.update(dict.fromkeys(change.added))
+        self._computable: dict[Node, bool] = {}
+        for value in change.used:
+            self._adopt(value, _DEEPEST_REUSE)
+        self.before = ancestors(change.old, lambda value: value.producer in self._nodes)
+        self.after = ancestors(change.new, lambda value: value.producer in self._nodes)
+        outside = self._read_from_outside([*self.before, *self.after], change.new)
+        self.inputs = list(dict.fromkeys(outside))
+
+    def _read_from_outside(self, nodes: Iterable[Node], also: Sequence[Value] = ()) -> list[Value]:
+        read = [*(value for node in nodes for value in node.operands()), *also]
+        return [value for value in read if not value.const and value.producer not in self._nodes]
+
+    def _adopt(self, value: Value, depth: int) -> bool:
+        """Take in the nodes of the graph that the replacement reuses instead of building them."""
+        node = value.producer
+        if value.const or value in self._free or node in self._nodes or value.contents is not None:
+            return True
+        if node is None or node.bodies or not depth:
+            return False
+        if node not in self._computable:
+            self._computable[node] = all(self._adopt(v, depth - 1) for v in node.operands())
+        if self._computable[node]:
+            self._nodes[node] = None
+        return self._computable[node]
+
+    def loosest_tolerance(self) -> float:
+        """That of the least precise float that is computed on either side."""
+        values = (value for node in (*self.before, *self.after) for value in node.outputs)
+        return max((TOLERANCES.get(value.dtype or "", 0.0) for value in values), default=0.0)
+
+    def key(self) -> Hashable | None:
+        """Equal for sites that compute the very same; None for one with large weights."""
+        nodes = [*self.before, *self.after]
+        made = (value for node in nodes for value in node.outputs)
+        names: dict[Value | None, Hashable] = {None: None}
+        names |= {value: place for place, value in enumerate((*self.inputs, *made))}
+        for value in (*(v for node in nodes for v in node.operands()), *self.change.new):
+            if const := value.const:
+                if const.nbytes > KEPT_BYTES or const.dtype not in dtypes.COMPUTABLE:
+                    return None
+                names[value] = const.dtype, const.shape, const.literal, const.array().tobytes()
+        return (
+            self.change.name,
+            tuple(
+                (v.type, None if v.contents is None else (*v.contents.flat,)) for v in self.inputs
+            ),
+            tuple((node.kind, node.attrs, *(names[v] for v in node.inputs)) for node in nodes),
+            tuple(names[value] for value in (*self.change.old, *self.change.new)),
+        )
+
+
+def ancestors(values: Iterable[Value], follow: Callable[[Value], bool]) -> list[Node]:
+    """In running order, the nodes behind these values, through the values to `follow` only."""
+    found: dict[Node, None] = {}
+    stack = list(values)
+    while stack:
+        value = stack.pop()
+        if (node := value.producer) and node not in found and follow(value):
+            found[node] = None
+            stack += node.operands()
+    return in_running_order(found)

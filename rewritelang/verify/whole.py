@@ -1,0 +1,93 @@
+"""Runs the original model whole, for outputs to hold the result to."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from rewritelang.backends.base import Backend, CannotRun, Runner
+from rewritelang.errors import InputError
+from rewritelang.graph import Graph, dtypes
+from rewritelang.verify.compare import is_telling, type_of
+from rewritelang.verify.inputs import Arrays, CannotGuess, generated
+from rewritelang.verify.sizes import SizeChooser, sizes_in
+
+_MEMORY_PER_WEIGHT_BYTE = 2  # the weights, and as much again for copies and activations
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+class Case(NamedTuple):
+    source: Literal["generated", "given", "example"]
+    inputs: Arrays
+    expected: Arrays
+
+    def described(self, graph: Graph) -> dict[str, str]:
+        return {value.name: str(type_of(array)) for value, array in zip(graph.inputs, self.inputs)}
+
+
+def original_cases(backend: Backend, given: Sequence[Arrays]) -> list[Case]:
+    """At least one, or else `CannotRun`. The backend's graphs have been typed by a rewrite."""
+    graphs = (inner for top in backend.graphs for inner in top.walk())
+    weights = sum(v.const.nbytes for graph in graphs for v in graph.constants() if v.const)
+    if weights * _MEMORY_PER_WEIGHT_BYTE > memory_bytes():
+        raise CannotRun(f"its {weights / 2**30:.1f} GiB of weights are too large for this machine")
+    run = backend.runner(original=True)
+    try:
+        return [Case("given", arrays, run(arrays)) for arrays in given] or _made_up(backend, run)
+    except CannotRun as reason:
+        if given:
+            raise InputError(f"the original model rejects the given inputs: {reason}") from None
+        raise
+
+
+def memory_bytes() -> float:
+    limits = [float("inf")]
+    with contextlib.suppress(AttributeError, ValueError):  # not every system tells
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with contextlib.suppress(OSError, ValueError):
+        limits.append(int(_CONTAINER_LIMIT.read_text()))
+    return min(limits)
+
+
+def _made_up(backend: Backend, run: Runner) -> list[Case]:
+    graph = backend.graphs[0]
+    chooser = SizeChooser(graph.inputs, graph.nodes)
+    # With static sizes and float data, a second run would take the very same path.
+    varies = any(
+        value.dtype not in dtypes.FLOATS or not all(isinstance(n, int) for n in sizes_in(value))
+        for value in graph.inputs
+    )
+    reasons: list[str] = []
+
+    def first_accepted(
+        source: Literal["generated", "example"], tries: Iterator[Arrays]
+    ) -> list[Case]:
+        accepted: list[Case] = []
+        for arrays in tries:
+            try:
+                accepted.append(Case(source, arrays, run(arrays)))
+            except CannotRun as reason:
+                reasons.append(f"it rejects made-up inputs ({reason})")
+            if accepted and is_telling(accepted[-1].expected):
+                return accepted[-1:]
+            if accepted[2:]:
+                break
+        return accepted[:1]
+
+    cases: list[Case] = []
+    draws = (0, 1) if varies else (0,)
+    try:
+        for draw in draws:
+            tries = (arrays for _, arrays in generated(graph.inputs, chooser, draw, True))
+            cases += first_accepted("generated", tries)
+    except CannotGuess as reason:
+        reasons.append(str(reason))
+    if len(cases) < len(draws) and (samples := backend.sample_inputs()) is not None:
+        cases += first_accepted("example", iter([samples]))
+    if not cases:
+        reason_text = reasons[0] if reasons else "its inputs are too large to make up"
+        raise CannotRun(f"{reason_text}; give it some with --inputs")
+    return cases
