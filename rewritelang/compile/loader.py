@@ -36,6 +36,12 @@ def rules_from_text(text: str, name: str = "<text>", path: Path | None = None) -
     return loader.finish()
 
 
+def patterns_in(source: Source, path: Path | None = None) -> dict[str, Macro]:
+    """The named patterns that a file defines or imports, whatever errors it has elsewhere."""
+    loader = _Loader()
+    return loader.macros_of(loader.parse_source(source), path)
+
+
 def query_from_text(text: str) -> Rule:
     """A bare pattern, in which every free name is a variable."""
     source = make_source("<pattern>", text)
@@ -76,7 +82,7 @@ class _Loader:
         return self._files[key]
 
     def add_rules(self, file: tree.File, path: Path | None) -> None:
-        macros = self._macros_of(file, path)
+        macros = self.macros_of(file, path)
         phase = DEFAULT_PHASE
         for item in file.items:
             if isinstance(item, tree.Phase):
@@ -91,7 +97,7 @@ class _Loader:
     def _error(self, span: Span, message: str) -> None:
         self.diagnostics.append(Diagnostic(span, message))
 
-    def _macros_of(self, file: tree.File, path: Path | None) -> dict[str, Macro]:
+    def macros_of(self, file: tree.File, path: Path | None) -> dict[str, Macro]:
         """Own patterns are listed before imports are followed, so files may import each other."""
         if file.source in self._macros:
             return self._macros[file.source]
@@ -101,7 +107,7 @@ class _Loader:
                 self._define(macros, item.name, Macro(item, macros))
         for item in file.items:
             if isinstance(item, tree.Import) and (target := self._imported(item, path)):
-                offered = self._macros_of(self.parse(target), target)
+                offered = self.macros_of(self.parse(target), target)
                 for name in item.names:
                     if name.id in offered:
                         self._define(macros, name, offered[name.id])

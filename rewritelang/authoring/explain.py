@@ -1,0 +1,211 @@
+"""Why a rule didn't fire: its nearest misses on a model, grouped by cause.
+
+The rule is tried at every node twice: before any rule has run, and when its last chance has gone.
+The nearer miss counts, since other rules may have prepared a site for it, or done away with one.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rewritelang.authoring.causes import WHOLE_MATCH, Cause, cause_of
+from rewritelang.authoring.pointer import Pointer
+from rewritelang.authoring.sites import Site, first_match
+from rewritelang.authoring.wording import Result, counted
+from rewritelang.backends.base import Backend
+from rewritelang.compile import patterns as p
+from rewritelang.compile.rule import DEFAULT_PHASE, PHASES, Rule
+from rewritelang.engine.change import Change
+from rewritelang.engine.driver import rewrite, survey
+from rewritelang.engine.proposal import propose
+from rewritelang.engine.run import Options
+from rewritelang.errors import InputError, Span, suggestion
+from rewritelang.graph import Node, Refused, Unknown
+
+GROUPS_SHOWN = 4
+_FINDINGS_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What `count` nodes have instead, and the first of them."""
+
+    message: str
+    count: int
+    first: Site | None
+
+
+@dataclass(frozen=True)
+class Group:
+    """The nodes at which one part of the rule failed for one kind of cause.
+
+    `cause` is operator, constant, parameter, type, different, guard, unknown, reader, opset,
+    replacement, unchanged, taken, late or absent.
+    """
+
+    cause: str
+    at: Pointer
+    count: int
+    findings: list[Finding]
+
+    def __str__(self) -> str:
+        nodes = f" at {counted(self.count, 'node')}" if self.count else ""
+        lines = [f"{self.at}: {_HEADINGS[self.cause]}{nodes}", self.at.excerpt]
+        for finding in self.findings[:_FINDINGS_SHOWN]:
+            lines.append(f"  {finding.message}")
+            if finding.first:
+                others = f", and {finding.count - 1:,} more" if finding.count > 1 else ""
+                lines.append(f"      at {finding.first}{others}")
+        if rest := sum(finding.count for finding in self.findings[_FINDINGS_SHOWN:]):
+            lines.append(f"  and something else at {counted(rest, 'node')}")
+        return "\n".join(lines)
+
+
+_HEADINGS = {
+    "operator": "another operator",
+    "constant": "another constant",
+    "parameter": "another parameter",
+    "type": "another type",
+    "different": "two values for one variable",
+    "guard": "a false guard",
+    "unknown": "an unknown guard",
+    "reader": "another reader",
+    "opset": "too low an opset",
+    "replacement": "a replacement that can't be used",
+    "unchanged": "nothing to change",
+    "taken": "another rule came first",
+    "late": "a match that came too late",
+    "absent": "nowhere to start",
+}
+
+
+@dataclass(frozen=True)
+class Explanation(Result):
+    """`misses` has the nearest first."""
+
+    rule: str
+    fired: int
+    misses: list[Group]
+
+    def __str__(self) -> str:
+        outcome = f"fired {counted(self.fired, 'time')}" if self.fired else "never fired"
+        sequel = "Nearest misses first:" if self.misses else "It missed nowhere."
+        parts = [f"Rule '{self.rule}' {outcome}. {sequel}", *map(str, self.misses[:GROUPS_SHOWN])]
+        if rest := sum(group.count for group in self.misses[GROUPS_SHOWN:]):
+            parts.append(f"At {counted(rest, 'other node')} it stopped sooner.")
+        return "\n\n".join(parts)
+
+
+class _Missed(NamedTuple):
+    cause: Cause
+    site: Site
+
+
+def explain(backend: Backend, rules: Sequence[Rule], name: str) -> Explanation:
+    """Runs the rules on the backend's graphs, and says where and why `name` missed."""
+    rule = next((rule for rule in rules if rule.name == name), None)
+    if rule is None:
+        hint = suggestion(name, (rule.name for rule in rules))
+        raise InputError(f"there is no rule '{name}'{hint}")
+    rewrite(backend, [])
+    trial = _Trial(backend, rule)
+    trial.look(is_over=False)
+    outcome = rewrite(backend, _until_last_chance(rule, rules), Options(observe=trial.observe))
+    trial.look(is_over=True)
+    fired, groups = outcome.counts[name], _grouped(trial.missed.values())
+    return Explanation(name, fired, groups if groups or fired else [_absence(backend, rule)])
+
+
+def _until_last_chance(rule: Rule, rules: Sequence[Rule]) -> Sequence[Rule]:
+    if rule.phase == DEFAULT_PHASE:
+        return rules
+    return [other for other in rules if PHASES.index(other.phase) <= PHASES.index(rule.phase)]
+
+
+class _Trial:
+    """Keeps the nearest miss for each loaded node and the nodes that descend from it."""
+
+    def __init__(self, backend: Backend, rule: Rule) -> None:
+        self._backend = backend
+        self._rule = rule
+        self.missed: dict[Node, _Missed] = {}
+        self._settled: set[Node] = set()  # covered by a match that fired
+        self._waiting: dict[Node, list[Node]] = {}  # each node of a good match, and their roots
+
+    def look(self, is_over: bool) -> None:
+        for attempt in survey(self._backend, self._rule):
+            if cause := cause_of(self._backend, self._rule, attempt):
+                if attempt.node.rule != self._rule.name:
+                    self._note(attempt.node, cause)
+            elif attempt.match and is_over:
+                self._note_match(attempt.node, "late", "a second run would apply it")
+            elif attempt.match:
+                for node in attempt.match.nodes:
+                    self._waiting.setdefault(node, []).append(attempt.node)
+
+    def observe(self, change: Change) -> None:
+        if change.rule is self._rule:
+            self._settled.update(change.dying)
+            for node in change.dying:
+                self.missed.pop(node.origin, None)
+            return
+        roots = [root for node in change.dying for root in self._waiting.pop(node, ())]
+        if change.rule and self._would_fire(change):
+            roots.append(change.root)
+        for root in roots:
+            self._note_match(root, "taken", _precedence(self._rule, change))
+
+    def _would_fire(self, change: Change) -> bool:
+        match = first_match(self._backend, change.graph, self._rule, change.root)
+        try:
+            return bool(match and propose(match))
+        except (Refused, Unknown):
+            return False
+
+    def _note_match(self, node: Node, kind: str, message: str) -> None:
+        known = self.missed.get(node.origin)
+        if not known or known.cause.kind != kind:
+            self._note(node, Cause(WHOLE_MATCH, self._rule.roots[0].span, kind, message))
+
+    def _note(self, node: Node, cause: Cause) -> None:
+        known = self.missed.get(node.origin)
+        if node not in self._settled and (not known or known.cause.progress <= cause.progress):
+            self.missed[node.origin] = _Missed(cause, Site.of(self._backend, node))
+
+
+def _precedence(rule: Rule, change: Change) -> str:
+    other = change.rule
+    if other is None:
+        return f"the match was lost to {change.name}"
+    taken = f"'{other.name}' ({other.span}) rewrote the site first"
+    if other.phase != rule.phase and other.precedence < rule.precedence:
+        return f"{taken}: its phase, {other.phase}, comes before {rule.phase}"
+    return f"{taken}; give this rule an earlier phase or, at the same node, a higher priority"
+
+
+def _grouped(missed: Iterable[_Missed]) -> list[Group]:
+    groups: dict[tuple[Span, str], list[_Missed]] = {}
+    for each in sorted(missed, key=lambda each: -each.cause.progress):
+        groups.setdefault((each.cause.span, each.cause.kind), []).append(each)
+    return [
+        Group(kind, Pointer.of(span), len(members), _findings(members))
+        for (span, kind), members in groups.items()
+    ]
+
+
+def _findings(members: list[_Missed]) -> list[Finding]:
+    counts = Counter(each.cause.message for each in members)
+    first = {each.cause.message: each for each in reversed(members)}
+    order = sorted(counts, key=lambda message: (-first[message].cause.progress, -counts[message]))
+    return [Finding(message, counts[message], first[message].site) for message in order]
+
+
+def _absence(backend: Backend, rule: Rule) -> Group:
+    root = rule.written_roots[0]
+    heads = [head for head in p.heads(root) if isinstance(head, p.Call | p.Native)]
+    names = dict.fromkeys(h.op.name if isinstance(h, p.Call) else h.name for h in heads)
+    message = f"this {backend.name} model has no {' or '.join(names)}; `show` lists what it has"
+    return Group("absent", Pointer.of(root.span), 0, [Finding(message, 0, None)])

@@ -1,0 +1,69 @@
+"""Structural search: where a pattern matches, without rewriting anything."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from rewritelang.authoring.sites import Site, first_match, tidied_nodes
+from rewritelang.authoring.wording import Result, counted, described, type_text
+from rewritelang.backends.base import Backend
+from rewritelang.compile.rule import Rule
+from rewritelang.graph import Sym, Value
+from rewritelang.match.matcher import Match
+
+
+@dataclass(frozen=True)
+class Binding:
+    """`name`, `dtype` and `shape` are a tensor's; a dynamic size is given as text."""
+
+    text: str
+    name: str | None = None
+    dtype: str | None = None
+    shape: list[int | str] | None = None
+
+    @classmethod
+    def of(cls, found: Any) -> Binding:
+        if not isinstance(found, Value):
+            return cls(described(found))
+        sizes = [str(size) if isinstance(size, Sym) else int(size) for size in found.shape or ()]
+        shape: Any = None if found.shape is None else sizes
+        return cls(described(found), found.name, found.dtype, shape)
+
+
+@dataclass(frozen=True)
+class Occurrence:
+    site: Site
+    results: list[str]
+    bindings: dict[str, Binding]
+
+    def __str__(self) -> str:
+        bound = (f"    {name}: {binding.text}" for name, binding in self.bindings.items())
+        return "\n".join([str(self.site), *bound, f"    -> {', '.join(self.results)}"])
+
+
+@dataclass(frozen=True)
+class Found(Result):
+    count: int
+    matches: list[Occurrence]
+
+    def __str__(self) -> str:
+        return "\n".join([*map(str, self.matches), counted(self.count, "match", "matches")])
+
+
+def find(backend: Backend, query: Rule) -> Found:
+    """Every place where the pattern and guards of `query` hold, once, in running order."""
+    found: dict[frozenset[Value], Occurrence] = {}
+    for graph, node in tidied_nodes(backend):
+        if match := first_match(backend, graph, query, node):
+            # Several roots that can swap places are one match.
+            found.setdefault(frozenset(match.outputs), _occurrence(Site.of(backend, node), match))
+    return Found(len(found), list(found.values()))
+
+
+def _occurrence(site: Site, match: Match) -> Occurrence:
+    bound = match.scope.bindings
+    # A name with "@" is private to a named pattern or a comprehension.
+    names = [name for name in dict.fromkeys([*match.rule.variables, *bound]) if "@" not in name]
+    bindings = {name: Binding.of(bound[name]) for name in names if name in bound}
+    return Occurrence(site, list(map(type_text, match.outputs)), bindings)
