@@ -79,6 +79,8 @@ def compute(op: Op, args: Sequence[Any], results: Sequence[TensorType]) -> list[
     try:
         if op.name in _DIVISIONS and dtype in dtypes.INTEGERS and not sources[1].array().all():
             return None
+        if op.name in _UNSPECIFIED_AT_EDGES and _is_edge_case(op, sources[0].array()):
+            return None
         return [Constant.of(array) for array in run()]
     except (Unknown, IndexError, ValueError, OverflowError):
         return None
@@ -99,7 +101,16 @@ def known_contents(node: Node) -> list[Constant] | None:
 
 
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
-_MAY_FAIL = ("take", "take_along_axis", "pad", "pow", "amax", "amin", "argmax", "argmin")
+_UNSPECIFIED_AT_EDGES = ("amax", "amin", "argmax", "argmin", "max_pool", "mean")
+_MAY_FAIL = ("take", "take_along_axis", "pad", "pow", *_UNSPECIFIED_AT_EDGES)
+
+
+def _is_edge_case(op: Op, x: np.ndarray) -> bool:
+    """onnxruntime skips some NaNs, pools minus infinity to a finite number, and averages no
+    elements to 0. Folding would change what the model gives."""
+    if op.name == "mean":
+        return not x.size
+    return bool((~np.isfinite(x) if op.name == "max_pool" else np.isnan(x)).any())
 
 
 def _nth(run: Any, index: int) -> np.ndarray:

@@ -108,11 +108,11 @@ def _over_groups(x: Value, groups: int, *rest: Any) -> Shape:
 OPS = [
     _reduction("sum", "The sum over `axes` (by default all).", np.sum, NUMERIC, exact=True),
     _reduction("prod", "The product over `axes`.", np.prod, NUMERIC, exact=True),
-    _reduction("mean", "The mean over `axes`.", mean, FLOATS),
-    _reduction("amax", "The largest element over `axes`.", np.max, NUMERIC),
-    _reduction("amin", "The smallest element over `axes`.", np.min, NUMERIC),
-    _position("argmax", "The index of the first largest element.", np.argmax),
-    _position("argmin", "The index of the first smallest element.", np.argmin),
+    _reduction("mean", "The mean over `axes`; unspecified of no elements.", mean, FLOATS),
+    _reduction("amax", "The largest element over `axes`; unspecified with NaN.", np.max, NUMERIC),
+    _reduction("amin", "The smallest element over `axes`; unspecified with NaN.", np.min, NUMERIC),
+    _position("argmax", "The index of the first largest element, as for `amax`.", np.argmax),
+    _position("argmin", "The index of the first smallest element, as for `amin`.", np.argmin),
     Op("cumsum", "The running sum.", (X, AXIS), same_shape, np.cumsum, NUMERIC),
     Op(
         "softmax",

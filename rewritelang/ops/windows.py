@@ -172,7 +172,8 @@ OPS = [
     ),
     _window_op(
         "max_pool",
-        "The largest element of each window; padding never wins.",
+        "The largest element of each window; padding never wins. Unspecified for a window with NaN"
+        " or with only minus infinity.",
         _POOL,
         _pool_shape,
         lambda x, *geometry: np.max(_windows(x, -np.inf, -np.inf, *geometry), 0),
