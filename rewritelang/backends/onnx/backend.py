@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from onnx import GraphProto, ModelProto, helper
+from onnx import GraphProto, ModelProto, TensorProto, helper
 
 from rewritelang.backends.base import Backend, CannotRun, NativeCall, Runner
 from rewritelang.backends.onnx import control, emitters, native, protos, readers, running, saving
@@ -193,7 +193,8 @@ class OnnxBackend(Backend):
         graph.nodes = dict.fromkeys(nodes)
         graph.result.inputs = list(outputs)
         for value in {v: None for node in (*nodes, graph.result) for v in node.operands()}:
-            if value.const is None and value.producer not in graph.nodes and value not in inputs:
+            stored = value.const is not None or isinstance(value.native, TensorProto)
+            if not stored and value.producer not in graph.nodes and value not in inputs:
                 raise CannotRun(f"{value.name or 'a value'} is neither given nor computed")
         proto = write(self._model, graph, whole=False)
         names = [each.name for each in proto.graph.input[: len(inputs)]]

@@ -15,6 +15,7 @@ from onnx import (
     TypeProto,
 )
 
+from rewritelang.backends.onnx import wire
 from rewritelang.graph import Dim, Sym, TensorType
 
 _SHORT_NAMES = {"float": "f32", "double": "f64"}
@@ -151,7 +152,9 @@ def copy_except(source: Any, target: Any, skipped: Collection[str]) -> None:
     for field, value in source.ListFields():
         if field.name in skipped:
             continue
-        if isinstance(value, str | bytes | int | float):
+        if isinstance(value, bytes):  # text that isn't UTF-8 can be parsed but not assigned
+            target.MergeFromString(wire.header(field.number, len(value)) + value)
+        elif isinstance(value, str | int | float):
             setattr(target, field.name, value)
         else:
             getattr(target, field.name).MergeFrom(value)

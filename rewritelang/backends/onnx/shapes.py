@@ -163,8 +163,9 @@ def _quantized_conv(attrs: Attributes, *inputs: Value) -> Types:
 def _same_padded(attrs: Attributes, x: Value, w: Value | None = None, *rest: Any) -> Types:
     strides = attrs.get("strides") or (1,) * x.rank
     need(attrs["auto_pad"].startswith("SAME") and min(strides) > 0 and not attrs.get("ceil_mode"))
-    need(set(attrs.get("dilations", ())) <= {1})
-    space = [(size + step - 1) // step for size, step in zip(x.dims[2:], strides)]
+    space: Any = [(size + step - 1) // step for size, step in zip(x.dims[2:], strides)]
+    if set(attrs.get("dilations", ())) - {1}:  # onnxruntime then pads less than ONNX says
+        space = _any_sizes(len(space))
     return [TensorType(x.dtype, (x.dims[0], w.dims[0] if w else x.dims[1], *space))]
 
 

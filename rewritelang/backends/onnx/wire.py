@@ -48,7 +48,7 @@ def hollowed(
         else:
             continue
         file.seek(copied)
-        pieces += [file.read(head - copied), _header(number, len(inner)), inner]
+        pieces += [file.read(head - copied), header(number, len(inner)), inner]
         copied = tail
     file.seek(copied)
     return b"".join([*pieces, file.read(end - copied)])
@@ -72,9 +72,9 @@ def filled(
             inner = [piece]
         else:
             length, inner = filled(data[body:tail], payload, _ROUTES[message][number])
-        header = _header(number, length)
-        pieces += [data[copied:head], header, *inner]
-        size += len(header) + length - (tail - head)
+        front = header(number, length)
+        pieces += [data[copied:head], front, *inner]
+        size += len(front) + length - (tail - head)
         copied, found = tail, data.find(TOKEN_PREFIX, tail)
     return size, [*pieces, data[copied:]]
 
@@ -108,7 +108,7 @@ def _varint(window: bytes, start: int) -> tuple[int, int]:
     raise ValueError("it is cut short")
 
 
-def _header(field: int, length: int) -> bytes:
+def header(field: int, length: int) -> bytes:
     encoded = bytearray()
     for number in (field << 3 | _DELIMITED, length):
         while number >= 0x80:

@@ -6,7 +6,15 @@ from collections import ChainMap
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, helper
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    helper,
+)
 
 from rewritelang.backends.onnx import protos
 from rewritelang.backends.onnx.model import Model, Scope, own_inputs
@@ -54,20 +62,11 @@ def node_proto(node: Node, known: Signature | None, target: NodeProto) -> None:
             target.attribute.append(helper.make_attribute(name, value, attr_type=declared))
 
 
-def _is_taken(graph: Graph, value: Value, name: str) -> bool:
-    """Whether `value` must bear another name, so that an output called `name` needs a copy."""
-    if value in graph.captures:
-        return True
-    return (value in graph.inputs or value in graph.native.fixed) and value.name != name
-
-
 def _copied_outputs(graph: Graph, outputs: Sequence[Value]) -> list[bool]:
-    """For each output, whether it is written as a copy of its value."""
-    first: dict[Value, str] = {}
-    return [
-        _is_taken(graph, value, name) or first.setdefault(value, name) != name
-        for value, name in zip(outputs, _output_names(graph))
-    ]
+    """For each output, whether it is written as a copy, since its value must bear another name."""
+    names = {value: value.name for value in (*graph.inputs, *graph.native.fixed)}
+    names |= dict.fromkeys(graph.captures)
+    return [names.setdefault(v, name) != name for v, name in zip(outputs, _output_names(graph))]
 
 
 def identity_count(graph: Graph, outputs: Sequence[Value]) -> int:
@@ -124,9 +123,7 @@ class _Writer:
         self.domains = domains  # those of new nodes
         self.names = dict(captured or {})
         self.own_names: dict[str, None] = {}
-        self.visible: ChainMap[str, None] = ChainMap(self.own_names)
-        if outer is not None:
-            self.visible.maps += outer.visible.maps
+        self.visible: Any = ChainMap(self.own_names, outer.visible) if outer else self.own_names
         self.node_names: set[str] = set()
         self.is_function = isinstance(target, FunctionProto)
         # Before IR 4 an initializer is an input too, and only the main graph's may be added to.
@@ -137,16 +134,16 @@ class _Writer:
         inputs = set(graph.inputs)
         self.constants = {
             value: None
-            for value in (*self.read, *self.scope.fixed)
-            if value.native is not None or value.const is not None
-            if value.producer is None and value not in self.names
-            if value in self.scope.fixed or (value.const is not None and value not in inputs)
+            for value in (*(v for v in self.read if v not in inputs), *self.scope.fixed)
+            if (value.const or isinstance(value.native, TensorProto)) and value not in self.names
         }
+        self.initializers: dict[str, Value] = {}
 
     def write(self) -> None:
         copy_except(self.source, self.target, _REBUILT)
         outputs, copies = self._assign_names()
-        initializers = [] if self.is_function else self._write_initializers()
+        if not self.is_function:
+            self._write_initializers()
         for node in self.nodes:
             for value in (*self.model.constants_before.get(node, ()), *node.inputs):
                 if value in self.constants:
@@ -163,7 +160,7 @@ class _Writer:
             self.target.input.extend(self.source.input)
             self.target.output.extend(outputs)
         else:
-            self._declare(initializers, outputs)
+            self._declare(outputs)
         self._copy_records()
 
     # Names
@@ -225,27 +222,28 @@ class _Writer:
 
     # Constants
 
-    def _write_initializers(self) -> list[Value]:
+    def _write_initializers(self) -> None:
         """Those that came in their order, then new ones. The rest are left for Constant nodes."""
         came = [self.scope.values[tensor.name] for tensor in self.source.initializer]
-        chosen = dict.fromkeys(value for value in came if value in self.constants)
-        if self.has_initializers:
-            outputs = set(self.graph.outputs)
-            for value in self.constants:
-                if value.const and not isinstance(value.native, NodeProto) and value not in outputs:
-                    chosen[value] = None
-        for value in chosen:
-            tensor = self.target.initializer.add()
-            if value.const is None:
-                tensor.CopyFrom(value.native)
-            else:
-                self.model.store.write(value.const, tensor)
-            tensor.name = self.names[value]
-        self.constants = {v: None for v in self.constants if v.const and v not in chosen}
-        return list(chosen)
+        outputs = set(self.graph.outputs)
+        new = [
+            v for v in self.constants if not isinstance(v.native, NodeProto) and v not in outputs
+        ]
+        for value in (*came, *(new if self.has_initializers else ())):
+            if value in self.constants:
+                del self.constants[value]
+                self._write_initializer(value, self.names[value])
+
+    def _write_initializer(self, value: Value, name: str) -> None:
+        tensor = self.target.initializer.add()
+        if value.const is None:
+            tensor.CopyFrom(value.native)
+        else:
+            self.model.store.write(value.const, tensor)
+        tensor.name = name
+        self.initializers[name] = value
 
     def _write_constant(self, value: Value, name: str) -> None:
-        assert value.const is not None
         self.constants.pop(value, None)
         if isinstance(value.native, NodeProto):
             proto = self.target.node.add()
@@ -253,6 +251,8 @@ class _Writer:
             proto.output[0] = name
             if proto.name:
                 proto.name = self._node_name(proto.name)
+        elif value.const is None or (self.model.opset < 9 and self.has_initializers):
+            self._write_initializer(value, name)  # the oldest Constant holds only floats
         else:
             attribute = self._new_node("Constant", name).attribute.add(name="value")
             attribute.type = AttributeProto.TENSOR
@@ -300,7 +300,7 @@ class _Writer:
 
     # Declarations
 
-    def _declare(self, initializers: list[Value], outputs: list[str]) -> None:
+    def _declare(self, outputs: list[str]) -> None:
         source, target, names = self.source, self.target, self.names
         listed = set()
         for value in () if source.input else self.graph.inputs:
@@ -309,10 +309,10 @@ class _Writer:
             if (value := self.scope.values[declared.name]) in names:
                 target.input.append(declared)
                 target.input[-1].name = names[value]
-                listed.add(value)
-        for value in initializers if self.lists_initializers else ():
-            if value not in listed and value.name not in self.scope.values:
-                target.input.add(name=names[value], type=protos.type_proto(value.type))
+                listed.add(names[value])
+        for name, value in self.initializers.items() if self.lists_initializers else ():
+            if name not in listed:
+                target.input.add(name=name, type=protos.type_proto(value.type))
         target.output.extend(source.output)
         if not source.output:
             for value in self.graph.outputs:

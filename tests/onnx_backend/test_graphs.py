@@ -1,0 +1,285 @@
+"""Loading graphs and writing them back: what is kept, named, refused and run."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+
+from rewritelang.backends.base import CannotRun
+from rewritelang.backends.onnx import OnnxBackend
+from rewritelang.errors import InputError
+from tests.onnx_backend.helpers import (
+    DROP_NO_OPS,
+    assert_same_results,
+    floats,
+    op_types,
+    parsed,
+    rewritten,
+)
+
+SWAP = "rule swap(x):\n    abs(x) -> maximum(x, -x)\n"
+
+
+def unusual_model():
+    model = parsed(
+        """(float[N, 2] x, seq(float[]) s, map(int64, float) m, float[2] bias)
+        => (float[N, 2] y, seq(float[]) t, string[1] words, bfloat16[1] half, float[2] z)
+        <float[2] bias = {1, 2}, string[1] words = {"a"}, float scale = {0.5}, float[2] w = {3, 4},
+         float[7, 7] a> {
+            k = Constant<value_floats = [1.0, 2.0]>()
+            a = Add(x, k)
+            b = vendor.Thing<mode = "fast", sizes = [1, 2]>(a, "", m, nibbles, eights)
+            c = local.Twice(b)
+            y = Add(c, bias)
+            t = SequenceInsert(s, y)
+            z = Mul(sparse, w)
+        }
+        <domain: "local", opset_import: ["" : 21]>
+        Twice (v) => (out) { out = Add(v, v) }""",
+        opset=21,
+        imports=', "vendor" : 3, "local" : 1',
+    )
+    graph = model.graph
+    for name, code in [("half", "BFLOAT16"), ("nibbles", "INT4"), ("eights", "FLOAT8E5M2")]:
+        graph.initializer.append(helper.make_tensor(name, getattr(TensorProto, code), [1], [1]))
+    parts = numpy_helper.from_array(floats(1), "sparse"), numpy_helper.from_array(np.array([1]))
+    graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, [2]))
+    note = graph.quantization_annotation.add(tensor_name="a")
+    note.quant_parameter_tensor_names.add(key="SCALE_TENSOR", value="scale")
+    model.training_info.add().update_binding.add(key="w", value="new_w")
+    for part in (model, graph, graph.node[1], graph.initializer[0], model.functions[0]):
+        part.doc_string = "kept"
+        part.metadata_props.add(key="key", value="value")
+    return model
+
+
+def test_an_untouched_model_leaves_byte_for_byte():
+    model = unusual_model()
+    before = model.SerializeToString()
+    backend = rewritten(model, DROP_NO_OPS)
+    assert backend.export().SerializeToString() == before == model.SerializeToString()
+    assert [value.name for value in backend.graphs[0].inputs] == ["x", "s", "m"]
+
+
+@pytest.mark.parametrize("ir", [8, 10])
+def test_new_nodes_record_their_origin_and_rule(ir):
+    model = parsed("(float[N] x) => (float[N] y) <float[N] a> { a = Abs(x) y = Sin(a) }", ir=ir)
+    model.graph.node[0].doc_string = "source"
+    result = rewritten(model, SWAP).export()
+    assert op_types(result.graph) == ["Neg", "Max", "Sin"]
+    node = result.graph.node[1]
+    notes = {each.key: each.value for each in node.metadata_props}
+    if ir == 10:
+        assert (notes, node.doc_string) == ({"rewritelang.rule": "swap"}, "source")
+    else:
+        assert (notes, node.doc_string) == ({}, "source\nrewritelang.rule: swap")
+    assert node.output == ["a"] and result.graph.value_info == model.graph.value_info
+    assert result.SerializeToString() == rewritten(model, SWAP).export().SerializeToString()
+
+
+@pytest.mark.parametrize(
+    ("body", "left"),
+    [
+        ("a = Sin(x) y = Identity(a) z = Cos(a)", ["Sin", "Cos"]),
+        ("y = Identity(x) z = Sin(x)", ["Identity", "Sin"]),
+        ("a = Neg(x) y = Neg(a) z = Sin(x)", ["Sin", "Identity"]),
+        ("y = Sin(x) z = Sin(x)", ["Sin", "Identity"]),
+        ("y = Sin(x) z = Identity(y)", ["Sin", "Identity"]),
+        ("c = Constant<value_floats = [1.0, 2.0]>() y = Neg(c) z = Neg(c)", []),
+    ],
+)
+def test_outputs_keep_their_names_with_the_fewest_identities(body, left):
+    model = parsed(f"(float[2] x) => (float[2] y, float[2] z) <float[2] a> {{ {body} }}")
+    backend = rewritten(model, DROP_NO_OPS)
+    result = backend.export()
+    assert op_types(result.graph) == left and backend.node_count() == len(left)
+    assert result.graph.output == model.graph.output
+    assert_same_results(model, result, floats(2))
+
+
+def test_initializers_are_constant_before_ir_4_and_overridable_after():
+    text = (
+        "(float[2] x, float[2] w) => (float[2] y) <float[2] w = {1, 2}> {a = Neg(w) y = Add(x, a)}"
+    )
+    old, new = parsed(text, opset=8, ir=3), parsed(text, opset=8, ir=4)
+    result = rewritten(old).export()
+    assert op_types(result.graph) == ["Add"]
+    assert_same_results(old, result, floats(2))
+    assert rewritten(new).export() == new
+
+
+def test_an_unsorted_graph_is_sorted():
+    model = parsed("(float[2] x) => (float[2] y) { y = Add(a, b) b = Cos(a) a = Sin(x) }")
+    assert op_types(rewritten(model).export().graph) == ["Sin", "Cos", "Add"]
+
+
+def test_declared_shapes_are_not_trusted():
+    model = parsed(
+        "(float[N, ?, ?] x) => (int64[3] y) <float[4, 5, 6] a> { a = Sin(x) y = Shape(a) }"
+    )
+    backend = rewritten(model)
+    assert len(set(backend.graphs[0].inputs[0].shape)) == 3
+    assert "Shape" in op_types(backend.export().graph)
+
+
+def test_a_long_chain_needs_no_recursion():
+    nodes = [helper.make_node("Sin", [f"v{i}"], [f"v{i + 1}"]) for i in reversed(range(3000))]
+    model = parsed("(float[2] v0) => (float[2] v3000) {}")
+    model.graph.node.extend(nodes)
+    assert rewritten(model).export().graph.node[0].input == ["v0"]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("y = Add(x, a) a = Sin(y)", "cycle"),
+        ("y = Add(x, nothing)", "'nothing' is used but never defined"),
+        ("y = Sin(x) y = Cos(x)", "'y' is defined twice"),
+        ("a = Sin(x)", "'y' is used but never defined"),
+        ("y = Constant()", "malformed"),
+    ],
+)
+def test_a_broken_graph_gets_one_clear_error(body, message):
+    with pytest.raises(InputError, match=message):
+        OnnxBackend.open(parsed(f"(float[2] x) => (float[2] y) {{ {body} }}"))
+
+
+BRANCHES = """(float[N] x, bool flag) => (float[N] y) <bool yes = {1}> {
+    n = Neg(x)
+    a = If(%s) <
+        then_branch = first () => (float[N] r) <float k = {2}> { t = Mul(n, k) r = Abs(t) },
+        else_branch = second () => (float[N] r) { t = Neg(n) u = Neg(t) r = Identity(u) }>
+    b = If(%s) <
+        then_branch = third () => (float[N] r) <float k = {3}> { t = Mul(a, k) r = Sin(t) },
+        else_branch = fourth () => (float[N] r) { t = Cos(a) r = Add(t, x) }>
+    y = Add(a, b)
+}"""
+
+
+@pytest.mark.parametrize("conditions", [("flag", "flag"), ("yes", "flag"), ("yes", "yes")])
+def test_branches_are_rewritten_or_inlined_under_unique_names(conditions):
+    model = parsed(BRANCHES % conditions)
+    backend = rewritten(model, DROP_NO_OPS + SWAP)
+    result = backend.export()
+    assert op_types(result.graph).count("If") == conditions.count("flag")
+    assert "Abs" not in onnx.printer.to_text(result)
+    assert backend.graphs[0].outputs[0].shape == backend.graphs[0].inputs[0].shape
+    for flag in (True, False):
+        assert_same_results(model, result, floats(3), np.array(flag))
+
+
+def test_a_loop_whose_carried_value_grows():
+    model = parsed("""(float[1] x, int64 n) => (float[M] y, int64[K, 1] sizes) {
+        y, sizes = Loop(n, "", x) <body = step (int64 i, bool go, float[1] v)
+            => (bool more, float[L] longer, int64[1] size) {
+            more = Identity(go)
+            a = Abs(v)
+            longer = Concat<axis = 0>(a, x)
+            size = Shape(v)
+        }>
+    }""")
+    backend = rewritten(model, DROP_NO_OPS + SWAP)
+    (loop,) = backend.export().graph.node
+    assert op_types(loop.attribute[0].g) == ["Identity", "Neg", "Max", "Concat", "Shape"]
+    assert [(v.dtype, v.rank) for v in backend.graphs[0].outputs] == [("f32", 1), ("i64", 2)]
+    assert_same_results(model, backend.export(), floats(1), np.array(3))
+
+
+def test_a_scan_body_is_typed_and_rewritten():
+    model = parsed("""(float[2] start, float[2, T] x) => (float[2] end, float[T, 2] all) {
+        end, all = Scan(start, x) <num_scan_inputs = 1, scan_input_axes = [1],
+            body = step (float[2] s, float[2] v) => (float[2] next, float[2] out) {
+            next = Add(s, v)
+            out = Abs(next)
+        }>
+    }""")
+    backend = rewritten(model, SWAP)
+    assert [value.shape for value in next(iter(backend.graphs[0].nodes)).bodies[0].inputs] == [
+        (2,)
+    ] * 2
+    assert "Abs" not in onnx.printer.to_text(backend.export())
+    assert_same_results(model, backend.export(), floats(2), floats(2, 3))
+
+
+@pytest.mark.parametrize(("dtype", "left"), [("float", ["Add"]), ("double", ["Cast", "Add"])])
+def test_a_function_is_rewritten_for_what_all_its_calls_share(dtype, left):
+    model = parsed(
+        f"""(float[N] a, {dtype}[3] b) => (float[N] y, float[3] z) {{
+            y = local.Outer(a)
+            z = local.Inner(b)
+        }}
+        <domain: "local", opset_import: ["" : 18]>
+        Inner (v) => (out) {{
+            one = Constant<value_float = 1.0>()
+            k = Neg(one)
+            f = Cast<to = 1>(v)
+            out = Add(f, k)
+        }}
+        <domain: "local", opset_import: ["" : 18, "local" : 1]>
+        Outer (v) => (out) {{ out = local.Inner(v) }}""",
+        imports=', "local" : 1',
+    )
+    result = rewritten(
+        model, "rule same(x, d: dtype):\n    cast(x, d) -> x\n    where x.dtype == d"
+    ).export()
+    assert op_types(result.functions[0]) == left
+    assert_same_results(model, result, floats(2), floats(3).astype(dtype[0]))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "RandomNormalLike(c)",
+        "Dropout(c, half, yes)",
+        "local.Noise(c)",
+        "vendor.Thing(c)",
+        "DequantizeLinear(q, half)",
+        "If(flag) <then_branch = a () => (float[2] r) { r = RandomUniformLike(c) },"
+        " else_branch = b () => (float[2] r) { r = Neg(c) }>",
+    ],
+)
+def test_random_unknown_and_quantized_nodes_are_neither_folded_nor_merged(call):
+    model = parsed(
+        f"""(bool flag) => (float[2] y)
+        <float[2] c = {{1, 2}}, int8[2] q = {{1, 2}}, float half = {{0.5}}, bool yes = {{1}}> {{
+            u = {call}
+            v = {call}
+            y = Sub(u, v)
+        }}
+        <domain: "local", opset_import: ["" : 18]>
+        Noise (v) => (out) {{ out = RandomNormalLike(v) }}""",
+        imports=', "local" : 1, "vendor" : 1',
+    )
+    assert op_types(rewritten(model).export().graph) == op_types(model.graph)
+
+
+def test_operators_outside_the_table_are_folded_by_the_runtime():
+    model = parsed("(float[2] x) => (float[2] y) <float[2] c = {1, 2}> {a = Atan(c) y = Add(x, a)}")
+    result = rewritten(model).export()
+    assert op_types(result.graph) == ["Add"]
+    assert_same_results(model, result, floats(2))
+
+
+def test_random_draws_repeat_and_agree_between_the_runs():
+    model = parsed(
+        "(float[9] x) => (float[9] y) {a = Identity(x) r = RandomNormalLike(a) y = Identity(r)}"
+    )
+    backend = rewritten(model, DROP_NO_OPS)
+    before, after = backend.runner(original=True), backend.runner()
+    draws = [each([floats(9)])[0].tolist() for each in (before, after, after)]
+    assert draws[0] == draws[1] == draws[2] and len(set(draws[0])) == 9
+
+
+def test_a_fragment_runs_removed_nodes():
+    model = parsed(
+        "(float[N] x) => (float[N] y) <float k = {2}> {s = Sin(x) a = Mul(s, k) y = Abs(a)}"
+    )
+    backend = rewritten(model)
+    sin, mul, last = backend.graphs[0].nodes
+    backend.graphs[0].remove(last)
+    (result,) = backend.fragment(sin.outputs, [last, mul], last.outputs)([floats(3)])
+    np.testing.assert_array_equal(result, abs(floats(3) * 2))
+    with pytest.raises(CannotRun, match="neither given nor computed"):
+        backend.fragment([], [mul], mul.outputs)
+    with pytest.raises(CannotRun, match="data type"):
+        backend.runner(original=True)([np.zeros(3, np.int8)])
