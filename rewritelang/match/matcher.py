@@ -87,7 +87,9 @@ class Matcher:
         if self._on_miss:
             operators = sum(not is_no_op(node) for node in self._nodes)
             progress = 4 * operators + len(self._bindings) + extra
-            progress += cause == "constant" and found.const is not None  # nearer than a variable
+            # The wrong constant or operand is nearer than something of another sort altogether.
+            progress += cause == "constant" and found.const is not None
+            progress += cause == "operator" and isinstance(found, Node) and bool(self._nodes)
             self._on_miss(Miss(progress, pattern.span, cause, pattern, found, scope))
 
     def _guards_hold(self, scope: Scope) -> bool:
