@@ -6,6 +6,7 @@ import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -31,17 +32,29 @@ class CannotGuess(Exception):
 
 
 def generated(
-    inputs: Sequence[Value], chooser: SizeChooser, draw: int, whole_model: bool
+    inputs: Sequence[Value], chooser: SizeChooser, draw: int, roles: Sequence[str] = ()
 ) -> Iterator[tuple[Sizes, Arrays]]:
     """Ever more cautious inputs, for the caller to take the first that runs. `draw` is 0 or 1.
 
-    Only a whole model's inputs have names that tell what they hold. Raises `CannotGuess`.
+    Only a whole model's inputs have `roles`: names that tell what they hold. Raises `CannotGuess`.
     """
-    for sizes in chooser.candidates(draw, grow=whole_model):
+    for sizes in chooser.candidates(draw, grow=bool(roles)):
         for tame in (False, True):
             maker = _Maker(inputs, sizes, draw, tame)
             if sum(math.prod(maker.shape(value)) for value in inputs) <= _MOST_ELEMENTS:
-                yield sizes, [maker.array(v, v.name.lower() * whole_model) for v in inputs]
+                yield (
+                    sizes,
+                    [maker.array(*pair) for pair in zip_longest(inputs, roles, fillvalue="")],
+                )
+
+
+def roles_of(inputs: Sequence[Value], samples: Arrays | None) -> list[str]:
+    """The inputs' names, unless an example shows one to be a mask."""
+    roles = [value.name.lower() for value in inputs]
+    for place, sample in enumerate(samples or ()):
+        if sample.ndim > 1 and sample.dtype.kind in "biu" and sample.any():
+            roles[place] = "mask" if np.isin(sample, (0, 1)).all() else roles[place]
+    return roles
 
 
 class _Maker:
@@ -130,10 +143,12 @@ def _indexed_sizes(value: Value) -> Iterator[Dim]:
 
 
 def given_arrays(given: Given, inputs: Sequence[Value]) -> Arrays:
-    """One array for each input, from a mapping by name or an .npz file."""
+    """One array for each input, from a mapping or an .npz file: by name, or else in order."""
     source = "the inputs" if isinstance(given, Mapping) else str(given)
     found = given if isinstance(given, Mapping) else _read_npz(given)
     names = [value.name for value in inputs]
+    if len(found) == len(names) and not found.keys() & names:
+        found = dict(zip(names, found.values()))  # positional arguments have no telling names
     if stray := [name for name in found if name not in names]:
         hint = suggestion(str(stray[0]), names) or f"; its inputs are {', '.join(names)}"
         raise InputError(f"{source}: the model has no input '{stray[0]}'{hint}")

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import cached_property
 
 from rewritelang.engine.change import Change
-from rewritelang.graph import Node, Value, dtypes, in_running_order
+from rewritelang.graph import Node, Value, dims, dtypes, in_running_order
 from rewritelang.graph.constant import KEPT_BYTES
 from rewritelang.verify.compare import TOLERANCES
+from rewritelang.verify.sizes import sizes_in
 
 _DEEPEST_REUSE = 16
 
 
 class Region:
-    """Valid only until the change is made, since nodes go on changing."""
+    """`before` has the graph's own nodes, and `after` those that give the new values.
+
+    Valid only until the change is made, since nodes go on changing.
+    """
 
     def __init__(self, change: Change) -> None:
         self.change = change
@@ -23,10 +28,23 @@ class Region:
         self._computable: dict[Node, bool] = {}
         for value in change.used:
             self._adopt(value, _DEEPEST_REUSE)
-        self.before = ancestors(change.old, lambda value: value.producer in self._nodes)
         self.after = ancestors(change.new, lambda value: value.producer in self._nodes)
+        reused = [value for node in self.after if node.live for value in node.outputs]
+        self.before = ancestors([*change.old, *reused], lambda value: value.producer in self._nodes)
         outside = self._read_from_outside([*self.before, *self.after], change.new)
         self.inputs = list(dict.fromkeys(outside))
+
+    @cached_property
+    def sized(self) -> list[Value]:
+        """The old side's inner values whose recorded sizes hold for some inputs only."""
+        inner = (v for node in self.before for v in node.outputs if v not in self.change.old)
+        return [
+            value
+            for value in inner
+            if value.dtype in dtypes.COMPUTABLE
+            and value.readers
+            and not dims.is_static(sizes_in(value))
+        ]
 
     def _read_from_outside(self, nodes: Iterable[Node], also: Sequence[Value] = ()) -> list[Value]:
         read = [*(value for node in nodes for value in node.operands()), *also]

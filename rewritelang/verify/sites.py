@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -10,13 +11,13 @@ import numpy as np
 from rewritelang.authoring.sites import Site
 from rewritelang.backends.base import Backend, CannotRun, Runner
 from rewritelang.engine.change import BRANCHING, Change
-from rewritelang.graph import dtypes
+from rewritelang.graph import Node, Value, dtypes
 from rewritelang.verify.activations import Activations
 from rewritelang.verify.compare import Difference, compare, is_float, is_telling
 from rewritelang.verify.findings import Mismatch, TrustedSites, UncheckedSite, Verification
 from rewritelang.verify.inputs import Arrays, CannotGuess, generated
 from rewritelang.verify.region import Region
-from rewritelang.verify.sizes import SizeChooser, Sizes, evaluated
+from rewritelang.verify.sizes import SizeChooser, Sizes, evaluated, sizes_in
 
 # A site may deviate this many times as much as a last-place change of its inputs moves it.
 _ROUNDINGS_ALLOWED = 16
@@ -108,17 +109,33 @@ class _Trial:
     def __init__(self, backend: Backend, region: Region) -> None:
         self._backend = backend
         self._region = region
-        self._change = region.change
         self._assumptions = _assumptions(region.change)
-        self._runners: dict[bool, Runner] = {}
+        self._old, self._new = region.change.old, region.change.new
+
+    @cached_property
+    def _before(self) -> Runner:
+        """Gives the replaced values, and then the inner ones with sizes on record."""
+        return self._runner(self._region.before, [*self._old, *self._region.sized])
+
+    @cached_property
+    def _after(self) -> Runner:
+        return self._runner(self._region.after, self._new)
+
+    def _runner(self, nodes: list[Node], outputs: Sequence[Value]) -> Runner:
+        inputs = self._region.inputs
+        if nodes:
+            return self._backend.fragment(inputs, nodes, outputs)
+        return lambda arrays: [
+            value.const.array() if value.const else arrays[inputs.index(value)] for value in outputs
+        ]
 
     def on_activations(self, activations: Activations) -> _Verdict:
         try:
             arrays = activations.of(self._region.inputs)
-            expected = self._run(arrays, before=True)
+            expected = self._before(arrays)[: len(self._old)]
         except CannotRun as reason:
             return _Verdict(unchecked=str(reason))
-        activations.keep(self._change.new, expected)
+        activations.keep(self._new, expected)
         return self._judge(arrays, expected)
 
     def on_generated_inputs(self) -> _Verdict:
@@ -130,47 +147,29 @@ class _Trial:
 
     def _cases(self) -> Iterator[tuple[Arrays, Arrays]]:
         """For either draw, the first inputs that the old side accepts, with its outputs."""
-        inputs = self._region.inputs
+        inputs, run = self._region.inputs, self._before
         chooser = SizeChooser(inputs, self._region.before)
-        failure: Exception | None = CannotGuess("no made-up inputs give it a finite result")
-        for draw in (0, 1) if inputs else (0,):
-            for sizes, arrays in generated(inputs, chooser, draw, whole_model=False):
+        is_fixed = not inputs or all(0 in (value.shape or ()) for value in self._old)
+        failure: Exception | None = CannotGuess("no made-up inputs fit it and give finite results")
+        for draw in (0,) if is_fixed else (0, 1):
+            for sizes, arrays in generated(inputs, chooser, draw):
                 try:
-                    expected = self._run(arrays, before=True)
+                    outputs = run(arrays)
                 except CannotRun as reason:
-                    if not self._runners:
-                        raise
                     failure = failure and reason
                     continue
-                if self._has_recorded_shapes(expected, sizes):
-                    yield arrays, expected
-                    if is_telling(expected) or not inputs:
+                recorded = zip([*self._old, *self._region.sized], outputs)
+                if all(_is_as_recorded(value, array, sizes) for value, array in recorded):
+                    yield arrays, (expected := outputs[: len(self._old)])
+                    if is_fixed or is_telling(expected):
                         failure = None
                         break
         if failure:
             raise failure
 
-    def _has_recorded_shapes(self, outputs: Arrays, sizes: Sizes) -> bool:
-        """If not, these inputs can't occur in the model, and a rule may have relied on that."""
-        return all(
-            evaluated(dim, sizes) in (None, size)
-            for value, array in zip(self._change.old, outputs)
-            for dim, size in zip(value.shape or (), array.shape)
-        )
-
-    def _run(self, arrays: Arrays, before: bool) -> Arrays:
-        region, change = self._region, self._change
-        nodes, outputs = (region.before, change.old) if before else (region.after, change.new)
-        if not nodes:
-            given = dict(zip(region.inputs, arrays))
-            return [value.const.array() if value.const else given[value] for value in outputs]
-        if before not in self._runners:
-            self._runners[before] = self._backend.fragment(region.inputs, nodes, outputs)
-        return self._runners[before](arrays)
-
     def _judge(self, arrays: Arrays, expected: Arrays) -> _Verdict:
         try:
-            found = self._run(arrays, before=False)
+            found = self._after(arrays)
         except CannotRun as reason:
             return _Verdict(broken=str(reason))
         rounds = "rounding" in self._assumptions
@@ -193,7 +192,14 @@ class _Trial:
             return np.asarray(array * factors).astype(array.dtype)
 
         try:
-            moved = compare(expected, self._run(list(map(nudged, arrays)), before=True)).deviation
+            moved = self._before(list(map(nudged, arrays)))[: len(expected)]
         except CannotRun:
             return 0.0
-        return moved if np.isfinite(moved) else 0.0
+        deviation = compare(expected, moved).deviation
+        return deviation if np.isfinite(deviation) else 0.0
+
+
+def _is_as_recorded(value: Value, array: np.ndarray, sizes: Sizes) -> bool:
+    """If not, these inputs can't occur in the model, and a rule may have relied on that."""
+    found = [*array.shape, *(() if value.contents is None else array.flat)]
+    return all(evaluated(dim, sizes) in (None, n) for dim, n in zip(sizes_in(value), found))

@@ -13,7 +13,7 @@ Sizes = dict[Sym, int]
 Equation = tuple[Dim, Dim]
 
 # Each has an entry for either draw. The first axis is taken for a batch, and stays small.
-_BATCH = (2, 1)
+_BATCHES = ((2, 3, 6), (1,))
 _SMALL = ((7, 5, 3, 9, 11), (4, 6, 8, 10))
 _EQUAL = (4, 2)
 _GROWN = ((16, 32, 64, 128, 224, 256, 384, 512), (24, 48, 96, 192, 224, 256, 384, 512))
@@ -48,12 +48,13 @@ class SizeChooser:
                 yield sizes
 
     def _uniform(self, draw: int, size: int) -> Sizes:
-        return {s: _BATCH[draw] if s in self._batches else size for s in self._symbols}
+        return {s: _BATCHES[draw][0] if s in self._batches else size for s in self._symbols}
 
     def _distinct(self, draw: int) -> Sizes:
         """A lower bound shifts both draws, so that they still differ."""
         sizes: Sizes = {}
-        small, batches = itertools.cycle(_SMALL[draw]), itertools.count(_BATCH[draw])
+        small = itertools.cycle(_SMALL[draw])
+        batches = itertools.cycle(_BATCHES[draw])
         for symbol in self._symbols:
             wish = next(batches) if symbol in self._batches else next(small)
             sizes[symbol] = wish + int(max(symbol.low - 1, 0))

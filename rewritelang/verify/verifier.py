@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+from rewritelang.authoring.sites import all_nodes
 from rewritelang.backends import open_model
 from rewritelang.backends.base import Backend, CannotRun, Runner
 from rewritelang.compile.rule import Rule
@@ -28,6 +29,7 @@ from rewritelang.verify.whole import Case, original_cases
 Progress = Callable[[str, int, int], None]
 Trial = Difference | CannotRun
 
+_SLIGHT_EXCESS = 30  # times the tolerance; deep networks magnify rounding that much
 # Operators that can turn a change in the last place into a whole step.
 _STEP_OPERATORS = frozenset(["floor", "ceil", "round", "argmax", "argmin", "lt", "le", "gt", "ge"])
 _STEP_WORDS = ("quantize", "topk", "sort", "nonmaxsuppression", "sign")
@@ -115,22 +117,21 @@ class Verifier:
         if checker.trusted_cannot_run or (runs and found.trusted):
             found.note = "a trusted rule fired, so the sites decide"
             return
-        if runs and (node := next(filter(_amplifies, self._nodes()), None)):
+        nodes = (node for _, node in all_nodes(self._backend))
+        if runs and (node := next(filter(_amplifies, nodes), None)):
             found.note = f"{node.kind} can turn rounding into a larger change, so the sites decide"
+            return
+        found.note = "the model magnifies rounding, so the sites decide"
+        is_slight = isinstance(trial, Difference) and trial.excess <= _SLIGHT_EXCESS
+        if is_slight and checker.rounded_steps and not found.unchecked:
             return
         step = self._first_bad_step(case, outcome.steps, must_run_only=not runs)
         if runs and step in checker.rounded_steps:
-            found.note = "the model magnifies rounding, so the sites decide"
             return
         if not 1 <= step <= outcome.steps:
             stage = "writing the file" if step else "reading or converting the model"
             raise Mismatch(f"no rule is to blame, but {stage} went wrong: {whole}")
         raise self._blame_step(step, f"it is the first rewrite after which, {whole}")
-
-    def _nodes(self) -> list[Node]:
-        return [
-            node for top in self._backend.graphs for graph in top.walk() for node in graph.nodes
-        ]
 
     def _first_bad_step(self, case: Case, steps: int, must_run_only: bool) -> int:
         """0 if the model is wrong before any step, and `steps + 1` if it never is."""

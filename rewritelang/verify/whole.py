@@ -10,9 +10,9 @@ from typing import Literal, NamedTuple
 
 from rewritelang.backends.base import Backend, CannotRun, Runner
 from rewritelang.errors import InputError
-from rewritelang.graph import Graph, dtypes
+from rewritelang.graph import Graph, dims, dtypes
 from rewritelang.verify.compare import is_telling, type_of
-from rewritelang.verify.inputs import Arrays, CannotGuess, generated
+from rewritelang.verify.inputs import Arrays, CannotGuess, generated, roles_of
 from rewritelang.verify.sizes import SizeChooser, sizes_in
 
 _MEMORY_PER_WEIGHT_BYTE = 2  # the weights, and as much again for copies and activations
@@ -57,9 +57,10 @@ def _made_up(backend: Backend, run: Runner) -> list[Case]:
     chooser = SizeChooser(graph.inputs, graph.nodes)
     # With static sizes and float data, a second run would take the very same path.
     varies = any(
-        value.dtype not in dtypes.FLOATS or not all(isinstance(n, int) for n in sizes_in(value))
-        for value in graph.inputs
+        v.dtype not in dtypes.FLOATS or not dims.is_static(sizes_in(v)) for v in graph.inputs
     )
+    samples = backend.sample_inputs()
+    roles = roles_of(graph.inputs, samples)
     reasons: list[str] = []
 
     def first_accepted(
@@ -81,11 +82,11 @@ def _made_up(backend: Backend, run: Runner) -> list[Case]:
     draws = (0, 1) if varies else (0,)
     try:
         for draw in draws:
-            tries = (arrays for _, arrays in generated(graph.inputs, chooser, draw, True))
+            tries = (arrays for _, arrays in generated(graph.inputs, chooser, draw, roles))
             cases += first_accepted("generated", tries)
     except CannotGuess as reason:
         reasons.append(str(reason))
-    if len(cases) < len(draws) and (samples := backend.sample_inputs()) is not None:
+    if len(cases) < len(draws) and samples is not None:
         cases += first_accepted("example", iter([samples]))
     if not cases:
         reason_text = reasons[0] if reasons else "its inputs are too large to make up"
