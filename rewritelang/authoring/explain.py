@@ -25,7 +25,7 @@ from rewritelang.engine.run import Options
 from rewritelang.errors import InputError, Span, suggestion
 from rewritelang.graph import Node, Refused, Unknown
 
-GROUPS_SHOWN = 4
+_GROUPS_SHOWN = 6
 _FINDINGS_SHOWN = 3
 
 
@@ -43,13 +43,15 @@ class Group:
     """The nodes at which one part of the rule failed for one kind of cause.
 
     `cause` is operator, constant, parameter, type, different, guard, unknown, reader, opset,
-    replacement, unchanged, taken, late or absent.
+    replacement, unchanged, taken, late or absent. `is_near` says that the rule got at least half
+    as far as at its nearest miss.
     """
 
     cause: str
     at: Pointer
     count: int
     findings: list[Finding]
+    is_near: bool = True
 
     def __str__(self) -> str:
         nodes = f" at {counted(self.count, 'node')}" if self.count else ""
@@ -93,8 +95,9 @@ class Explanation(Result):
     def __str__(self) -> str:
         outcome = f"fired {counted(self.fired, 'time')}" if self.fired else "never fired"
         sequel = "Nearest misses first:" if self.misses else "It missed nowhere."
-        parts = [f"Rule '{self.rule}' {outcome}. {sequel}", *map(str, self.misses[:GROUPS_SHOWN])]
-        if rest := sum(group.count for group in self.misses[GROUPS_SHOWN:]):
+        shown = [group for group in self.misses if group.is_near][:_GROUPS_SHOWN]
+        parts = [f"Rule '{self.rule}' {outcome}. {sequel}", *map(str, shown)]
+        if rest := sum(group.count for group in self.misses[len(shown) :]):
             parts.append(f"At {counted(rest, 'other node')} it stopped sooner.")
         return "\n\n".join(parts)
 
@@ -190,9 +193,11 @@ def _grouped(missed: Iterable[_Missed]) -> list[Group]:
     groups: dict[tuple[Span, str], list[_Missed]] = {}
     for each in sorted(missed, key=lambda each: -each.cause.progress):
         groups.setdefault((each.cause.span, each.cause.kind), []).append(each)
+    reached = [members[0].cause.progress for members in groups.values()]
+    nearest = next((progress for progress in reached if progress != WHOLE_MATCH), 0)
     return [
-        Group(kind, Pointer.of(span), len(members), _findings(members))
-        for (span, kind), members in groups.items()
+        Group(kind, Pointer.of(span), len(members), _findings(members), 2 * progress >= nearest)
+        for ((span, kind), members), progress in zip(groups.items(), reached)
     ]
 
 

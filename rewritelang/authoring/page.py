@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from html import escape
 from importlib.resources import files
 from typing import TYPE_CHECKING
@@ -18,6 +19,7 @@ _VERDICTS = {
     None: ("unchecked", "Not verified"),
 }
 _OPERATORS_SHOWN = 28
+_USUAL_PARTS = re.compile(r"^(onnx|aten)\.|\.default$")
 
 
 def page(report: Report) -> str:
@@ -57,25 +59,22 @@ def _lines(text: str) -> str:
 
 def _operators(report: Report) -> str:
     """Those whose count changed most come first."""
-    counts = {
-        kind: (report.before.get(kind, 0), report.after.get(kind, 0))
-        for kind in sorted(report.before | report.after)
-    }
-    largest = max(map(max, counts.values()), default=1)
-    rows = [
-        f"<tr><th>{_text(kind)}<td>{before:,}<td class={_trend(before, after)}>{after:,}"
-        f'<td class=bars><i style="width:{before / largest:.1%}"></i>'
-        f'<i style="width:{after / largest:.1%}"></i>'
-        for kind, (before, after) in sorted(counts.items(), key=lambda c: -abs(c[1][0] - c[1][1]))
+    counts = [
+        (kind, report.before.get(kind, 0), report.after.get(kind, 0))
+        for kind in report.before | report.after
     ]
-    shown, rest = rows[:_OPERATORS_SHOWN], rows[_OPERATORS_SHOWN:]
-    table = (
-        f"<table class=operators><tr class=head><th><td>before<td>after<td>{''.join(shown)}</table>"
-    )
-    if not rest:
-        return table
-    more = f"<table class=operators>{''.join(rest)}</table>"
-    return f"{table}<details><summary>{len(rest)} more</summary>{more}</details>"
+    counts.sort(key=lambda row: (-abs(row[1] - row[2]), -row[1], row[0]))
+    largest = max((max(before, after) for _, before, after in counts), default=1)
+    rows = [
+        f"<tr><th>{_text(_USUAL_PARTS.sub('', kind))}<td>{before:,}"
+        f"<td class={_trend(before, after)}>{after:,}<td class=bars>"
+        f'<i style="width:{before / largest:.1%}"></i><i style="width:{after / largest:.1%}"></i>'
+        for kind, before, after in counts
+    ]
+    shown, rest = "".join(rows[:_OPERATORS_SHOWN]), rows[_OPERATORS_SHOWN:]
+    table = f"<table><tr class=head><th><td>before<td>after<td>{shown}</table>"
+    more = f"<details><summary>{len(rest)} more</summary><table>{''.join(rest)}</table></details>"
+    return table + more if rest else table
 
 
 def _trend(before: int, after: int) -> str:
@@ -90,11 +89,9 @@ def _cleanups(report: Report) -> str:
 def _rules(report: Report) -> str:
     if not report.rules:
         return "<p>No rule fired. <code>rewritelang explain</code> says why.</p>"
-    largest = max(report.rules, key=lambda rule: len(rule.before))
-    return "".join(
-        _rule(rule, rule is largest)
-        for rule in sorted(report.rules, key=lambda rule: rule is not largest)
-    )
+    # The page opens on the rule that did the most.
+    rules = sorted(report.rules, key=lambda rule: rule.count * (len(rule.after) - len(rule.before)))
+    return "".join(_rule(rule, rule is rules[0]) for rule in rules)
 
 
 def _rule(rule: RuleRecord, is_open: bool) -> str:
