@@ -44,6 +44,9 @@ class Scope:
             self.bindings[name] = self.lazy[name].code(self)
         return self.bindings[name]
 
+    def note_comparison(self, symbol: str, a: Any, b: Any) -> None:
+        """The fuzzer listens here, to solve a guard for its variables."""
+
 
 class Expression(NamedTuple):
     span: Span

@@ -80,6 +80,7 @@ def arithmetic(scope: Scope, symbol: str, a: Any, b: Any) -> Any:
 
 
 def compare(scope: Scope, symbol: str, a: Any, b: Any) -> Any:
+    scope.note_comparison(symbol, a, b)
     if symbol in ("is", "is not"):
         return (a is b) == (symbol == "is")
     if symbol in ("in", "not in"):

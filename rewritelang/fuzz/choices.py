@@ -1,0 +1,51 @@
+"""The decisions that make up one case.
+
+Each has a name, so one can be changed, to satisfy a guard or to shrink, while the rest stay.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+Draw = Callable[[int], int]  # gives a number below its argument
+Option = TypeVar("Option")
+# Hypothesis mixes constants from the loaded source files into wider ranges, so that a seed
+# wouldn't repeat.
+MOST_OPTIONS = 100
+SEED_KEYS = ("seed.0", "seed.1", "seed.2")
+
+
+class Choices:
+    """`made` has the index chosen under each name. `forced` has values solved from guards."""
+
+    def __init__(
+        self, draw: Draw, made: dict[str, int] | None = None, forced: dict[str, Any] | None = None
+    ) -> None:
+        self._draw = draw
+        self.made = dict(made or {})
+        self.forced = dict(forced or {})
+        self.asked: list[str] = []
+        self.seed = 0
+        for key in SEED_KEYS:
+            self.seed = self.seed * MOST_OPTIONS + self.pick(key, range(MOST_OPTIONS))
+        self.asked.clear()
+
+    def pick(self, key: str, options: Sequence[Option]) -> Option:
+        """The simplest option comes first; one that is repeated is likelier."""
+        if len(options) == 1:
+            return options[0]
+        if key not in self.made:
+            self.made[key] = self._draw(min(len(options), MOST_OPTIONS))
+        self.asked.append(key)
+        return options[self.made[key] % len(options)]
+
+    def one_in(self, key: str, count: int) -> bool:
+        return self.pick(key, range(count)) == count - 1
+
+    def generator(self, key: str) -> np.random.Generator:
+        """For bulk data, which would be too slow to draw element by element."""
+        return np.random.default_rng([self.seed, zlib.crc32(key.encode())])

@@ -1,0 +1,104 @@
+"""Checks a rule's `example` and `reject` lines, and offers models on which it fires."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator
+from typing import Any
+
+from rewritelang.backends.base import Backend
+from rewritelang.compile.rule import Example, ExampleTensor, Rule
+from rewritelang.fuzz.custom import Operators
+from rewritelang.fuzz.inputs import input_sets
+from rewritelang.fuzz.report import ExampleResult, Status
+from rewritelang.fuzz.search import Case, Problem, Stage, drawn_case
+from rewritelang.fuzz.shrink import counterexample
+from rewritelang.fuzz.targets import target_named
+from rewritelang.fuzz.trial import Trial
+from rewritelang.graph import Refused, Unknown
+
+# A line can't give alternatives, wildcards or `**rest`, so several completions are tried.
+_COMPLETIONS = 3
+_COMPLETIONS_WITH_DATA = 48
+_SEARCHES = 12
+_REJECT_ATTEMPTS = 10
+
+
+def check_example(
+    rule: Rule, example: Example, backend_name: str, operators: Operators | None = None
+) -> ExampleResult:
+    """An `example` holds if the rule fires and keeps the results; a `reject`, if it never fires."""
+    target = target_named(backend_name)
+    if example.opset is not None and target.setting != "opset":
+        return ExampleResult(Status.UNSUPPORTED, "the line names an ONNX opset")
+    problem = Problem(rule, target, operators or {}, example.values, example.opset)
+    if "trusted" in rule.assumptions:
+        problem.runs = False
+    return _fires(problem) if example.fires else _is_rejected(problem)
+
+
+def sample_models(rule: Rule, backend_name: str, count: int, seed: int = 0) -> Iterator[Backend]:
+    """Up to `count` freshly opened models on which the rule fires."""
+    problem = Problem(rule, target_named(backend_name), {}, runs=False)
+    draw, found, refusals = random.Random(seed).randrange, 0, 0
+    for _ in range(3 * count + _SEARCHES):
+        if found == count or (refusals == _COMPLETIONS and not found):
+            return
+        case = drawn_case(problem, draw)
+        refusals += case.backend_at_fault
+        if case.stage is Stage.DONE and Trial(case, case.model).fired:
+            found += 1
+            yield problem.target.open(case.model)
+
+
+def _fires(problem: Problem) -> ExampleResult:
+    tensors = [each for each in problem.pinned.values() if isinstance(each, ExampleTensor)]
+    has_data = any(each.data is not None and not each.const for each in tensors)
+    wanted = _COMPLETIONS_WITH_DATA if has_data else _COMPLETIONS
+    draw, fired = random.Random(0).randrange, 0
+    verdicts = []
+    for _ in range(wanted + _SEARCHES):
+        if fired == wanted or (not fired and len(verdicts) == _SEARCHES):
+            break
+        case = drawn_case(problem, draw)
+        if case.stage is not Stage.DONE:
+            verdicts.append((case.score, case.backend_at_fault, case.reason))
+            continue
+        trial = Trial(case, case.model)
+        if trial.fired and problem.runs and (failure := trial.first_failure(input_sets(case))):
+            return ExampleResult(Status.REFUTED, failure.reason, counterexample(case, failure))
+        if trial.compared or (trial.fired and not problem.runs):
+            fired += 1
+        else:
+            verdicts.append((case.score, trial.fired, trial.obstacle or trial.refusal()))
+    if fired:
+        return ExampleResult(Status.PASSED)
+    _, backend_at_fault, reason = max(verdicts)
+    if backend_at_fault:
+        return ExampleResult(Status.UNSUPPORTED, reason)
+    return ExampleResult(Status.REFUTED, f"the rule doesn't fire: {reason}")
+
+
+def _is_rejected(problem: Problem) -> ExampleResult:
+    problem.runs = False
+    draw, built, reason = random.Random(0).randrange, 0, ""
+    for _ in range(_SEARCHES):
+        case = drawn_case(problem, draw, _REJECT_ATTEMPTS if built else 3 * _REJECT_ATTEMPTS)
+        try:
+            model = _left_side_model(case)
+        except (Refused, Unknown) as refusal:
+            reason = str(refusal)
+            continue
+        if Trial(case, model).fired:
+            return ExampleResult(Status.REFUTED, "the rule fires")
+        if (built := built + 1) == _COMPLETIONS:
+            break
+    if built:
+        return ExampleResult(Status.PASSED)
+    return ExampleResult(Status.UNSUPPORTED, f"the pattern can't be built so: {reason}")
+
+
+def _left_side_model(case: Case) -> Any:
+    if case.stage is Stage.BUILDING:
+        raise Refused(case.reason)
+    return case.model or case.sketch.model()

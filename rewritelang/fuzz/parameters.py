@@ -1,0 +1,165 @@
+"""Gives a pattern's parameters their values, as near to what the operator suggests as allowed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rewritelang.compile import patterns as p
+from rewritelang.compile.rule import Rule
+from rewritelang.compile.scope import Scope
+from rewritelang.engine.draft import Draft
+from rewritelang.fuzz.choices import Choices
+from rewritelang.graph import Dim, Refused, Shape, Sym, dims
+from rewritelang.ops import Kind
+
+SYMBOLS = tuple(dims.symbol(name) for name in ("n", "m", "k"))
+_SIZES = (1, 2, 3, 4, 2, 3, 4, 2, 3, 5, 6, 8)
+_RANKS = (1, 2, 3, 0, 2, 4, 3, 2, 4)
+_SCALAR_KINDS = (Kind.INTEGER, Kind.AXIS, Kind.SIZE)
+_LIST_KINDS = (Kind.INTS, Kind.AXES, Kind.SIZES)
+
+
+class _DemandingScope(Scope):
+    """Has a variable made when an expression reads it before the pattern binds it."""
+
+    __slots__ = ("demand",)
+    demand: Callable[[str], Any]
+
+    def lookup(self, name: str) -> Any:
+        if name not in self.bindings and name not in self.lazy:
+            self.bindings[name] = self.demand(name)
+        return super().lookup(name)
+
+
+class Parameters:
+    """`pinned` has what an example gives. `origins` has the choices behind each variable."""
+
+    def __init__(
+        self,
+        rule: Rule,
+        choices: Choices,
+        pinned: Mapping[str, Any],
+        draft: Draft,
+        demand: Callable[[str], Any],
+    ) -> None:
+        self.rule = rule
+        self.choices = choices
+        self.pinned = pinned
+        self.bindings: dict[str, Any] = {}
+        self.origins: dict[str, list[str]] = {}
+        self.slack: dict[float, float] = {}
+        self._draft = draft
+        self._demand = demand
+        self._sizes: tuple[Dim, ...] = _SIZES
+        if choices.one_in("empty", 12):
+            self._sizes += (0,) * 4
+        self._static_sizes = self._sizes
+        if choices.one_in("dynamic", 3):
+            self._sizes += SYMBOLS * 2
+
+    def size(self, key: str, static: bool = False) -> Dim:
+        return self.choices.pick(key, self._static_sizes if static else self._sizes)
+
+    def shape(self, key: str, rank: int | None = None) -> Shape:
+        rank = self.choices.pick(f"{key}.rank", _RANKS) if rank is None else rank
+        return tuple(self.size(f"{key}.size{axis}") for axis in range(-rank, 0))
+
+    def peek(self, pattern: p.Pattern, suggested: Any, key: str) -> Any:
+        """What `value` would give now, without binding anything."""
+        saved, demand = dict(self.bindings), self._demand
+        self._demand = _refuse
+        try:
+            return self.value(pattern, suggested, key)
+        except Refused:
+            return suggested
+        finally:
+            self.bindings.clear()
+            self.bindings.update(saved)
+            self._demand = demand
+
+    def value(self, pattern: p.Pattern, suggested: Any, key: str) -> Any:
+        match pattern:
+            case p.Capture():
+                return self.variable(pattern.name, suggested)
+            case p.Named():
+                return self.variable(pattern.name, self.value(pattern.inner, suggested, key))
+            case p.Exact():
+                return self._literal(pattern, key)
+            case p.Computed():
+                scope = _DemandingScope(dict(self.bindings), self.rule.lazy, self._draft)
+                scope.demand = self._demand
+                return pattern.expression.evaluate(scope)
+            case p.Either():
+                return self.value(self.option(pattern, key), suggested, key)
+            case p.Listing():
+                return self._listing(pattern, as_list(suggested), key)
+            case p.Swap():
+                return self._swap(pattern, len(suggested), key)
+        return suggested
+
+    def option(self, pattern: p.Either, key: str) -> p.Pattern:
+        return self.choices.pick(f"{key}.{pattern.span.start}.option", pattern.options)
+
+    def variable(self, name: str, suggested: Any) -> Any:
+        if name not in self.bindings:
+            variable = self.rule.variables.get(name)
+            kind = variable and variable.kind
+            if kind in _SCALAR_KINDS and isinstance(suggested, tuple) and suggested:
+                suggested = suggested[-1]
+            if kind in _LIST_KINDS and suggested is not None:
+                suggested = as_list(suggested)
+            self.bindings[name] = self.pinned.get(name, self.choices.forced.get(name, suggested))
+            self.origins.setdefault(name, self.choices.asked[-4:])
+        return self.bindings[name]
+
+    def _literal(self, pattern: p.Exact, key: str) -> Any:
+        if not pattern.tolerance:
+            return pattern.value
+        number = pattern.value + pattern.tolerance * self.choices.pick(f"{key}.off", (0, 0.9, -0.9))
+        self.slack[number] = pattern.tolerance
+        return number
+
+    def _listing(self, pattern: p.Listing, suggested: tuple, key: str) -> tuple:
+        """Items are paired with suggestions from the end, as in broadcasting."""
+        stars = sum(isinstance(item, p.Star) for item in pattern.items)
+        missing = len(pattern.items) - stars - len(suggested)
+        left = [*(self.size(f"{key}.extra{i}") for i in range(missing)), *suggested]
+        spare = max(-missing, 0)
+        del left[: 0 if stars else spare]
+        result: list[Any] = []
+        for index, item in enumerate(pattern.items):
+            own = f"{key}.{index}"
+            if isinstance(item, p.Star):
+                stars -= 1
+                count = self.choices.pick(f"{own}.length", range(spare + 1)) if stars else spare
+                result += as_list(self.value(item.inner, tuple(left[:count]), own))
+                left, spare = left[count:], spare - count
+            else:
+                result.append(self.value(item, left.pop(0), own))
+        return tuple(result)
+
+    def _swap(self, pattern: p.Swap, rank: int, key: str) -> tuple[int, ...]:
+        pairs = [(a, b) for a in reversed(range(rank)) for b in reversed(range(rank)) if a != b]
+        if not pairs:
+            raise Refused("a transpose needs two axes")
+        a, b = self.choices.pick(f"{key}.pair", pairs)
+        a, b = self.value(pattern.first, a, f"{key}.a"), self.value(pattern.second, b, f"{key}.b")
+        if not all(isinstance(axis, int) and -rank <= axis < rank for axis in (a, b)):
+            raise Refused(f"a tensor of rank {rank} has no axes {a} and {b}")
+        order = list(range(rank))
+        order[a], order[b] = order[b], order[a]
+        return tuple(order)
+
+
+def as_list(given: Any) -> tuple:
+    return given if isinstance(given, tuple) else () if given is None else (given,)
+
+
+def is_plain(size: Dim) -> bool:
+    """Whether an input may have this size: a number or a single symbol."""
+    return not isinstance(size, Sym) or (size.atom is not None and size.atom.kind == "symbol")
+
+
+def _refuse(name: str) -> Any:
+    raise Refused(f"'{name}' isn't bound yet")

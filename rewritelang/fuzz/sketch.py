@@ -1,0 +1,166 @@
+"""A left side before it is a model. Neutral nodes are cheap, so many can be tried for one case."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from rewritelang.backends.base import Backend, NeedsOpset
+from rewritelang.engine.draft import Draft
+from rewritelang.engine.index import Index
+from rewritelang.fuzz.custom import Operators
+from rewritelang.fuzz.targets import Target, scratch_backend
+from rewritelang.graph import Constant, Graph, Node, Refused, Sym, TensorType, Unknown, Value, dims
+from rewritelang.ops import Op, tensors_in
+
+_NEUTRAL = "neutral"
+
+
+class Inexpressible(Refused):
+    """The backend has no way to write or run some call."""
+
+
+@dataclass
+class Feed:
+    """What an input takes: the given `data`, or places in an axis of size `indices`, or anything."""
+
+    data: Any = None
+    indices: int | None = None
+
+
+class Sketch:
+    """Stands in for a backend. It keeps neutral calls as they are, and passes native ones on.
+
+    `slack` has the tolerance of each constant or parameter that a `~` literal stands for.
+    Without `operators`, the graph is never run.
+    """
+
+    def __init__(self, target: Target, variant: Any, operators: Operators | None) -> None:
+        self.target = target
+        self.variant = variant
+        self._operators = operators
+        self.graph = Graph()
+        self.feeds: dict[Value, Feed] = {}
+        self.slack: dict[Hashable, float] = {}
+        self.settings_read = 0
+        self._real = scratch_backend(target, variant)
+        self._index = Index()
+        self.draft = Draft(self.backend, self.graph, self._index, fold=False)
+
+    @property
+    def backend(self) -> Backend:
+        return self  # type: ignore[return-value]
+
+    def add_input(self, name: str, given: TensorType, feed: Feed) -> Value:
+        value = Value(*given, name)
+        self.graph.inputs.append(value)
+        self.feeds[value] = feed
+        self._index.add_value(value)
+        return value
+
+    def hold(self, sizes: Sequence[Any]) -> None:
+        """A dynamic size that a parameter names has to come from some input."""
+        for symbol in (s for size in sizes if isinstance(size, Sym) for s in dims.symbols_in(size)):
+            if not any(symbol in value.dims for value in self.graph.inputs):
+                self.add_input(f"of_size_{symbol}", TensorType("f32", (symbol,)), Feed())
+
+    def new_draft(self, roots: Sequence[Node], matched: dict[Node, None]) -> Draft:
+        return Draft(self.backend, self.graph, self._index, roots, matched)
+
+    def model(self, replacement: Sequence[Node] = ()) -> Any:
+        """The graph as a real model. Raises `Refused`, also if `replacement` can't be written."""
+        inputs = {value.name: value.type for value in self.graph.inputs}
+        backend = self.target.blank(inputs, self.variant)
+        graph = backend.graphs[0]
+        draft = Draft(backend, graph, fold=False)
+        twins = dict(zip(self.graph.inputs, graph.inputs))
+
+        def twin(arg: Any) -> Any:
+            if isinstance(arg, tuple):
+                return tuple(map(twin, arg))
+            if isinstance(arg, Value) and arg not in twins:
+                assert arg.const is not None
+                if arg.const.literal is not None:
+                    return draft.literal(arg.const.literal, arg.dtype)
+                twins[arg] = Value.of(Constant.of(arg.const.array()))
+            return twins[arg] if isinstance(arg, Value) else arg
+
+        for node in (*self.graph.ordered(), *replacement):
+            if node.kind == _NEUTRAL:
+                op, args = node.attrs
+                results = backend.emit(draft, op, twin(args))
+                if node.live and op.name != "sizes" and not _reads_as(results[0], op):
+                    raise Inexpressible(f"{self.target.name} has no single operator for {op.name}")
+            else:
+                operands = twin(tuple(node.inputs))
+                results = draft.add(
+                    node.kind, operands, node.attrs, len(node.outputs), node.effects
+                )
+            for value, result in zip(node.outputs, results):
+                draft.assume_type(result, value.type)
+                twins[value] = result
+        draft.finish(twin(tuple(self.graph.outputs)))
+        return backend.export()
+
+    # What drafts, guards and the matcher ask of a backend
+
+    @property
+    def name(self) -> str:
+        self.settings_read += 1
+        return self.target.name
+
+    @property
+    def opset(self) -> int | None:
+        self.settings_read += 1
+        return self.variant if self.target.setting == "opset" else None
+
+    def emit(self, draft: Draft, op: Op, args: tuple[Any, ...]) -> Sequence[Value]:
+        count = len(op.result_types(args)) if op.multiple else 1
+        results = draft.add(_NEUTRAL, tensors_in(args), (op, args), count)
+        if op.name == "sizes":
+            results[0].contents = np.array(args[0], object)
+        return results
+
+    def emit_native(
+        self, draft: Draft, name: str, args: Sequence[Any], keywords: Mapping[str, Any], count: int
+    ) -> Sequence[Value]:
+        if self.target.name == "onnx":  # it would take any name for a custom operator
+            if name.startswith(("aten.", "torch.")):
+                raise Inexpressible(f"ONNX has no {name}")
+            given = self._operators is None or name in self._operators
+            if not given and name not in _known(self.target):
+                raise Inexpressible(f"onnxruntime can't run {name}; give a function in `operators`")
+        try:
+            return self._real.emit_native(draft, name, args, keywords, count)
+        except NeedsOpset:
+            raise
+        except (Refused, Unknown) as refusal:
+            raise Inexpressible(str(refusal)) from None
+
+    def read(self, node: Node, graph: Graph) -> tuple[Op, Sequence[Any]] | None:
+        return node.attrs if node.kind == _NEUTRAL else self._real.read(node, graph)
+
+    def native_names(self, kind: str) -> tuple[str, ...]:
+        return () if kind == _NEUTRAL else self._real.native_names(kind)
+
+    def objection(self, *_: Any) -> None:
+        return None
+
+    def sharing_key(self, _: Value) -> None:
+        return None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+
+@cache
+def _known(target: Target) -> frozenset[str]:
+    return frozenset(target.module().known_operators())
+
+
+def _reads_as(value: Value, op: Op) -> bool:
+    return value.producer is not None and value.producer.op is op

@@ -1,0 +1,58 @@
+"""The backends that rules are fuzzed on, and what differs between them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+from rewritelang.backends.base import Backend
+from rewritelang.errors import InputError, suggestion
+from rewritelang.graph import TensorType
+
+
+class Target(NamedTuple):
+    """`setting` is the keyword of `Backend.blank` that takes the `variants`."""
+
+    name: str
+    runtime: str
+    class_name: str
+    setting: str
+    variants: tuple[Any, ...]
+
+    def module(self) -> Any:
+        return import_module(f"rewritelang.backends.{self.name}")
+
+    def blank(self, inputs: Mapping[str, TensorType], variant: Any) -> Backend:
+        return getattr(self.module(), self.class_name).blank(inputs, **{self.setting: variant})
+
+    def open(self, model: Any) -> Backend:
+        return getattr(self.module(), self.class_name).open(model)
+
+
+_OPSETS = (23, 13, 17, 11, 18, 24, 9, 20, 14, 21, 12, 15, 7, 10, 19)
+TARGETS = {
+    "onnx": Target("onnx", "onnxruntime", "OnnxBackend", "opset", _OPSETS),
+    "fx": Target("fx", "torch", "FxBackend", "dialect", ("default", "core", "functional")),
+}
+
+
+def installed_backends() -> list[str]:
+    return [name for name, target in TARGETS.items() if find_spec(target.runtime)]
+
+
+def target_named(name: str) -> Target:
+    if name not in TARGETS:
+        hint = suggestion(name, TARGETS) or f"; choose {' or '.join(TARGETS)}"
+        raise InputError(f"there is no backend '{name}'{hint}")
+    if not find_spec(TARGETS[name].runtime):
+        raise InputError(f"the {name} backend needs {TARGETS[name].runtime}, which isn't installed")
+    return TARGETS[name]
+
+
+@cache
+def scratch_backend(target: Target, variant: Any) -> Backend:
+    """An empty model that only serves to spell and type native calls."""
+    return target.blank({}, variant)

@@ -1,0 +1,95 @@
+"""Writes a case in the language's own notation."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rewritelang.compile.rule import Rule
+from rewritelang.graph import Graph, Number, Sym, Value, dtypes
+from rewritelang.ops import REQUIRED
+
+
+def number_text(number: Any) -> str:
+    """The shortest text that reads back as the same number of its dtype."""
+    return str(number)
+
+
+def data_text(data: Any) -> str:
+    if isinstance(data, np.ndarray) and not data.ndim:
+        return number_text(data[()])
+    if isinstance(data, np.ndarray | tuple):
+        return f"[{', '.join(map(data_text, data))}]"
+    if isinstance(data, str) and data not in dtypes.COMPUTABLE:
+        return json.dumps(data)
+    return number_text(data)
+
+
+def type_text(array: np.ndarray) -> str:
+    return f"{dtypes.from_numpy(array.dtype)}{list(array.shape)}"
+
+
+def tensor_text(array: np.ndarray, value: Value | None = None) -> str:
+    """As in an example line. `value` gives the names of dynamic sizes, and constness."""
+    if value is None:
+        return f"{type_text(array)} = {data_text(array)}"
+    static = all(isinstance(size, int) for size in value.dims)
+    bits = {each.tobytes() for each in array.flat}
+    elements = data_text(array.flat[0] if len(bits) == 1 and static else array)
+    return f"{'const ' * bool(value.const)}{value.type} = {elements}"
+
+
+def example_line(
+    rule: Rule, bindings: Mapping[str, Any], tensors: Mapping[str, str], opset: int | None
+) -> str:
+    """What a header variable can't say is left for `check` to find again."""
+    parts = []
+    for name, variable in rule.variables.items():
+        bound = bindings.get(name)
+        if isinstance(bound, Value):
+            if bound.name in tensors:
+                parts.append(f"{name}: {tensors[bound.name]}")
+        elif bound is None:
+            parts += [f"{name} = None"] if variable.default else []
+        elif _is_literal(bound):
+            parts.append(f"{name} = {data_text(bound)}")
+    if opset is not None and "opset" not in rule.variables:
+        parts.append(f"opset = {opset}")
+    return f"example {', '.join(parts)}"
+
+
+def _is_literal(given: Any) -> bool:
+    if isinstance(given, tuple):
+        return all(map(_is_literal, given))
+    return isinstance(given, Number | str)
+
+
+def graph_lines(graph: Graph) -> list[str]:
+    names: dict[Value, str] = {}
+
+    def text(arg: Any) -> str:
+        if isinstance(arg, tuple):
+            return f"[{', '.join(map(text, arg))}]"
+        if not isinstance(arg, Value):
+            return str(arg) if isinstance(arg, Sym) else data_text(arg)
+        if arg.const is not None and not arg.name:
+            return data_text(arg.const.array())
+        return names.get(arg, arg.name)
+
+    lines = []
+    for node in graph.ordered():
+        names.update({v: f"t{len(names) + i}" for i, v in enumerate(node.outputs)})
+        if node.op is None:
+            call = f"{node.kind}({', '.join(map(text, node.inputs))})"
+        else:
+            args = [
+                text(arg) if param.default is REQUIRED else f"{param.name}={text(arg)}"
+                for index, (param, arg) in enumerate(zip(node.op.params, node.args))
+                if not node.op.is_default(node.args, index)
+            ]
+            call = f"{node.op.name}({', '.join(args)})"
+        lines.append(f"{', '.join(map(text, node.outputs))} = {call}")
+    return [*lines, f"return {', '.join(map(text, graph.outputs))}"]
