@@ -10,7 +10,7 @@ from typing import Any
 
 from rewritelang.compile import values
 from rewritelang.compile.builtins import ATTRIBUTES, CONSTANTS, FUNCTIONS, SETTINGS
-from rewritelang.compile.names import Context, Names, is_native
+from rewritelang.compile.names import Context, Names, is_native, parameters_key
 from rewritelang.compile.scope import Code, Expression, Scope
 from rewritelang.errors import suggestion
 from rewritelang.graph import Unknown, Value
@@ -210,6 +210,8 @@ class ExpressionCompiler:
             return lambda scope: found[0] if len(found := outputs(scope)) == 1 else found
         assert isinstance(call.function, tree.Name)
         name = call.function.id
+        if variable := self.context.operator_variable(call, names):
+            return self._operator_variable(variable, call, names)
         if name in names.macros:
             body = self.context.expand(call, names)
             return self.compile(*body, whole) if body else _invalid
@@ -223,6 +225,21 @@ class ExpressionCompiler:
             self.context.arguments(OPS[name], call)
         self.context.emits.setdefault(name, call.span)
         return lambda scope: values.call_operator(scope, name, args(scope), keywords(scope))
+
+    def _operator_variable(self, variable: str, call: tree.Call, names: Names) -> Code:
+        ops = self.context.operators[variable]
+        self.context.arguments(ops[0], call, shared_by=ops)
+        self.context.reads.setdefault(variable, call.span)
+        args, keywords = self._items(call.arguments, names), self._keywords(call, names)
+        key = parameters_key(variable)
+
+        def code(scope: Scope) -> Any:
+            name, given = scope.lookup(variable), args(scope)
+            free = {param.name for param in OPS[name].params[len(given) :]}
+            kept = {k: value for k, value in scope.lookup(key).items() if k in free}
+            return values.call_operator(scope, name, given, kept | keywords(scope))
+
+        return code
 
     def _function(self, name: str, call: tree.Call, names: Names) -> Code:
         function, given = FUNCTIONS[name], call.arguments

@@ -71,6 +71,7 @@ class Context:
     diagnostics: list[Diagnostic]
     emits: dict[str, Span] = field(default_factory=dict)
     reads: dict[str, Span] = field(default_factory=dict)
+    operators: dict[str, tuple[Op, ...]] = field(default_factory=dict)  # by operator variable
     parts: int = 0
     depth: int = 0
     serials: itertools.count = field(default_factory=itertools.count)
@@ -90,6 +91,12 @@ class Context:
     def private(self, name: str) -> str:
         """A key that no written name can clash with."""
         return f"{name}@{next(self.serials)}"
+
+    def operator_variable(self, call: tree.Call, names: Names) -> str | None:
+        """The operator variable that is being called, if it is one."""
+        name, owner = names.resolve(call.function)
+        key = owner.local.get(name.id) if isinstance(name, tree.Name) else None
+        return key if isinstance(key, str) and key in self.operators else None
 
     def undeclared(self, name: tree.Name, names: Names) -> None:
         hint = suggestion(name.id, [*names.local, *CONSTANTS, *SETTINGS])
@@ -145,11 +152,14 @@ class Context:
             self.error(head.span, f"a dotted operator starts with 'aten' or 'onnx'{hint}")
         return None
 
-    def arguments(self, op: Op, call: tree.Call) -> list[tree.Expr | None]:
+    def arguments(
+        self, op: Op, call: tree.Call, shared_by: tuple[Op, ...] = ()
+    ) -> list[tree.Expr | None]:
         """The call's arguments in the operator's order, None where one is left out."""
-        wanted = [param.name for param in op.params]
+        params = [param for param in op.params if all(param in o.params for o in shared_by)]
+        wanted = [param.name for param in params]
         given: dict[str, tree.Expr] = dict(zip(wanted, call.arguments))
-        signature = f"{op.name}({', '.join(wanted)})"
+        signature = f"{call.function.span.text}({', '.join(wanted)})"
         if len(call.arguments) > len(wanted):
             self.error(call.arguments[len(wanted)].span, f"too many arguments for {signature}")
         for keyword in call.keywords:
@@ -159,10 +169,15 @@ class Context:
                 hint = suggestion(keyword.name.replace("dim", "axis"), wanted)
                 self.error(keyword.span, f"{signature} has no '{keyword.name}'{hint}")
             given[keyword.name] = keyword.value
-        missing = [p.name for p in op.params if p.default is REQUIRED and p.name not in given]
+        missing = [p.name for p in params if p.default is REQUIRED and p.name not in given]
         if missing and not call.rest and given.keys() <= set(wanted):
             self.error(call.span, f"{signature} needs '{missing[0]}'")
         return [given.get(name) for name in wanted]
+
+
+def parameters_key(operator_variable: str) -> str:
+    """Where a match keeps the parameters that a call of the variable left out."""
+    return f"{operator_variable}@parameters"
 
 
 def is_native(call: tree.Call) -> bool:

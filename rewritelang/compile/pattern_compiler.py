@@ -10,7 +10,7 @@ from decimal import Decimal
 from rewritelang.compile import patterns as p
 from rewritelang.compile.builtins import CONSTANTS, FUNCTIONS
 from rewritelang.compile.expression_compiler import ExpressionCompiler
-from rewritelang.compile.names import Context, Names, is_native
+from rewritelang.compile.names import Context, Names, is_native, parameters_key
 from rewritelang.compile.rule import Variable
 from rewritelang.compile.values import ARITHMETIC, COMPARISONS
 from rewritelang.errors import Span
@@ -135,6 +135,8 @@ class PatternCompiler:
             return p.Wildcard(call.span)
         assert isinstance(call.function, tree.Name)
         name = call.function.id
+        if variable := self.context.operator_variable(call, names):
+            return self._any_operator(variable, call, names)
         if name in names.macros:
             body = self.context.expand(call, names)
             return self.compile(*body, place) if body else p.Wildcard(call.span)
@@ -145,6 +147,19 @@ class PatternCompiler:
             return self._neutral(call.span, name, given, names, rest)
         self.context.unknown_function(call.function, names)
         return p.Listing(call.span, tuple(self.compile(a, names, None) for a in call.arguments))
+
+    def _any_operator(self, variable: str, call: tree.Call, names: Names) -> p.Pattern:
+        ops = self.context.operators[variable]
+        given = zip(self.context.arguments(ops[0], call, shared_by=ops), ops[0].params)
+        args = tuple(expr and self.compile(expr, names, param.kind) for expr, param in given)
+        rest = parameters_key(variable)
+        options = (
+            p.Call(
+                call.span, op, (*args, *[None] * (len(op.params) - len(args))), rest, None, variable
+            )
+            for op in ops
+        )
+        return p.Either(call.span, tuple(options))
 
     def _transpose(self, call: tree.Call, names: Names) -> p.Pattern:
         if len(call.arguments) != 3 or call.keywords or call.rest:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from rewritelang.errors import Span
@@ -81,13 +82,17 @@ class Either:
 
 @dataclass(eq=False, slots=True)
 class Call:
-    """A neutral operator. An argument that is None was left out, or goes to `rest`."""
+    """A neutral operator. An argument that is None was left out, or goes to `rest`.
+
+    `variable` is the operator variable that this is one choice for; it is bound to `op`'s name.
+    """
 
     span: Span
     op: Op
     args: tuple[Pattern | None, ...]
     rest: str | None = None
     output: int | None = None
+    variable: str | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -103,6 +108,10 @@ class Native:
 Pattern = (
     Wildcard | Capture | Named | Exact | Computed | Star | Listing | Swap | Either | Call | Native
 )
+
+
+# Alternatives share their parts, so a plain recursion would be exponential.
+_once_each = lru_cache(maxsize=1 << 16)
 
 
 def children(pattern: Pattern) -> tuple[Pattern, ...]:
@@ -132,24 +141,25 @@ def walk(*roots: Pattern) -> Iterator[Pattern]:
             stack.extend(reversed(children(pattern)))
 
 
-def own_name(pattern: Pattern) -> str | None:
-    if isinstance(pattern, Capture | Named):
-        return pattern.name
-    return pattern.rest if isinstance(pattern, Call | Native) else None
+def own_names(pattern: Pattern) -> set[str]:
+    fields = ("name",) if isinstance(pattern, Capture | Named) else ("rest", "variable")
+    return {name for field in fields if (name := getattr(pattern, field, None))}
 
 
 def names_in(*roots: Pattern) -> set[str]:
-    return {name for pattern in walk(*roots) if (name := own_name(pattern))}
+    return {name for pattern in walk(*roots) for name in own_names(pattern)}
 
 
+@_once_each
 def always_bound(pattern: Pattern) -> set[str]:
     """The names that every alternative binds."""
     parts = [always_bound(child) for child in children(pattern)]
     if isinstance(pattern, Either):
         return set.intersection(*parts)
-    return set().union(*parts, filter(None, [own_name(pattern)]))
+    return own_names(pattern).union(*parts)
 
 
+@_once_each
 def size(pattern: Pattern) -> int:
     """The operators and literals of the largest alternative."""
     parts = [size(child) for child in children(pattern)]
@@ -158,6 +168,7 @@ def size(pattern: Pattern) -> int:
     return sum(parts) + {Call: 2, Native: 2, Exact: 1}.get(type(pattern), 0)
 
 
+@_once_each
 def depth(pattern: Pattern) -> int:
     return isinstance(pattern, Call | Native) + max(map(depth, children(pattern)), default=0)
 

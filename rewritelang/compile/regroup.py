@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 
 from rewritelang.compile.patterns import Call, Either, Listing, Named, Native, Pattern
 from rewritelang.ops import Op
@@ -14,6 +14,7 @@ LONGEST_CHAIN = 5
 _MOST_SPELLINGS = 32
 
 
+@lru_cache(maxsize=1 << 12)  # alternatives share their parts, and go on sharing them
 def regrouped(pattern: Pattern) -> Pattern:
     match pattern:
         case Call() if pattern.op.associative and pattern.rest is None:

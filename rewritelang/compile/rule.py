@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from rewritelang.compile.patterns import Listing, Pattern
 from rewritelang.compile.scope import Expression
 from rewritelang.errors import Span
-from rewritelang.ops import Kind
+from rewritelang.ops import Kind, Op
 
 # Each runs until none of its rules applies. Rules of the default phase stay on in all later ones.
 PHASES = ("first", "simplify", "fuse", "tune", "target", "lower")
@@ -31,6 +31,7 @@ class Variable:
     dtypes: tuple[str, ...] | None = None
     shape: Listing | None = None
     default: Expression | None = None
+    operators: tuple[Op, ...] = ()  # what an operator variable may stand for
 
 
 class ExampleTensor(NamedTuple):

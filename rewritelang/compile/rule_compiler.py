@@ -22,7 +22,7 @@ from rewritelang.compile.rule import ASSUMPTIONS, PHASES, Example, ExampleTensor
 from rewritelang.compile.scope import Scope
 from rewritelang.errors import Diagnostic, Span, suggestion
 from rewritelang.graph import Refused, Unknown, dtypes
-from rewritelang.ops import Kind
+from rewritelang.ops import GROUPS, Kind
 from rewritelang.syntax import tree
 
 TENSOR_TYPES: dict[str, tuple[str, ...] | None] = {
@@ -161,9 +161,12 @@ class _RuleCompiler:
         if name in TENSOR_TYPES:
             variable.kind, variable.dtypes = Kind.TENSOR, TENSOR_TYPES[name]
             variable.const = annotation.const
+        elif name in GROUPS and not annotation.const and annotation.shape is None:
+            variable.kind, variable.operators = Kind.STRING, GROUPS[name]
+            self.context.operators[variable.name] = variable.operators
         elif name not in PARAMETER_TYPES:
             hint = suggestion(
-                name.replace("loat3", "3"), [*TENSOR_TYPES, *PARAMETER_TYPES, "const"]
+                name.replace("loat3", "3"), [*TENSOR_TYPES, *PARAMETER_TYPES, *GROUPS, "const"]
             )
             self.context.error(annotation.span, f"there is no type '{name}'{hint}")
         elif annotation.shape is not None or (annotation.const and name != "tensors"):

@@ -41,7 +41,9 @@ def call_operator(scope: Scope, name: str, args: Sequence[Any], keywords: Mappin
     if name in ("sum", "prod") and isinstance(given[0], tuple):
         return sum(given[0]) if name == "sum" else dims.product(given[0])
     operands = [arg for arg, param in zip(given, op.params) if param.kind is Kind.TENSOR]
-    if op.elementwise and name != "cast" and all(isinstance(arg, Number) for arg in operands):
+    if name == "cast" and isinstance(given[0], Number):
+        return scope.draft.literal(*given)
+    if op.elementwise and all(isinstance(arg, Number) for arg in operands):
         with np.errstate(all="ignore"):
             result = op.reference(*map(np.asarray, operands), *given[len(operands) :])
         return to_number(np.asarray(result)[()])

@@ -102,7 +102,9 @@ def _first_change(
 ) -> tuple[Match | None, Change | Exception | None]:
     """The first match that may be applied, or else the most telling refusal."""
     refused: tuple[Match | None, Exception | None] = None, None
-    for match in Matcher(editor.backend, rule, editor.new_draft, on_miss).matches(node):
+    for match in Matcher(editor.backend, editor.graph, rule, editor.new_draft, on_miss).matches(
+        node
+    ):
         try:
             change = propose(match)
             if not editor.affords(change):

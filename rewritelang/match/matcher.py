@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from rewritelang.compile import patterns as p
 from rewritelang.compile.rule import Rule
 from rewritelang.compile.scope import Scope
+from rewritelang.engine.reading import read
 from rewritelang.errors import Span
-from rewritelang.graph import Node, Refused, Unknown, Value
+from rewritelang.graph import Graph, Node, Refused, Unknown, Value
 from rewritelang.match.places import Place, as_kind, equals, items_of
 from rewritelang.match.transparency import TRANSPARENT_OPS, behind, beneath, is_matchable, is_no_op
 
@@ -57,11 +58,13 @@ class Matcher:
     def __init__(
         self,
         backend: Backend,
+        graph: Graph,
         rule: Rule,
         new_draft: Callable[[Sequence[Node], dict[Node, None]], Draft],
         on_miss: Callable[[Miss], None] | None = None,
     ) -> None:
         self._backend = backend
+        self._graph = graph
         self._rule = rule
         self._new_draft = new_draft
         self._on_miss = on_miss
@@ -161,7 +164,8 @@ class Matcher:
             for reader in value.readers:
                 if len(found) == MOST_SIBLINGS:
                     return list(found)
-                if reader not in found and reader.live and not reader.stale:
+                if reader not in found and reader.live:
+                    self._refresh(reader)
                     found[reader] = None
                     if (further := distance + (not is_no_op(reader))) < deepest:
                         frontier += [(output, further) for output in reader.outputs]
@@ -169,8 +173,15 @@ class Matcher:
 
     # Operators
 
+    def _refresh(self, node: Node) -> None:
+        """A further root may lie ahead of the worklist, which will still tidy it."""
+        if node.stale:
+            read(self._backend, self._graph, node)
+            node.stale = True
+
     def _node(self, pattern: p.Call | p.Native, node: Node) -> Ways:
         self._steps += 1
+        self._refresh(node)
         if isinstance(pattern, p.Call):
             fits, arguments = node.op is pattern.op, self._neutral_arguments
         else:
@@ -196,7 +207,11 @@ class Matcher:
         swap = op.commutative and node.args[0] is not node.args[1]
         for args in (node.args, node.args[::-1]) if swap else (node.args,):
             each = zip(pattern.args, args, op.params)
-            work = [(given, arg, Place(node, param)) for given, arg, param in each if given]
+            work: list[Any] = [
+                (given, arg, Place(node, param)) for given, arg, param in each if given
+            ]
+            if pattern.variable:
+                work.append((p.Capture(pattern.span, pattern.variable), op.name, _NOWHERE))
             yield from self._all([*work, *self._rest(pattern, rest)])
 
     def _native_arguments(self, pattern: p.Native, node: Node) -> Ways:

@@ -73,6 +73,8 @@ def equals(wanted: Any, tolerance: float, found: Any, place: Place) -> bool:
         return number is not None and matches_element(
             wanted, tolerance, number, precision_of(found)
         )
+    if place.param is not None and place.param.name == "equation" and isinstance(wanted, str):
+        return _without_letters(wanted) == _without_letters(found)
     if place.holds_axes:
         wanted = place.counted_like_found(wanted)
     if isinstance(wanted, int) and isinstance(found, tuple) and place.param is not None:
@@ -120,6 +122,12 @@ def _is_tensor_of(found: Any, variable: Variable) -> bool:
         and (not variable.const or found.const is not None)
         and (variable.dtypes is None or found.dtype in variable.dtypes)
     )
+
+
+def _without_letters(equation: str) -> list[int | str]:
+    """An einsum means the same under any choice of letters."""
+    equation = equation.replace(" ", "")
+    return [equation.index(sign) if sign.isalpha() else sign for sign in equation]
 
 
 def _listed(found: Any) -> tuple:

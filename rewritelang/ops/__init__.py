@@ -14,4 +14,26 @@ FAMILIES: dict[str, list[Op]] = {
 }
 OPS: dict[str, Op] = {op.name: op for family in FAMILIES.values() for op in family}
 
-__all__ = ["FAMILIES", "OPS", "REQUIRED", "Cost", "IllTyped", "Kind", "Op", "Param", "tensors_in"]
+# What an operator variable may stand for. Members start with the same parameters.
+GROUPS: dict[str, tuple[Op, ...]] = {
+    "unary": tuple(
+        op
+        for op in elementwise.OPS
+        if op.name != "identity" and [p.kind for p in op.params].count(Kind.TENSOR) == 1
+    ),
+    "binary": tuple(op for op in elementwise.OPS if op.params[0].name == "a"),
+    "reduction": tuple(op for op in reductions.OPS if op.params[1].name == "axes"),
+}
+
+__all__ = [
+    "GROUPS",
+    "FAMILIES",
+    "OPS",
+    "REQUIRED",
+    "Cost",
+    "IllTyped",
+    "Kind",
+    "Op",
+    "Param",
+    "tensors_in",
+]

@@ -83,7 +83,12 @@ def _over_trailing_axes(x: Value, *rest: Any) -> Shape | None:
     *vectors, axis, _ = rest
     for vector in vectors:
         if vector is not None and vector.shape is not None and x.shape is not None:
-            require(vector.shape == x.shape[axis:], "weight and bias span the normalized axes")
+            spanned = x.shape[axis:]
+            fits = len(spanned) == vector.rank and all(
+                a == b or (a != 1 and dims.equal(a, b) is None)
+                for a, b in zip(vector.shape, spanned)
+            )
+            require(fits, "weight and bias span the normalized axes")
     return x.shape
 
 
