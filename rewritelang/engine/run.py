@@ -18,12 +18,14 @@ class RewriteLoop(CheckError):
 
     def __init__(self, rules: list[str], node: Node) -> None:
         self.rules = rules
-        where = f"at {node.origin.kind} {node.origin.name}".strip()
-        names = ", ".join(f"'{name}'" for name in rules)
-        who = (
-            f"rules {names} undo or feed each other" if rules[1:] else f"rule {names} feeds itself"
-        )
-        super().__init__(f"{who} without end {where}; add a guard, or put one in a later phase")
+        where = f" at {node.origin.kind} {node.origin.name}".rstrip()
+        super().__init__(loop_message(rules, where))
+
+
+def loop_message(rules: list[str], where: str = "") -> str:
+    names = ", ".join(f"'{name}'" for name in rules)
+    who = f"rules {names} undo or feed each other" if rules[1:] else f"rule {names} feeds itself"
+    return f"{who} without end{where}; add a guard, or put one in a later phase"
 
 
 class StepLimitReached(Exception):
