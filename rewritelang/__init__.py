@@ -7,6 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rewritelang.api.inspecting import find as find
+    from rewritelang.api.inspecting import show as show
     from rewritelang.api.result import Result as Result
     from rewritelang.api.rules import Rules as Rules
     from rewritelang.api.rules import load as load
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _EXPORTS = {
+    "api.inspecting": ("find", "show"),
     "api.result": ("Result",),
     "api.rules": ("Rules", "load", "parse"),
     "errors": ("CheckError", "InputError", "RewritelangError", "RuleError"),

@@ -81,3 +81,10 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     """A "did you mean" clause to append to a message, or nothing."""
     close = difflib.get_close_matches(name, list(known), n=1)
     return f"; did you mean '{close[0]}'?" if close else ""
+
+
+def printable(text: str) -> str:
+    """Line breaks and a terminal's control codes as escapes."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
 from rewritelang.api.job import Job
 from rewritelang.api.result import Result
-from rewritelang.backends import is_location
+from rewritelang.backends import is_location, open_model
 from rewritelang.compile.loader import load_rules, rules_from_text
+from rewritelang.engine.driver import rewrite
 from rewritelang.errors import InputError, suggestion
 
 if TYPE_CHECKING:
+    from rewritelang.authoring.check import Checked
+    from rewritelang.authoring.explain import Explanation
+    from rewritelang.backends.base import Backend
     from rewritelang.compile.rule import Rule
     from rewritelang.verify.inputs import Given
 
 
-def load(*locations: str | os.PathLike) -> Rules:
-    """The rules of `.rw` files, folders and `std`, the library that comes with the package."""
+def load(*locations: str | os.PathLike, optional: bool = False) -> Rules:
+    """The rules of `.rw` files, folders and `std`, the library that comes with the package.
+
+    `optional` also takes the optional files in subfolders.
+    """
     if not locations:
         raise InputError('name a rule file, a folder or "std"')
-    return Rules(load_rules(locations))
+    return Rules(load_rules(locations, everything=optional))
 
 
 def parse(text: str) -> Rules:
@@ -100,3 +107,25 @@ class Rules:
         if not is_location(model):
             _ = result.model  # built now, since the caller may go on to change the argument
         return result
+
+    def explain(self, model: Any, rule: str, **opening: Any) -> Explanation:
+        """Where and why one rule misses, with the others at work. Opens the model as `apply`."""
+        from rewritelang.authoring.explain import explain
+
+        self._matching([rule])
+        return explain(open_model(model, **opening), self._rules, rule)
+
+    def check(self, *, backends: Sequence[str] | None = None) -> Checked:
+        """Mistakes that need no model, and the rules' own examples. The result has `ok`."""
+        from rewritelang.authoring.check import check
+
+        return check(self._rules, backends)
+
+    def backend(self) -> Callable[..., Any]:
+        """A backend for `torch.compile` that applies these rules, unverified, to each graph."""
+        from rewritelang.backends.fx.compiler import compile_backend
+
+        def apply(graphs: Backend) -> None:
+            rewrite(graphs, self._rules)
+
+        return compile_backend(apply)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from rewritelang.errors import printable
 from rewritelang.graph import Node, Number, Sym, Value, dtypes
 from rewritelang.match.literals import matches_element, matches_parameter, precision_of
 
@@ -18,11 +19,6 @@ class Result:
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)  # type: ignore[call-overload]
-
-
-def printable(text: str) -> str:
-    """Line breaks and a terminal's control codes as escapes."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from rewritelang.backends.base import Backend
 
 _ONNX_SUFFIXES = (".onnx", ".onnxtxt")
-_TORCH_SUFFIXES = (".pt2", ".pt", ".pth")
-_CHECKPOINT_SUFFIXES = (".bin", ".ckpt", ".pkl", ".ptl", ".jit", ".torchscript")
+_PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".ptl", ".jit", ".torchscript")
+_TORCH_SUFFIXES = (".pt2", *_PICKLE_SUFFIXES)
 _FUNCTION = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
 _KINDS = ".onnx, .onnxtxt, .pt2 or package.module:function"
 
@@ -53,7 +53,10 @@ def open_model(
     if find_spec("torch") is None:
         raise InputError(f"{model} needs PyTorch: pip install 'rewritelang[torch]'")
     from rewritelang.backends.fx import FxBackend
+    from rewritelang.backends.fx.archive_explain import explain_unusable
 
+    if isinstance(model, Path) and model.suffix.lower() in _PICKLE_SUFFIXES and not trust:
+        raise InputError(explain_unusable(model))
     return FxBackend.open(model, example_inputs=example_inputs, trust=trust)
 
 
@@ -77,10 +80,6 @@ def backend_name(model: Any) -> str:
         raise InputError(f"there is no model file {path}")
     if not path.is_file():
         raise InputError(f"{path} isn't a file; a model is {_KINDS}")
-    if suffix in _CHECKPOINT_SUFFIXES:
-        from rewritelang.backends.fx.archive_explain import explain_unusable
-
-        raise InputError(explain_unusable(path))
     if suffix not in _ONNX_SUFFIXES + _TORCH_SUFFIXES:
         raise InputError(f"{path} is no model file: a model is {_KINDS}")
     return "onnx" if suffix in _ONNX_SUFFIXES else "fx"

@@ -1,46 +1,64 @@
-"""The `rewritelang` command."""
+"""The `rewritelang` command: how it starts, and how it ends."""
 
 from __future__ import annotations
 
-from pathlib import Path
+import gc
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
 
 import click
 
+from rewritelang.cli.commands import commands
+from rewritelang.cli.terminal import Terminal
 from rewritelang.errors import CheckError, InputError
 
-
-@click.group()
-def commands() -> None:
-    """Rewrite ONNX and PyTorch graphs with rules."""
-
-
-@commands.command()
-@click.argument("rules", nargs=-1, required=True)
-@click.argument("model")
-@click.option("-o", "--output", type=Path)
-@click.option("--no-verify", is_flag=True)
-@click.option("--dry-run", is_flag=True)
-@click.option("--opset", type=int)
-def apply(
-    rules: tuple[str, ...],
-    model: str,
-    output: Path | None,
-    no_verify: bool,
-    dry_run: bool,
-    opset: int | None,
-) -> None:
-    from rewritelang.api.rules import load
-
-    result = load(*rules).apply(model, verify=not no_verify, opset=opset)
-    if not dry_run:
-        result.save(output or Path(model).with_suffix(".rewritten" + Path(model).suffix))
-    click.echo(result)
+DONE, CHECK_FAILED, BAD_INPUT = range(3)
+# Imports and graphs make many objects and little garbage, so the collector can wait.
+_ALLOCATIONS_PER_COLLECTION = 500_000
 
 
 def main() -> int:
+    """The process's entry point."""
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that partial files are removed
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     try:
-        commands()
-    except (CheckError, InputError) as error:
-        click.echo(f"error: {error}", err=True)
-        return 1 if isinstance(error, CheckError) else 2
-    return 0
+        return run(sys.argv[1:])
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
+        return BAD_INPUT
+    finally:
+        gc.freeze()  # spares the collections at exit
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run one command line, and give its exit status."""
+    terminal = Terminal()
+    try:
+        commands.main(arguments, "rewritelang", standalone_mode=False, obj=terminal)
+    except click.ClickException as error:
+        error.show()
+        return BAD_INPUT
+    except CheckError as error:
+        terminal.fail(error)
+        return CHECK_FAILED
+    except InputError as error:
+        terminal.fail(error)
+        return BAD_INPUT
+    except (click.Abort, KeyboardInterrupt):
+        terminal.fail(InputError("interrupted"))
+        return BAD_INPUT
+    except MemoryError:
+        terminal.fail(InputError("out of memory"))
+        return BAD_INPUT
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        terminal.fail(InputError(error))
+        return BAD_INPUT
+    return CHECK_FAILED if terminal.check_failed else DONE

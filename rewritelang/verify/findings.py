@@ -7,8 +7,8 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from rewritelang.authoring.wording import counted, printable
-from rewritelang.errors import CheckError
+from rewritelang.authoring.wording import counted
+from rewritelang.errors import CheckError, printable
 
 
 class Mismatch(CheckError):

@@ -13,6 +13,7 @@ import numpy as np
 
 from rewritelang.errors import InputError, suggestion
 from rewritelang.graph import Dim, Value, dims, dtypes
+from rewritelang.ops.facts import uniform_value, value_range
 from rewritelang.verify.compare import type_of
 from rewritelang.verify.sizes import SizeChooser, Sizes, evaluated
 
@@ -77,14 +78,16 @@ class _Maker:
             raise CannotGuess(f"no data can be made up for '{value.name}' ({value.dtype})")
         if value.contents is not None:
             data = np.reshape([evaluated(n, self._sizes) for n in value.contents.flat], shape)
+        elif (number := uniform_value(value)) is not None:
+            data = np.array(number)
         elif "mask" in name and shape and math.prod(shape):
             data = self._mask(shape)
         elif dtype == "bool":
             data = self._random.random(shape) < 0.7 if math.prod(shape) > 1 else self._draw == 0
         elif dtype in dtypes.FLOATS:
-            data = self._floats(shape, name)
+            data = np.clip(self._floats(shape, name), *_bounds(value))
         else:
-            data = np.clip(self._integers(value, shape, name), *_int64_limits(dtype))
+            data = np.clip(self._integers(value, shape, name), *_bounds(value))
         return np.broadcast_to(data, shape).astype(dtypes.to_numpy(dtype), order="C")
 
     def _mask(self, shape: tuple[int, ...]) -> np.ndarray:
@@ -123,9 +126,9 @@ class _Maker:
         return evaluated(ranked[0], self._sizes) if ranked else None
 
 
-def _int64_limits(dtype: str) -> tuple[float, float]:
-    low, high = dtypes.limits(dtype)
-    return low, min(high, dtypes.limits("i64")[1])
+def _bounds(value: Value) -> np.ndarray:
+    """What the graph says of the elements, which a guard may have relied on."""
+    return np.array(value_range(value), np.float64)
 
 
 def _indexed_sizes(value: Value) -> Iterator[Dim]:

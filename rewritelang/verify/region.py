@@ -8,8 +8,9 @@ from functools import cached_property
 from rewritelang.engine.change import Change
 from rewritelang.graph import Node, Value, dims, dtypes, in_running_order
 from rewritelang.graph.constant import KEPT_BYTES
+from rewritelang.ops.facts import uniform_value, value_range
 from rewritelang.verify.compare import TOLERANCES
-from rewritelang.verify.sizes import sizes_in
+from rewritelang.verify.sizes import recorded_sizes
 
 _DEEPEST_REUSE = 16
 
@@ -43,7 +44,7 @@ class Region:
             for value in inner
             if value.dtype in dtypes.COMPUTABLE
             and value.readers
-            and not dims.is_static(sizes_in(value))
+            and not dims.is_static(recorded_sizes(value))
         ]
 
     def _read_from_outside(self, nodes: Iterable[Node], also: Sequence[Value] = ()) -> list[Value]:
@@ -82,7 +83,7 @@ class Region:
         return (
             self.change.name,
             tuple(
-                (v.type, None if v.contents is None else (*v.contents.flat,)) for v in self.inputs
+                (v.type, uniform_value(v), value_range(v), *recorded_sizes(v)) for v in self.inputs
             ),
             tuple((node.kind, node.attrs, *(names[v] for v in node.inputs)) for node in nodes),
             tuple(names[value] for value in (*self.change.old, *self.change.new)),

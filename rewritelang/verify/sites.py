@@ -17,7 +17,7 @@ from rewritelang.verify.compare import Difference, compare, is_float, is_telling
 from rewritelang.verify.findings import Mismatch, TrustedSites, UncheckedSite, Verification
 from rewritelang.verify.inputs import Arrays, CannotGuess, generated
 from rewritelang.verify.region import Region
-from rewritelang.verify.sizes import SizeChooser, Sizes, evaluated, sizes_in
+from rewritelang.verify.sizes import SizeChooser, Sizes, evaluated, recorded_sizes
 
 # A site may deviate this many times as much as a last-place change of its inputs moves it.
 _ROUNDINGS_ALLOWED = 16
@@ -202,4 +202,4 @@ class _Trial:
 def _is_as_recorded(value: Value, array: np.ndarray, sizes: Sizes) -> bool:
     """If not, these inputs can't occur in the model, and a rule may have relied on that."""
     found = [*array.shape, *(() if value.contents is None else array.flat)]
-    return all(evaluated(dim, sizes) in (None, n) for dim, n in zip(sizes_in(value), found))
+    return all(evaluated(dim, sizes) in (None, n) for dim, n in zip(recorded_sizes(value), found))

@@ -24,7 +24,7 @@ class SizeChooser:
     """Sizes for the symbols of `inputs`, which fit the static sizes that they meet in `nodes`."""
 
     def __init__(self, inputs: Sequence[Value], nodes: Iterable[Node]) -> None:
-        every = [dim for value in inputs for dim in sizes_in(value)]
+        every = [dim for value in inputs for dim in recorded_sizes(value)]
         self._symbols = list(dict.fromkeys(s for dim in every for s in dims.symbols_in(dim)))
         self._batches = {value.dims[0] for value in inputs if len(value.shape or ()) > 1}
         self._dims = list(dict.fromkeys(dim for value in inputs for dim in value.shape or ()))
@@ -89,7 +89,7 @@ class SizeChooser:
             yield changed(place + 1)
 
 
-def sizes_in(value: Value) -> list[Dim]:
+def recorded_sizes(value: Value) -> list[Dim]:
     return [*(value.shape or ()), *(() if value.contents is None else value.contents.flat)]
 
 

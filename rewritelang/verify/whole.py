@@ -13,7 +13,7 @@ from rewritelang.errors import InputError
 from rewritelang.graph import Graph, dims, dtypes
 from rewritelang.verify.compare import is_telling, type_of
 from rewritelang.verify.inputs import Arrays, CannotGuess, generated, roles_of
-from rewritelang.verify.sizes import SizeChooser, sizes_in
+from rewritelang.verify.sizes import SizeChooser, recorded_sizes
 
 _MEMORY_PER_WEIGHT_BYTE = 2  # the weights, and as much again for copies and activations
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -57,7 +57,7 @@ def _made_up(backend: Backend, run: Runner) -> list[Case]:
     chooser = SizeChooser(graph.inputs, graph.nodes)
     # With static sizes and float data, a second run would take the very same path.
     varies = any(
-        v.dtype not in dtypes.FLOATS or not dims.is_static(sizes_in(v)) for v in graph.inputs
+        v.dtype not in dtypes.FLOATS or not dims.is_static(recorded_sizes(v)) for v in graph.inputs
     )
     samples = backend.sample_inputs()
     roles = roles_of(graph.inputs, samples)

@@ -1,0 +1,41 @@
+"""Looking into a model. `opening` is `opset`, `example_inputs` or `trust`, as for `apply`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rewritelang.authoring import find as finding
+from rewritelang.authoring.show import (
+    DEFAULT_DEPTH,
+    Histogram,
+    Neighbourhood,
+    histogram,
+    neighbourhood,
+)
+from rewritelang.backends import open_model
+from rewritelang.compile.loader import query_from_text
+
+
+def find(pattern: str, model: Any, **opening: Any) -> finding.Found:
+    """Where a bare pattern such as `relu(x)` matches; its free names are variables."""
+    query = query_from_text(pattern)
+    return finding.find(open_model(model, **opening), query)
+
+
+def show(
+    model: Any,
+    node: str | None = None,
+    *,
+    nth: int | None = None,
+    depth: int | None = None,
+    below: int = 0,
+    **opening: Any,
+) -> Histogram | Neighbourhood:
+    """The model's operators; or, as a rule, `depth` levels up to a node and `below` after it.
+
+    `node` is a node's name or an operator, and then `nth` picks among its nodes, from 1.
+    """
+    backend = open_model(model, **opening)
+    if node is None:
+        return histogram(backend)
+    return neighbourhood(backend, node, nth, DEFAULT_DEPTH if depth is None else depth, below)

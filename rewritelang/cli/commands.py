@@ -1,0 +1,239 @@
+"""The commands and their options. Each imports what it needs itself, so that all start quickly."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import rewritelang
+from rewritelang.backends import names_model
+from rewritelang.cli.terminal import Terminal
+from rewritelang.errors import CheckError, InputError
+
+if TYPE_CHECKING:
+    from rewritelang import Rules
+
+Decorator = Callable[[Any], Any]
+_LOCATION = click.Path(readable=False)  # only so that shells complete it; checked on use
+_FILE = click.Path(readable=False, path_type=Path)
+
+
+def _together(*decorators: Decorator) -> Decorator:
+    def decorate(function: Any) -> Any:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+def _set_json(context: click.Context, _: click.Parameter, value: bool) -> None:
+    if context.obj:  # there is none while a shell completes
+        context.obj.as_json = value
+
+
+def _flag(*names: str, help: str) -> Decorator:
+    return click.option(*names, is_flag=True, help=help)
+
+
+def _number(name: str, help: str, least: int = 0, **settings: Any) -> Decorator:
+    return click.option(name, type=click.IntRange(least), metavar="N", help=help, **settings)
+
+
+def _names(name: str, metavar: str, help: str) -> Decorator:
+    return click.option(name, multiple=True, metavar=metavar, help=f"{help} Repeatable.")
+
+
+def _locations(metavar: str, required: bool = True) -> Decorator:
+    return click.argument("locations", nargs=-1, required=required, type=_LOCATION, metavar=metavar)
+
+
+_reporting = _together(
+    click.option(
+        "--json", is_flag=True, expose_value=False, callback=_set_json, help="Print JSON."
+    ),
+    click.pass_obj,
+)
+_choosing = _together(
+    _names("--select", "NAME", "Use only these rules: a name or a glob."),
+    _names("--ignore", "NAME", "Leave these rules out: a name or a glob."),
+)
+_opening = _together(
+    _number("--opset", "Convert an ONNX model to this opset first.", least=1),
+    _flag("--trust", help="Allow a pickled GraphModule (.pt), which can run any code."),
+)
+_optional = _flag("--all", "optional", help="Include the optional files in subfolders.")
+_backends = click.option(
+    "--backend",
+    "backends",
+    multiple=True,
+    type=click.Choice(["onnx", "fx"]),
+    help="Only this backend. By default, all that are installed.",
+)
+
+
+def _load(
+    locations: Sequence[str], select: Sequence[str], ignore: Sequence[str], optional: bool = False
+) -> Rules:
+    rules = rewritelang.load(*locations, optional=optional)
+    unwanted = set(rules.names) - set(rules.ignore(*ignore).names)
+    rules = rules.select(*select) if select else rules
+    return rules.ignore(*unwanted.intersection(rules.names))
+
+
+def _rules_and_model(arguments: Sequence[str]) -> tuple[Sequence[str], str]:
+    *locations, model = arguments
+    misplaced = next(filter(names_model, locations), None)
+    if misplaced and names_model(model):
+        raise InputError(f"{misplaced} and {model} are both models; name the output with -o")
+    if misplaced:
+        right = " ".join([*(each for each in arguments if each != misplaced), misplaced])
+        raise InputError(f"the rules come first and the model last: {right}")
+    if not locations and names_model(model):
+        raise InputError(f"name rules before the model, such as the standard ones: std {model}")
+    if not locations:
+        raise InputError(f"name a model after the rules: {model} MODEL")
+    return locations, model
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(rewritelang.__version__, message="%(prog)s %(version)s")
+def commands() -> None:
+    """Rewrite ONNX and PyTorch graphs with rules.
+
+    \b
+    RULES are .rw files, folders, or `std`, the standard library.
+    MODEL is .onnx, .onnxtxt, .pt2, or package.module:function.
+    The exit status is 0 when done, 1 if a check failed, and 2 for bad input.
+    """
+
+
+@commands.command()
+@_locations("RULES... MODEL")
+@click.option("-o", "--output", type=_FILE, help="By default model.rewritten.onnx, beside MODEL.")
+@_flag("--dry-run", help="Do everything but write the model.")
+@_flag("--no-verify", help="Don't run the original and the result to compare them.")
+@click.option("--inputs", multiple=True, type=_FILE, help="Verify on this .npz file. Repeatable.")
+@_choosing
+@_opening
+@_names("--expect", "RULE[=N]", "Fail unless the rule fired (N times).")
+@_names("--forbid", "OPERATOR", "Fail if this operator, neutral or native, remains.")
+@click.option("--report", type=_FILE, help="Write an HTML page that shows the changes.")
+@_flag("--profile", help="Show time and hits for each stage and rule.")
+@_reporting
+def apply(
+    terminal: Terminal,
+    locations: Sequence[str],
+    select: Sequence[str],
+    ignore: Sequence[str],
+    **options: Any,
+) -> None:
+    """Rewrite a model, verify the result and write it."""
+    locations, model = _rules_and_model(locations)
+    from rewritelang.cli.applying import Application
+
+    Application(model, **options).run(terminal, lambda: _load(locations, select, ignore))
+
+
+@commands.command()
+@_locations("RULES...")
+@_backends
+@_choosing
+@_optional
+@_reporting
+def check(terminal: Terminal, backends: Sequence[str], **choice: Any) -> None:
+    """Find mistakes in rules, and run their examples."""
+    from rewritelang.authoring.check import check
+
+    rules = list(_load(**choice))
+    with terminal.progress() as progress:
+        checked = check(rules, backends or None, lambda *work: progress("checking", *work))
+    terminal.report(checked, checked.ok)
+
+
+@commands.command()
+@_locations("[RULES]...", required=False)
+@_choosing
+@_optional
+@_reporting
+def rules(terminal: Terminal, locations: Sequence[str], **choice: Any) -> None:
+    """List the rules of a set, by default the standard one."""
+    from rewritelang.authoring.listing import list_rules
+
+    terminal.report(list_rules(list(_load(locations or ["std"], **choice))))
+
+
+@commands.command()
+@click.argument("pattern")
+@click.argument("model", type=_LOCATION)
+@_number("--expect", "Fail unless there are exactly N matches.")
+@_opening
+@_reporting
+def find(terminal: Terminal, pattern: str, model: str, expect: int | None, **opening: Any) -> None:
+    """Search a model for a pattern such as 'relu(x)'."""
+    if names_model(pattern) and not names_model(model):
+        raise InputError(f"the pattern comes first and the model last: '{model}' {pattern}")
+    found = rewritelang.find(pattern, model, **opening)
+    terminal.report(found, ok := expect in (None, found.count))
+    if not ok:
+        raise CheckError(f"expected {expect}, but found {found.count}")
+
+
+@commands.command()
+@click.argument("model", type=_LOCATION)
+@click.argument("node", required=False)
+@_number("--nth", "Which of an operator's nodes, from 1.", least=1)
+@_number("--depth", "Levels of operators up to the node.", least=1)
+@_number("--below", "Levels of operators after the node.", default=0)
+@_opening
+@_reporting
+def show(terminal: Terminal, model: str, node: str | None, **options: Any) -> None:
+    """Count a model's operators, or print a node's surroundings as a rule.
+
+    NODE is the name of a node or of its result, or an operator such as `rsqrt` or `onnx.Pow`.
+    """
+    terminal.report(rewritelang.show(model, node, **options))
+
+
+@commands.command()
+@_locations("RULES... MODEL")
+@click.option("--rule", required=True, metavar="NAME", help="The rule to explain.")
+@_choosing
+@_opening
+@_reporting
+def explain(
+    terminal: Terminal,
+    locations: Sequence[str],
+    rule: str,
+    select: Sequence[str],
+    ignore: Sequence[str],
+    **opening: Any,
+) -> None:
+    """Say where a rule nearly matches, and what is in its way."""
+    locations, model = _rules_and_model(locations)
+    terminal.report(_load(locations, select, ignore).explain(model, rule, **opening))
+
+
+@commands.command()
+@_locations("RULES...")
+@_flag("--check", help="Change nothing, and fail if a file would change.")
+@_reporting
+def fmt(terminal: Terminal, locations: Sequence[str], check: bool) -> None:
+    """Lay rule files out in the canonical way."""
+    from rewritelang.cli.formatting import format_files
+
+    changed = list(map(str, format_files(locations, write=not check)))
+    lines = [f"{'would reformat' if check else 'reformatted'} {path}" for path in changed]
+    terminal.show("\n".join(lines), lambda: {"changed": changed}, ok=not (check and changed))
+
+
+@commands.command()
+@click.option("--stdio", is_flag=True, hidden=True, expose_value=False)  # some editors pass it
+def lsp() -> None:
+    """Serve editors over the Language Server Protocol."""
+    from rewritelang.lsp import serve
+
+    serve()
