@@ -4,21 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from functools import cache
-from importlib.util import find_spec
 
 from rewritelang.compile import patterns as p
 from rewritelang.compile.names import is_native, parts_of
 from rewritelang.compile.rule import Rule
 from rewritelang.errors import Diagnostic, Span, suggestion
+from rewritelang.fuzz.targets import target_named
 from rewritelang.syntax import tree
 from rewritelang.syntax.parser import parse_file
 
 # Other prefixes may be a model's own domain or package, of which nothing is known here.
 _BACKENDS = {"onnx.": "onnx", "com.microsoft.": "onnx", "aten.": "fx"}
-
-
-def installed_backends() -> list[str]:
-    return ["onnx", "fx"] if find_spec("torch") else ["onnx"]
 
 
 def backend_of(native_name: str) -> str:
@@ -70,23 +66,12 @@ def _mistakes(call: tree.Call, backends: Collection[str]) -> Iterator[Diagnostic
 
 @cache
 def native_operators(backend: str) -> Collection[str]:
-    if backend == "onnx":
-        from rewritelang.backends.onnx import known_operators as onnx_operators
-
-        return onnx_operators()
-    from rewritelang.backends.fx import known_operators
-
-    return known_operators()
+    return target_named(backend).module().known_operators()
 
 
 def native_parameters(backend: str, name: str) -> list[str] | None:
     """None if there is no such operator."""
+    found = target_named(backend).module().parameter_names(name)
     if backend == "onnx":
-        from rewritelang.backends.onnx import parameter_names as onnx_parameters
-
-        found = list(onnx_parameters(name))
-        return found if found or name in native_operators(backend) else None
-    from rewritelang.backends.fx import parameter_names
-
-    overloads = parameter_names(name)
-    return list(dict.fromkeys(n for names in overloads for n in names)) if overloads else None
+        return list(found) if found or name in native_operators(backend) else None
+    return list(dict.fromkeys(each for overload in found for each in overload)) if found else None

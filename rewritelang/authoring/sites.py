@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from rewritelang.authoring.wording import node_name, printable
 from rewritelang.backends.base import Backend
@@ -48,5 +49,5 @@ def tidied_nodes(backend: Backend) -> list[tuple[Graph, Node]]:
 
 
 def first_match(backend: Backend, graph: Graph, rule: Rule, node: Node) -> Match | None:
-    matcher = Matcher(backend, rule, lambda roots, nodes: Draft(backend, graph, None, roots, nodes))
-    return next(matcher.matches(node), None)
+    new_draft = partial(Draft, backend, graph, None)
+    return next(Matcher(backend, graph, rule, new_draft).matches(node), None)

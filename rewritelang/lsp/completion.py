@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rewritelang.authoring import natives
 from rewritelang.errors import Source
+from rewritelang.fuzz import installed_backends
 from rewritelang.lsp import vocabulary
 from rewritelang.lsp.context import Context
 from rewritelang.lsp.vocabulary import Entry
@@ -37,7 +38,7 @@ def _members(owner: str) -> list[Entry]:
     backend = natives.backend_of(owner)
     if not backend:
         return list(vocabulary.ATTRIBUTES.values())
-    known = natives.native_operators(backend) if backend in natives.installed_backends() else ()
+    known = natives.native_operators(backend) if backend in installed_backends() else ()
     names = sorted(name.removeprefix(owner) for name in known if name.startswith(owner))
     return [Entry(name, "Function") for name in names]
 
@@ -47,6 +48,6 @@ def _parameters(callee: str) -> list[Entry]:
         params = OPS[callee].params
         return [Entry(f"{each.name}=", "Field", vocabulary.parameter_text(each)) for each in params]
     backend = natives.backend_of(callee)
-    if backend not in natives.installed_backends():
+    if backend not in installed_backends():
         return []
     return [Entry(f"{name}=", "Field") for name in natives.native_parameters(backend, callee) or ()]

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from rewritelang.authoring.natives import installed_backends, misspelt_natives
+from rewritelang.authoring.natives import misspelt_natives
 from rewritelang.compile.loader import rules_from_text
 from rewritelang.errors import Diagnostic, InputError, RuleError, Source, Span
+from rewritelang.fuzz import installed_backends
 from rewritelang.syntax import tree
 from rewritelang.syntax.parser import parse_file
 
