@@ -11,6 +11,7 @@ from rewritelang.backends.base import NeedsOpset
 from rewritelang.backends.onnx.model import Model
 from rewritelang.backends.onnx.protos import Packed
 from rewritelang.backends.onnx.schemas import (
+    LAST_OPSETS,
     LIST_TYPES,
     NEWEST_OPSET,
     OLDEST_OPSET,
@@ -25,8 +26,6 @@ if TYPE_CHECKING:
     from rewritelang.engine.draft import Draft
 
 Inputs = Sequence[Value | None]
-# It has no kernel, and its definition as a function doesn't expand in later opsets.
-_LAST_OPSETS = {"onnx.Swish": 24}
 
 
 class Builder:
@@ -66,8 +65,8 @@ class Builder:
         while inputs and inputs[-1] is None:
             inputs.pop()
         given = {name: value for name, value in attributes.items() if value is not None}
-        if self.opset > _LAST_OPSETS.get(kind, NEWEST_OPSET):
-            raise Refused(f"onnxruntime runs {kind} only up to opset {_LAST_OPSETS[kind]}")
+        if self.opset > LAST_OPSETS.get(kind, NEWEST_OPSET):
+            raise Refused(f"onnxruntime runs {kind} only up to opset {LAST_OPSETS[kind]}")
         try:
             attrs = self._checked(self.model.signature(kind), kind, inputs, given, outputs)
         except Refused:

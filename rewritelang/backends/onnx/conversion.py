@@ -15,7 +15,13 @@ from onnx import ModelProto, NodeProto, helper, numpy_helper
 from rewritelang.backends.onnx import protos
 from rewritelang.backends.onnx.dialect import only_softmax_axis
 from rewritelang.backends.onnx.protos import Packed, domain_of, kind_of
-from rewritelang.backends.onnx.schemas import NEWEST_OPSET, OLDEST_OPSET, Signature, signature
+from rewritelang.backends.onnx.schemas import (
+    LAST_OPSETS,
+    NEWEST_OPSET,
+    OLDEST_OPSET,
+    Signature,
+    signature,
+)
 from rewritelang.backends.onnx.writing import FreshNames
 from rewritelang.errors import InputError
 from rewritelang.graph import Unknown, Value, dtypes
@@ -103,10 +109,14 @@ class _Change:
             node.op_type = "ScatterElements"
         new = signature(kind_of("", node.op_type), self.target)
         assert new is not None
+        if self.version <= LAST_OPSETS.get(new.kind, self.target) < self.target:
+            raise self._refusal("onnxruntime can't run it there")
         if (new.kind, new.since) == (old.kind, old.since):
             return
         if self._crosses(_BREAKS.get(node.op_type, 0)) or new.schema.deprecated:
             raise self._refusal("its meaning changed on the way")
+        if len(node.input) not in old.input_counts or len(node.output) not in old.output_counts:
+            raise self._refusal("it is malformed")
         given = {a.name: protos.attribute_value(a) for a in node.attribute if not a.HasField("g")}
         attributes = dict(given)
         self._keep_meaning(old, attributes)
@@ -133,7 +143,7 @@ class _Change:
         elif name == "RoiAlign" and self._crosses(16):
             attributes["coordinate_transformation_mode"] = "output_half_pixel"
         elif name == "GridSample" and self._crosses(20) and "mode" in attributes:
-            attributes["mode"] = self._plain(attributes["mode"]).removeprefix("bi")
+            attributes["mode"] = str(self._plain(attributes["mode"])).removeprefix("bi")
         elif name == "DFT" and self._crosses(20):
             attributes.setdefault("axis", 1)
         elif name == "BatchNormalization" and self._crosses(14) and any(node.output[1:]):

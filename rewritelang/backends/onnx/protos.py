@@ -59,7 +59,7 @@ def type_proto(known: TensorType, size_name: Callable[[Sym], str] | None = None)
                 if isinstance(size, Sym):
                     shape.dim.add(dim_param=size_name(size) if size_name else None)
                 else:
-                    shape.dim.add(dim_value=size)
+                    shape.dim.add(dim_value=size if 0 <= size < 2**63 else None)
     return proto
 
 
@@ -74,6 +74,13 @@ class Packed(NamedTuple):
 
 def _text(data: bytes) -> str:
     return data.decode(errors="surrogateescape")
+
+
+def as_bytes(value: Any) -> Any:
+    """An attribute's value with its text encoded as it was read."""
+    if isinstance(value, tuple):
+        return tuple(map(as_bytes, value))
+    return value.encode(errors="surrogateescape") if isinstance(value, str) else value
 
 
 _PLAIN_VALUES: dict[int, Callable[[AttributeProto], Any]] = {

@@ -437,12 +437,12 @@ def _full(_: Site, shape: Value, value: Packed | None = None) -> tuple:
 @reads("Range")
 def _range(_: Site, *bounds: Value) -> tuple:
     def whole(value: Value) -> Dim:
+        source = value.producer
+        if source and source.op is OPS["cast"] and source.args[0].dtype == "i64":
+            need(value.dtype in ("f32", "f64", "i32", "i64"))
+            return whole(source.args[0])
         if value.dtype in dtypes.INTEGERS:
             return _one(sizes(value))
-        source = value.producer
-        if source and source.op is OPS["cast"] and source.args[0].dtype in dtypes.INTEGERS:
-            need(value.dtype in ("f32", "f64"))
-            return whole(source.args[0])
         number = _number(value)
         need(abs(number) < 2**24 and number == int(number) and value.dtype in ("f32", "f64"))
         return int(number)

@@ -20,6 +20,8 @@ from rewritelang.backends.onnx.protos import (
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = defs.onnx_opset_version()
+# onnxruntime has no kernel for these, and can't expand their definitions in later opsets.
+LAST_OPSETS = {"onnx.Swish": 24}
 KERNELS = Path(__file__).with_name("kernels.json")
 Attrs = tuple[tuple[str, Any], ...]
 

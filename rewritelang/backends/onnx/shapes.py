@@ -102,7 +102,7 @@ def _resize(attrs: Attributes, x: Value, *rest: Any) -> Types:
         return [TensorType(x.dtype, tuple(shape))]
     factors = rest[min(len(rest), 2) - 1] if rest else None
     need(not rest or (factors and factors.const and factors.dtype == "f32"))
-    scales = factors.const.array().ravel().tolist() if factors else attrs["scales"]
+    scales = factors.const.array().ravel().tolist() if factors else attrs.get("scales", ())
     need(len(scales) == len(axes) and all(0 < scale < 2**31 for scale in scales))
     for axis, scale in zip(axes, scales):
         size = shape[axis]

@@ -22,7 +22,7 @@ def scalar(b: Builder, size: Dim) -> Value:
         return b.ints(size)
     if found := b.draft.with_contents(size):
         return found
-    if b.opset < 15 and (holder := _holder(b, size)):
+    if b.opset < 15 and (holder := _holder(b, size)) and holder[0].rank > 1:
         return b.node("Gather", b.node("Shape", holder[0]), b.ints(holder[1]))
     return b.with_list("Squeeze", vector(b, [size]), "axes", (0,))
 

@@ -59,7 +59,9 @@ def node_proto(node: Node, known: Signature | None, target: NodeProto) -> None:
         else:
             declared = known.attribute_types[name] if known else None
             declared = declared or (AttributeProto.INTS if value == () else None)
-            target.attribute.append(helper.make_attribute(name, value, attr_type=declared))
+            target.attribute.append(
+                helper.make_attribute(name, protos.as_bytes(value), attr_type=declared)
+            )
 
 
 def _copied_outputs(graph: Graph, outputs: Sequence[Value]) -> list[bool]:
