@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from rewritelang.authoring.explain import Explanation
     from rewritelang.backends.base import Backend
     from rewritelang.compile.rule import Rule
+    from rewritelang.fuzz import FuzzReport, Operators, RuleResult
     from rewritelang.verify.inputs import Given
 
 
@@ -120,6 +121,25 @@ class Rules:
         from rewritelang.authoring.check import check
 
         return check(self._rules, backends)
+
+    def fuzz(
+        self,
+        *,
+        backends: Sequence[str] | None = None,
+        examples: int | None = None,
+        seed: int | None = None,
+        jobs: int | None = None,
+        operators: Operators | None = None,
+        on_result: Callable[[RuleResult], None] | None = None,
+    ) -> FuzzReport:
+        """Test each rule on generated models. The report has `ok` and `raise_on_failure()`.
+
+        `operators` has a NumPy function, by name, for each operator that no runtime knows.
+        """
+        from rewritelang.fuzz import DEFAULT_EXAMPLES, fuzz_rules
+
+        examples = DEFAULT_EXAMPLES if examples is None else examples
+        return fuzz_rules(self, backends, examples, seed, jobs, on_result, operators=operators)
 
     def backend(self) -> Callable[..., Any]:
         """A backend for `torch.compile` that applies these rules, unverified, to each graph."""

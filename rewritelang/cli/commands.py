@@ -141,6 +141,29 @@ def apply(
 @commands.command()
 @_locations("RULES...")
 @_backends
+@_number("--examples", "Models to generate for each rule and backend.", least=1)
+@_number("--seed", "Repeat the run that had this seed.")
+@_number("--jobs", "Rules to test at once. By default, one for each core.", least=1)
+@_choosing
+@_optional
+@_reporting
+def fuzz(
+    terminal: Terminal,
+    examples: int | None,
+    seed: int | None,
+    jobs: int | None,
+    backends: Sequence[str],
+    **choice: Any,
+) -> None:
+    """Test each rule on generated ONNX and PyTorch models."""
+    from rewritelang.cli.fuzzing import run_fuzzer
+
+    run_fuzzer(terminal, _load(**choice), backends, examples=examples, seed=seed, jobs=jobs)
+
+
+@commands.command()
+@_locations("RULES...")
+@_backends
 @_choosing
 @_optional
 @_reporting
@@ -191,7 +214,7 @@ def find(terminal: Terminal, pattern: str, model: str, expect: int | None, **ope
 @_opening
 @_reporting
 def show(terminal: Terminal, model: str, node: str | None, **options: Any) -> None:
-    """Count a model's operators, or print a node's surroundings as a rule.
+    """Count operators, or print a node's surroundings as a rule.
 
     NODE is the name of a node or of its result, or an operator such as `rsqrt` or `onnx.Pow`.
     """

@@ -21,9 +21,9 @@ if TYPE_CHECKING:
 _QUIET_SECONDS = 0.7  # shorter work gets no progress bar
 _REDRAW_SECONDS = 0.1
 _STYLES = {
-    "red": r"^error:|^ +\^+$|^ *(?:FAILED|refuted|untested)\b",
+    "red": r"^error:|^ +\^+$|(?<=: )(?:refuted|untested)\b",
     "yellow": r"^Not verified\b|^Verified in part\b|^ *not checked\b|\bwarning:",
-    "green": r"^Verified\b|^Wrote\b|^ *passed\b",
+    "green": r"^Verified\b|^Wrote\b|(?<=: )passed\b",
     "cyan": r"^\S+:\d+:\d+:|^# .*|^\w[\w ,-]*:$",
 }
 _STYLED = re.compile("|".join(f"(?P<{name}>{each})" for name, each in _STYLES.items()), re.M)

@@ -33,7 +33,7 @@ class Activations:
 
     def keep(self, values: Sequence[Value], arrays: Sequence[np.ndarray]) -> None:
         for value, array in zip(values, arrays):
-            if self._known(value) is None:
+            if value.producer and self._known(value) is None:
                 self._recent[value] = array
                 self._bytes += array.nbytes
 
@@ -50,8 +50,8 @@ class Activations:
         """Also whatever later nodes will read of the part that is run."""
         nodes = ancestors(wanted, lambda value: self._known(value) is None)
         inside = set(nodes)
-        read = (value for node in nodes for value in node.operands())
-        inputs = list(dict.fromkeys(v for v in read if not v.const and v.producer not in inside))
+        read = dict.fromkeys(value for node in nodes for value in node.operands())
+        inputs = [v for v in read if v.producer not in inside and self._known(v) is not None]
         frontier = [
             value
             for node in nodes

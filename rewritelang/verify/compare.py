@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,8 +36,18 @@ def is_float(array: np.ndarray) -> bool:
     return type_of(array).dtype in dtypes.FLOATS
 
 
-def is_telling(outputs: Sequence[np.ndarray]) -> bool:
+def _arrays(output: Any) -> list[np.ndarray]:
+    """ONNX also has sequences, maps and optional outputs."""
+    if isinstance(output, dict):
+        return [np.array(list(output)), np.array(list(output.values()), np.float32)]
+    if isinstance(output, list | tuple):
+        return [array for part in output for array in _arrays(part)]
+    return [] if output is None else [np.asarray(output)]
+
+
+def is_telling(outputs: Sequence[Any]) -> bool:
     """Outputs that are empty or NaN throughout would agree with nearly anything."""
+    outputs = _arrays(outputs)
     floats = [array for array in outputs if is_float(array) and array.size]
     if floats:
         return any(np.isfinite(array).any() for array in floats)
@@ -51,6 +61,7 @@ def compare(
     tolerance: float = 0.0,
 ) -> Difference:
     """The worst output's difference. `tolerance` raises that of the outputs' own dtypes."""
+    expected, found = _arrays(expected), _arrays(found)
     if len(expected) != len(found):
         return _unmeasurable(f"there are {len(found)} outputs instead of {len(expected)}")
     differences = [_compare(a, b, assumptions, tolerance) for a, b in zip(expected, found)]

@@ -6,7 +6,6 @@ import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -45,7 +44,7 @@ def generated(
             if sum(math.prod(maker.shape(value)) for value in inputs) <= _MOST_ELEMENTS:
                 yield (
                     sizes,
-                    [maker.array(*pair) for pair in zip_longest(inputs, roles, fillvalue="")],
+                    list(map(maker.array, inputs, roles or [""] * len(inputs))),
                 )
 
 
@@ -76,14 +75,16 @@ class _Maker:
         dtype, shape = value.dtype or "f32", self.shape(value)
         if dtype not in dtypes.COMPUTABLE or not (value.is_tensor or value.dtype):
             raise CannotGuess(f"no data can be made up for '{value.name}' ({value.dtype})")
+        count = math.prod(shape)
+        data: Any
         if value.contents is not None:
             data = np.reshape([evaluated(n, self._sizes) for n in value.contents.flat], shape)
         elif (number := uniform_value(value)) is not None:
             data = np.array(number)
-        elif "mask" in name and shape and math.prod(shape):
+        elif "mask" in name and shape and count:
             data = self._mask(shape)
         elif dtype == "bool":
-            data = self._random.random(shape) < 0.7 if math.prod(shape) > 1 else self._draw == 0
+            data = self._random.random(shape) < 0.7 if count > 1 else self._draw == 0
         elif dtype in dtypes.FLOATS:
             data = np.clip(self._floats(shape, name), *_bounds(value))
         else:

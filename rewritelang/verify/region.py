@@ -49,12 +49,21 @@ class Region:
 
     def _read_from_outside(self, nodes: Iterable[Node], also: Sequence[Value] = ()) -> list[Value]:
         read = [*(value for node in nodes for value in node.operands()), *also]
-        return [value for value in read if not value.const and value.producer not in self._nodes]
+        return [v for v in read if not self._is_stored(v) and v.producer not in self._nodes]
+
+    def _is_stored(self, value: Value) -> bool:
+        """A constant, or a weight that may be trained or overridden: the backend supplies it."""
+        graph = self.change.graph
+        return bool(value.const) or not (
+            value.producer or value in graph.inputs or value in graph.captures
+        )
 
     def _adopt(self, value: Value, depth: int) -> bool:
         """Take in the nodes of the graph that the replacement reuses instead of building them."""
         node = value.producer
-        if value.const or value in self._free or node in self._nodes or value.contents is not None:
+        if self._is_stored(value) or value in self._free or node in self._nodes:
+            return True
+        if value.contents is not None:
             return True
         if node is None or node.bodies or not depth:
             return False
@@ -80,6 +89,7 @@ class Region:
                 if const.nbytes > KEPT_BYTES or const.dtype not in dtypes.COMPUTABLE:
                     return None
                 names[value] = const.dtype, const.shape, const.literal, const.array().tobytes()
+            names.setdefault(value, value)
         return (
             self.change.name,
             tuple(

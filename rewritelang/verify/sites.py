@@ -123,7 +123,7 @@ class _Trial:
 
     def _runner(self, nodes: list[Node], outputs: Sequence[Value]) -> Runner:
         inputs = self._region.inputs
-        if nodes:
+        if nodes or not all(value.const or value in inputs for value in outputs):
             return self._backend.fragment(inputs, nodes, outputs)
         return lambda arrays: [
             value.const.array() if value.const else arrays[inputs.index(value)] for value in outputs

@@ -1,0 +1,106 @@
+import numpy as np
+import pytest
+import torch
+
+import rewritelang
+from rewritelang.backends import open_model
+from rewritelang.engine.driver import rewrite
+from rewritelang.verify.whole import original_cases
+from tests.verify.helpers import RIGHT, model, simple, weight
+
+
+def made_up(proto):
+    backend = open_model(proto)
+    rewrite(backend, [])
+    return [case.inputs for case in original_cases(backend, [])]
+
+
+def test_each_dynamic_dimension_gets_two_sizes_of_its_own():
+    first, second = made_up(model("(float[a, b, c] x) => (float[a, b, c] y)", "y = Neg(x)"))
+    assert len(set(first[0].shape)) == 3
+    assert 1 not in first[0].shape
+    assert all(a != b for a, b in zip(first[0].shape, second[0].shape))
+
+
+def test_tokens_masks_lengths_and_settings():
+    proto = model(
+        "(int64[b, s] tokens, int64[b, s] attention_mask, int64[b] lengths, float temperature)"
+        " => (float[b, s, 4] y)",
+        "t = Identity(tokens) e = Gather(table, t) y = Div(e, temperature)",
+        table=weight(5, 4),
+    )
+    (tokens, mask, lengths, temperature), _ = made_up(proto)
+    assert tokens.min() >= 0 and 1 < tokens.max() < 5
+    assert mask[0, 0] == mask[1, -1] == 1
+    assert mask[0, -1] == mask[1, 0] == 0
+    assert lengths.max() == tokens.shape[1] > lengths.min()
+    assert temperature > 0
+
+
+def test_sizes_follow_from_the_weights_that_they_meet():
+    proto = model(
+        "(float[b, c, h, w] x) => (float[b, 2, 25] y)",
+        "p = Conv<strides = [4, 4]>(x, kernel) f = Reshape(p, flat) y = Add(f, positions)",
+        kernel=weight(2, 3, 4, 4),
+        flat=[0, 2, -1],
+        positions=weight(2, 25),
+    )
+    assert [inputs[0].shape for inputs in made_up(proto)] == [(2, 3, 20, 20), (1, 3, 20, 20)]
+
+
+def test_a_mask_spans_the_cache_and_the_new_tokens():
+    proto = model(
+        "(float[b, old] past, float[b, new] x, float[b, total] mask) => (float[b, total] y)",
+        "all = Concat<axis = 1>(past, x) y = Mul(all, mask)",
+    )
+    for past, x, mask in made_up(proto):
+        assert mask.shape[1] == past.shape[1] + x.shape[1]
+
+
+def test_sizes_grow_until_the_model_accepts_them():
+    proto = model(
+        "(float[b, 1, h, w] x) => (float[b, 256, m, n] y)", "y = SpaceToDepth<blocksize = 16>(x)"
+    )
+    assert [inputs[0].shape[2:] for inputs in made_up(proto)] == [(16, 16), (48, 48)]
+
+
+def test_a_programs_ranges_and_example_masks_are_respected():
+    class Masked(torch.nn.Module):
+        def forward(self, a, b):
+            return a * b
+
+    size = torch.export.Dim("n", min=10, max=12)
+    example = torch.randn(2, 11), torch.ones(2, 11, dtype=torch.int64)
+    cases = made_up(torch.export.export(Masked(), example, dynamic_shapes=[{1: size}] * 2))
+    assert {a.shape[1] for a, _ in cases} == {11, 12}
+    assert all(set(b.flat) == {0, 1} for _, b in cases)
+
+
+def test_given_inputs_are_the_ones_used(tmp_path):
+    np.savez(tmp_path / "a.npz", np.ones((9, 4)))
+    given = [tmp_path / "a.npz", {"x": np.ones((5, 4), np.float32)}]
+    runs = rewritelang.parse(RIGHT).apply(simple(), inputs=given).verification.runs
+    assert [(run.source, run.inputs) for run in runs] == [
+        ("given", {"x": "f32[9, 4]"}),
+        ("given", {"x": "f32[5, 4]"}),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"tokens": [0], "maks": [1.0]}, "no input 'maks'; did you mean 'mask'"),
+        ({"tokens": [0]}, "no array is named 'mask'"),
+        ({"tokens": [0.5], "mask": [1.0]}, r"'tokens' is f64\[1\], but the model takes i64\[n\]"),
+        ({"tokens": [[0]], "mask": [1.0]}, r"'tokens' is i64\[1, 1\]"),
+        ({"tokens": [99], "mask": [1.0]}, "the original model rejects the given inputs"),
+    ],
+)
+def test_unusable_inputs(given, message):
+    proto = model(
+        "(int64[n] tokens, float[n] mask) => (float[n] y)",
+        "e = Gather(table, tokens) a = Neg(e) b = Neg(a) y = Mul(b, mask)",
+        table=weight(5),
+    )
+    with pytest.raises(rewritelang.InputError, match=message):
+        rewritelang.parse(RIGHT).apply(proto, inputs=given)
