@@ -37,9 +37,11 @@ def check_example(
     return _fires(problem) if example.fires else _is_rejected(problem)
 
 
-def sample_models(rule: Rule, backend_name: str, count: int, seed: int = 0) -> Iterator[Backend]:
+def sample_models(
+    rule: Rule, backend_name: str, count: int, seed: int = 0, opset: int | None = None
+) -> Iterator[Backend]:
     """Up to `count` freshly opened models on which the rule fires."""
-    problem = Problem(rule, target_named(backend_name), {}, runs=False)
+    problem = Problem(rule, target_named(backend_name), {}, opset=opset, runs=False)
     draw, found, refusals = random.Random(seed).randrange, 0, 0
     for _ in range(3 * count + _SEARCHES):
         if found == count or (refusals == _COMPLETIONS and not found):

@@ -157,7 +157,11 @@ class Case:
         root = self.left.roots[0].producer
         assert root is not None
         matcher = Matcher(
-            self.sketch.backend, self.problem.rule, self.sketch.new_draft, misses.append
+            self.sketch.backend,
+            self.sketch.graph,
+            self.problem.rule,
+            self.sketch.new_draft,
+            misses.append,
         )
         refusal = None
         for match in matcher.matches(root):
