@@ -23,7 +23,7 @@ _IRRELEVANT: dict[str, tuple[Any, ...] | None] = {
 
 
 class Arguments:
-    """Remembers which were asked for. Asking for one that has an unexpected form raises `Unknown`."""
+    """Remembers which were asked for. Asking for one of an unexpected form raises `Unknown`."""
 
     def __init__(self, node: Node, graph: Graph, source: Source) -> None:
         call: Call = node.attrs

@@ -94,6 +94,7 @@ class FxBackend(Backend):
         for value, example in zip(node.outputs, result if call.unpacked else [result]):
             if value in untyped:
                 symbols.describe(value, example)
+                self.model.note_layout(value, example)
 
     def native_names(self, kind: str) -> tuple[str, ...]:
         target = self.model.targets.get(kind)

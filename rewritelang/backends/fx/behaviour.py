@@ -41,10 +41,11 @@ _SHARING = {
 }  # fmt: skip
 _PURE_MODULES = ("_operator", "math")
 _PURE_METHODS = ("size", "dim", "numel")
-_WRITING_OPERATORS = {operator.setitem, operator.delitem} | {
-    getattr(operator, f"i{name}")
-    for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul".split()  # noqa: SIM905
-}
+_WRITING_OPERATORS = {
+    operator.setitem, operator.delitem, operator.iadd, operator.isub, operator.imul,
+    operator.itruediv, operator.ifloordiv, operator.imod, operator.ipow, operator.iand,
+    operator.ior, operator.ixor, operator.ilshift, operator.irshift, operator.imatmul,
+}  # fmt: skip
 _SIDE_EFFECTS = Effect.OPAQUE | Effect.NO_REMOVE
 
 
@@ -94,7 +95,7 @@ def sharing(call: Call, inputs: Sequence[Value], output: Value) -> Sharing:
     if not inputs or (not output.is_tensor and output.shape is not None):
         return Sharing.FRESH
     if call.schema is None:
-        if call.target in (operator.getitem, getattr):
+        if call.target in (operator.getitem, operator.pos, getattr):
             return Sharing.STRIDED
         fresh = is_pure_python(call.target) and all(value.is_tensor for value in inputs)
         return (

@@ -37,7 +37,7 @@ class Schema:
         self.names = [each.name for each in arguments]
         self.types = [_bare(str(each.real_type)) for each in arguments]
         self.nullable = [str(each.type).startswith("Optional") for each in arguments]
-        self.lengths = [each.N for each in arguments]
+        self.lengths = [each.N for each in arguments]  # type: ignore[attr-defined]
         self.defaults = [a.default_value if a.has_default_value() else REQUIRED for a in arguments]
         self.positional = sum(not each.kwarg_only for each in arguments)
         self.written = [a.name for a in arguments if a.alias_info and a.alias_info.is_write]

@@ -55,6 +55,14 @@ def _dtype(name: str) -> torch.dtype:
     return TORCH_DTYPES[name]
 
 
+def _scalar(e: Emission, number: float, dtype: str | None) -> Any:
+    """A parameter that torch converts to the dtype, which fails on overflow."""
+    scalar = as_number(e.draft.literal(number, dtype))
+    low, high = dtypes.limits(dtype)
+    _need(low <= scalar <= high or not math.isfinite(scalar), f"{number} as {dtype}")
+    return scalar
+
+
 @emits(*DIRECT)
 def _direct(e: Emission, name: str, *args: Any) -> Value:
     return e.aten(name, **dict(zip(DIRECT[name], args)))
@@ -81,14 +89,8 @@ def _hardsigmoid(e: Emission, name: str, x: Value, slope: float, offset: float) 
 
 @emits("clip")
 def _clip(e: Emission, _: str, x: Value, low: float, high: float) -> Value:
-    def bound(given: float, open_end: float) -> Any:
-        if given == open_end:
-            return None
-        if x.dtype in dtypes.FLOATS and math.isfinite(given):
-            _need(abs(given) <= dtypes.limits(x.dtype)[1], f"bound of {given} for {x.dtype}")
-        return as_number(e.draft.literal(given, x.dtype))
-
-    bounds = bound(low, -math.inf), bound(high, math.inf)
+    ends = (low, -math.inf), (high, math.inf)
+    bounds = tuple(None if given == end else _scalar(e, given, x.dtype) for given, end in ends)
     return e.aten("clone", x) if bounds == (None, None) else e.aten("clamp", x, *bounds)
 
 
@@ -192,7 +194,9 @@ def _trailing_norm(e: Emission, name: str, x: Value, *rest: Any) -> Value:
 @emits("group_norm")
 def _group_norm(e: Emission, name: str, x: Value, groups: int, *rest: Any) -> Value:
     weight, bias, eps = rest
-    # The decomposed form wants a contiguous operand, which only the composite one sees to.
+    if e.core:
+        sizes = e.sizes((*x.dims[:2], dims.product(x.dims[2:])))
+        return e.aten("native_group_norm", x, weight, bias, *sizes, groups, float(eps))
     return e.aten(name, x, groups, weight, bias, float(eps))
 
 
@@ -341,7 +345,7 @@ def _pad(e: Emission, name: str, x: Value, padding: Shape, mode: str, value: flo
             _need(fits, f"{mode} padding wider than the axis")
     amounts = e.sizes([amount for pair in pairs[:count] for amount in pair])
     if mode == "constant":
-        fill = as_number(e.draft.literal(value, x.dtype)) if value else 0
+        fill = _scalar(e, value, x.dtype) if value else 0
         return e.aten("constant_pad_nd", x, amounts, fill)
     if e.core and mode != "wrap":
         return e.aten(
@@ -400,10 +404,7 @@ def _take_along_axis(e: Emission, _: str, x: Value, indices: Value, axis: int) -
 
 @emits("full")
 def _full(e: Emission, name: str, shape: Shape, value: float, dtype: str) -> Value:
-    fill = as_number(e.draft.literal(value, dtype))
-    _need(
-        not math.isfinite(fill) or abs(fill) <= abs(dtypes.limits(dtype)[1]) + 1, f"{dtype} {fill}"
-    )
+    fill = _scalar(e, value, dtype)
     if not e.model.source.exact:
         # A traced module runs on whichever device its inputs are on.
         for neighbour in e.draft.graph.inputs:

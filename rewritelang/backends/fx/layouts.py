@@ -6,7 +6,9 @@ them, and earlier passes may have left them stale.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections import ChainMap
+from collections.abc import Hashable, MutableMapping, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +16,7 @@ import torch
 from rewritelang.backends.fx.behaviour import Sharing, sharing
 from rewritelang.backends.fx.calls import Call
 from rewritelang.backends.fx.tensors import simplest_order
-from rewritelang.graph import Value
+from rewritelang.graph import Shape, Value, dims
 
 CONTIGUOUS = ()
 _ALWAYS_CONTIGUOUS = {
@@ -48,16 +50,25 @@ class Placement(NamedTuple):
 
 
 class Placements:
-    """`orders` has the layouts of the values that no node produces, where they are known."""
+    """`orders` has the layouts of values that no node produces, and of some new calls' results.
+
+    The latter hold for contiguous operands.
+    """
 
     def __init__(self, orders: dict[Value, Any], tokens: dict[Hashable, int]) -> None:
         self._orders = orders
         self._tokens = tokens
-        self._found: dict[Value, Placement] = {}
+        self._found: MutableMapping[Value, Placement] = {}
 
     def afresh(self) -> Placements:
         """An empty table whose layouts can be compared with this one's."""
         return Placements(self._orders, self._tokens)
+
+    def supposing(self, old: Value, new: Value) -> Placements:
+        """A scratch copy in which `old` is placed as `new` is."""
+        scratch = self.afresh()
+        scratch._found = ChainMap({old: self[new]}, self._found)
+        return scratch
 
     def __getitem__(self, value: Value) -> Placement:
         """As it was when first asked for."""
@@ -79,6 +90,10 @@ class Placements:
 
     def note(self, call: Call, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
         shares = sharing(call, inputs, outputs[0])
+        may_copy = shares is Sharing.SAME_OR_COPY
+        if may_copy and _must_copy(self[inputs[0]].layout, inputs[0].shape, outputs[0].shape):
+            self._found[outputs[0]] = Placement(CONTIGUOUS, outputs[0], outputs[0])
+            return
         for index, value in enumerate(outputs):
             base = sure_base = value
             if shares is not Sharing.FRESH and shares is not Sharing.UNKNOWN:
@@ -88,6 +103,8 @@ class Placements:
                 if shares is not Sharing.SAME_OR_COPY or as_given:
                     sure_base = first.sure_base
             layout = self._layout(call, shares, inputs, value) if value.is_tensor else CONTIGUOUS
+            if layout is None and all(self[each].layout == CONTIGUOUS for each in inputs):
+                layout = self._orders.get(value)
             if layout is None:
                 operands = [(self[each].layout, each.shape) for each in inputs if each.is_tensor]
                 recipe = (call, index, value.shape, *operands)
@@ -105,7 +122,9 @@ class Placements:
         first, layout = inputs[0], self[inputs[0]].layout
         same_shape = first.shape == result.shape and first.shape is not None
         if shares is Sharing.SAME or shares is Sharing.SAME_OR_COPY:
-            return layout if same_shape or layout == CONTIGUOUS else None
+            if same_shape or layout == CONTIGUOUS:
+                return layout
+            return _viewed(layout, first.shape, result.shape)
         if shares is Sharing.STRIDED:
             if name in ("expand", "slice") and same_shape:
                 return layout
@@ -117,6 +136,61 @@ class Placements:
         elif not name.startswith(_KEEP_CONTIGUOUS):
             return None
         return CONTIGUOUS if all(self[each].layout == CONTIGUOUS for each in inputs) else None
+
+
+def _regrouping(old: Shape | None, new: Shape | None) -> list[tuple[list[int], list[int]]]:
+    """The runs of old and of new axes that hold the same elements, without axes of size 1."""
+    if old is None or new is None or 0 in old:
+        return []
+    olds, news = ([axis for axis, size in enumerate(each) if size != 1] for each in (old, new))
+    groups = []
+    while olds:
+        for count, other in product(range(1, len(olds) + 1), range(1, len(news) + 1)):
+            if dims.product(old[i] for i in olds[:count]) == dims.product(
+                new[i] for i in news[:other]
+            ):
+                groups.append((olds[:count], news[:other]))
+                olds, news = olds[count:], news[other:]
+                break
+        else:
+            return []
+    return groups
+
+
+def _are_adjacent(axes: list[int], layout: list[int]) -> bool:
+    start = layout.index(axes[0]) if axes else 0
+    return layout[start : start + len(axes)] == axes
+
+
+def _viewed(layout: Hashable, old: Shape | None, new: Shape | None) -> tuple[int, ...] | None:
+    """The layout of a dense tensor under another shape, if that needs no copy."""
+    if not isinstance(layout, tuple) or old is None or new is None:
+        return None
+    placed = [axis for axis in layout if old[axis] != 1]
+    groups = _regrouping(old, new)
+    if not groups or not all(_are_adjacent(axes, placed) for axes, _ in groups):
+        return None
+    groups.sort(key=lambda group: placed.index(group[0][0]))
+    order = [axis for _, axes in groups for axis in axes]
+    moved = dict(zip(sorted(order), order))
+    return simplest_order([moved.get(axis, axis) for axis in range(len(new))])
+
+
+def can_view(layout: Hashable, old: Shape | None, new: Shape | None) -> bool:
+    """Whether a tensor of this layout certainly takes the new shape without a copy."""
+    if layout == CONTIGUOUS or _viewed(layout, old, new) is not None:
+        return True
+    groups = _regrouping(old, new)
+    return bool(groups) and all(len(axes) == 1 for axes, _ in groups)
+
+
+def _must_copy(layout: Hashable, old: Shape | None, new: Shape | None) -> bool:
+    """Whether a reshape joins axes that lie apart in memory, whatever the dynamic sizes are."""
+    if not isinstance(layout, tuple) or not layout or old is None:
+        return False
+    placed = [axis for axis in layout if dims.at_most(2, old[axis])]
+    joined = ([axis for axis in axes if axis in placed] for axes, _ in _regrouping(old, new))
+    return not all(_are_adjacent(axes, placed) for axes in joined)
 
 
 def _permuted(call: Call, layout: tuple[int, ...], result: Value) -> tuple[int, ...] | None:

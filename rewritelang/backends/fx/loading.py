@@ -12,7 +12,7 @@ from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
 
 from rewritelang.backends.fx import behaviour, traced
-from rewritelang.backends.fx.calls import Call, make_call, schema_of
+from rewritelang.backends.fx.calls import Call, aten_call, make_call, schema_of
 from rewritelang.backends.fx.layouts import Placements
 from rewritelang.backends.fx.mutation import freeze_mutation
 from rewritelang.backends.fx.names import kind_of
@@ -62,6 +62,14 @@ class Model:
         """Where most of the work is done."""
         return next((device for device in self.devices if device != CPU), CPU)
 
+    def note_layout(self, value: Value, tensor: Any) -> None:
+        if isinstance(tensor, torch.Tensor):
+            self.devices[tensor.device] = None
+            if has_data(tensor) and tensor.is_contiguous():
+                self.orders[value] = ()
+            elif is_dense(tensor):
+                self.orders[value] = axis_order(tensor)
+
     def load(self, read: Callable[[Graph, Node], None]) -> None:
         """`read` types a node of a graph whose metadata doesn't."""
         assert self.source.module is not None
@@ -89,15 +97,16 @@ class _Loader:
             elif node.op == "get_attr":
                 self.values[node] = self._attribute(str(node.target), node)
             elif node.op == "output":
-                graph.set_outputs(self._call_of(None, node.args, {})[1])
+                graph.set_outputs(make_call(None, self._as_values(node.args))[1])
             elif node not in self.values:
                 self._call(node)
         graph.native = Frame(self.module, body_name, tuple(graph.outputs))
         self._keep_asserts_fallible()
-        state = [value for value in model.stored if isinstance(model.stored[value], torch.Tensor)]
-        model.mutated |= freeze_mutation(graph, _tied(state, model.stored), self.writers)
-        if not body_name:
-            self._find_constants(state)
+        stored = () if body_name else model.stored.items()
+        state = [value for value, held in stored if isinstance(held, torch.Tensor)]
+        tied = _tied(state, model.stored)
+        model.mutated |= freeze_mutation(graph, tied, self.writers)
+        self._find_constants(state, tied)
         for each in graph.nodes:
             model.placements.note(each.attrs, each.operands(), each.outputs)
         return graph
@@ -112,7 +121,7 @@ class _Loader:
 
     def _capture(self, node: fx.Node) -> Value:
         value = self._value(node, node.meta.get("val"))
-        self._note_layout(value, node.meta.get("val"))
+        self.model.note_layout(value, node.meta.get("val"))
         self.graph.captures.append(value)
         return value
 
@@ -130,7 +139,7 @@ class _Loader:
             else:
                 model.fixed[value] = example
         if self.source.exact:
-            self._note_layout(value, example)
+            self.model.note_layout(value, example)
         return value
 
     def _attribute(self, path: str, node: fx.Node | None = None) -> Value:
@@ -140,24 +149,14 @@ class _Loader:
             value.is_tensor = isinstance(held, torch.Tensor)
             if value.is_tensor and not torch.nn.parameter.is_lazy(held):
                 value.dtype, value.shape = dtype_name(held.dtype), tuple(held.shape)
-                self._note_layout(value, held)
+                self.model.note_layout(value, held)
             self.model.stored[value], self.model.paths[value] = held, path
         return self.state[id(held)]
 
-    def _note_layout(self, value: Value, tensor: Any) -> None:
-        if isinstance(tensor, torch.Tensor):
-            self.model.devices[tensor.device] = None
-            if has_data(tensor) and tensor.is_contiguous():
-                self.model.orders[value] = ()
-            elif is_dense(tensor):
-                self.model.orders[value] = axis_order(tensor)
-
-    def _find_constants(self, state: list[Value]) -> None:
+    def _find_constants(self, state: list[Value], groups: list[list[Value]]) -> None:
         model = self.model
         changing = model.mutated | {v for v in state if v.name in self.source.updated}
-        changing.update(
-            v for tied in _tied(state, model.stored) if changing & {*tied} for v in tied
-        )
+        changing.update(v for tied in groups if changing & {*tied} for v in tied)
         for value in state:
             tensor = model.stored[value]
             if value not in changing and not self.source.trained and has_data(tensor):
@@ -165,8 +164,8 @@ class _Loader:
 
     # Calls
 
-    def _call_of(self, target: Any, args: Any, kwargs: Any) -> tuple[Call, list[Value]]:
-        return make_call(target, *fx.map_arg((args, kwargs), self.values.__getitem__))
+    def _as_values(self, arguments: Any) -> Any:
+        return fx.map_arg(arguments, self.values.__getitem__)  # type: ignore[arg-type]
 
     def _call(self, source: fx.Node) -> None:
         target = original_target(source)
@@ -188,6 +187,7 @@ class _Loader:
             kind, inputs, outputs, call,
             name=source.name, native=loaded, effects=effects, bodies=bodies,
         )  # fmt: skip
+        self._split_off_cast(node)
         self.graph.append(node)
         if self._may_write_anything(node, source):
             self.writers.add(node)
@@ -199,9 +199,9 @@ class _Loader:
     ) -> tuple[Call, list[Value]]:
         if has_bodies:
             operands = source.args[3] if target is COND else source.args[2:]
-            call, inputs = self._call_of(target, source.args[:1], {})
-            return call, inputs + [self.values[operand] for operand in operands]  # type: ignore
-        args, kwargs = fx.map_arg((source.args, source.kwargs), self.values.__getitem__)
+            call, inputs = make_call(target, self._as_values(source.args[:1]))
+            return call, [*inputs, *self._as_values(operands)]
+        args, kwargs = self._as_values((source.args, source.kwargs))
         if isinstance(target, OpOverload):
             values = schema_of(target).arranged(args, kwargs)
             if values is None:
@@ -221,6 +221,18 @@ class _Loader:
             weights = target.parameters() if getattr(target, "max_norm", None) else ()
             inputs += map(state, (*target.buffers(), *weights))
         return call, inputs
+
+    def _split_off_cast(self, node: Node) -> None:
+        """A softmax that converts its operand first is read as a cast and a softmax."""
+        dtype = node.attrs.argument("dtype")
+        if node.attrs.name in ("softmax", "log_softmax") and isinstance(dtype, torch.dtype):
+            x = node.operands()[0]
+            if x.dtype not in (None, dtype_name(dtype)):
+                call, inputs = aten_call("to.dtype", x, dtype)
+                cast = Node(str(call.target), inputs, [Value(dtype_name(dtype), x.shape)], call)
+                self.model.targets.setdefault(cast.kind, call.target)
+                cast.origin, node.inputs[0] = node, cast.outputs[0]
+                self.graph.append(cast)
 
     def _outputs(self, source: fx.Node, call: Call) -> tuple[list[Value], bool]:
         """A sequence that is only ever indexed becomes one output for each item."""

@@ -13,14 +13,15 @@ from rewritelang.graph import Effect, Graph, Node, Value
 
 # In-place operators whose functional form gives the same dtype, if the operands share one.
 _HAVE_FUNCTIONAL_FORM = {
-    *"add sub mul div pow neg abs sqrt rsqrt reciprocal exp log sin cos tanh erf floor ceil".split(),  # noqa: SIM905
-    *"relu relu6 sigmoid silu mish gelu elu leaky_relu hardswish hardsigmoid hardtanh".split(),  # noqa: SIM905
-    *"clamp clip clamp_min clamp_max masked_fill tril triu addmm detach".split(),  # noqa: SIM905
-}
+    "add", "sub", "mul", "div", "pow", "neg", "abs", "sqrt", "rsqrt", "reciprocal", "exp", "log",
+    "sin", "cos", "tanh", "erf", "floor", "ceil", "relu", "relu6", "sigmoid", "silu", "mish",
+    "gelu", "elu", "leaky_relu", "hardswish", "hardsigmoid", "hardtanh", "clamp", "clip",
+    "clamp_min", "clamp_max", "masked_fill", "tril", "triu", "addmm", "detach",
+}  # fmt: skip
 # These see memory beyond their operand's elements.
 _READ_STORAGE = ("as_strided", "as_strided_copy", "as_strided_scatter", "sym_storage_offset")
 # Calls between these run in another mode, so they must stay there.
-_MODE_SWITCHES = ("_set_grad_enabled", "set_grad_enabled", "_autocast", "_nesting", "_dual_level")
+_MODE_SWITCHES = ("set_grad_enabled", "_autocast", "_nesting", "_dual_level")
 
 
 class _Memory:
@@ -119,7 +120,11 @@ def _make_functional(node: Node) -> bool:
 
 def _freeze_other_modes(graph: Graph) -> None:
     nodes = list(graph.nodes)
-    switches = [index for index, node in enumerate(nodes) if node.kind.endswith(_MODE_SWITCHES)]
+    switches = [
+        index
+        for index, node in enumerate(nodes)
+        if node.kind.startswith("torch.") and node.kind.endswith(_MODE_SWITCHES)
+    ]
     if switches:
         for node in nodes[switches[0] : switches[-1] + 1 if len(switches) > 1 else None]:
             node.effects = Effect.FROZEN

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib
+import pkgutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
+from rewritelang.backends import names_function
 from rewritelang.backends.fx.modules import module_source
 from rewritelang.backends.fx.programs import program_source
 from rewritelang.backends.fx.source import Source
@@ -23,7 +24,7 @@ def open_source(model: Any, trust: bool) -> Source:
         return program_source(model, {})
     if isinstance(model, fx.GraphModule):
         return module_source(model)
-    if isinstance(model, str) and ":" in model and not Path(model).exists():
+    if isinstance(model, str) and names_function(model):
         return _built_by(model)
     if isinstance(model, str | Path):
         return _from_file(Path(model), trust)
@@ -48,21 +49,19 @@ def _from_file(path: Path, trust: bool) -> Source:
 
 def _built_by(name: str) -> Source:
     """`package.module:function` returns a module, its example inputs and perhaps dynamic shapes."""
-    module_name, _, function_name = name.partition(":")
     sys.path.insert(0, directory := str(Path.cwd()))
     try:
-        built = getattr(importlib.import_module(module_name), function_name)()
+        built = pkgutil.resolve_name(name)()
     except Exception as failure:  # the user's own code
         raise InputError(f"{name} failed: {type(failure).__name__}: {failure}") from None
     finally:
         sys.path.remove(directory)
-    if not (
-        isinstance(built, tuple) and len(built) in (2, 3) and isinstance(built[0], torch.nn.Module)
-    ):
+    fits = isinstance(built, tuple) and len(built) in (2, 3)
+    if not fits or not isinstance(built[0], torch.nn.Module):
         raise InputError(
-            f"{name} must return (module, example_inputs) or (module, example_inputs, dynamic_shapes)"
+            f"{name} must return (module, example_inputs), then perhaps dynamic_shapes"
         )
-    module, examples, dynamic_shapes = (*built, None)[:3]
+    module, examples, dynamic_shapes = built[0], built[1], built[2] if built[2:] else None
     kwargs = examples if isinstance(examples, dict) else {}
     args = () if kwargs else examples if isinstance(examples, tuple | list) else (examples,)
     try:

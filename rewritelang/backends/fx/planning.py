@@ -7,6 +7,7 @@ could tell, the plan makes up for that with a reshape or a copy.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -14,14 +15,15 @@ from torch._ops import OperatorBase
 
 from rewritelang.backends.fx.behaviour import VIEWS, Sharing, is_foreign, is_pure_python, sharing
 from rewritelang.backends.fx.calls import Call, aten_call
-from rewritelang.backends.fx.layouts import CONTIGUOUS
-from rewritelang.backends.fx.loading import Model
+from rewritelang.backends.fx.layouts import CONTIGUOUS, can_view
+from rewritelang.backends.fx.loading import METADATA_ASSERT, Model
 from rewritelang.backends.fx.source import first_inputs, recorded
 from rewritelang.backends.fx.tensors import axis_order, inverse_order
 from rewritelang.graph import Graph, Node, Value
 
 _READ_STRIDES = (*VIEWS, "view_as_complex", "sym_stride", "is_contiguous", "native_group_norm")
 _COPIES = ("clone", "contiguous")
+_LOOK_AHEAD = 32
 # Autograd doesn't keep these results, so they may be overwritten.
 _OVERWRITABLE = (
     "conv", "conv_transpose", "linear", "addmm", "matmul", "add", "sub", "mul", "batch_norm",
@@ -60,7 +62,7 @@ def loose_plan(model: Model, nodes: Iterable[Node], outputs: Sequence[Value]) ->
     steps = []
     for node in nodes:
         inputs = node.operands()
-        call = _as_reshape(node.attrs, inputs) if _is_plain_view(node) else node.attrs
+        call = _on_any_layout(node)
         verbatim = call is node.attrs and node.native is not None and not node.native.in_place
         bodies = [plan(model, body) for body in node.bodies]
         steps.append(Step(node, call, inputs, node.outputs, verbatim, bodies))
@@ -86,11 +88,23 @@ def objection(model: Model, graph: Graph, old: Value, new: Value) -> str | None:
         shown = leaves or any(_is_shown_to_python(reader) for reader in old.readers)
         if shown and (after.base.producer is None or (leaves and after.base in others)):
             return "without the copy, the result would share memory with another tensor"
-    if before.layout != after.layout:
-        for reader in old.readers:
-            if reader is graph.result or _minds_layout(model, reader):
-                return "without the copy, the result would have other strides"
+    if _would_lose_layout(model, graph, old, new):
+        return "without the copy, the result would have other strides"
     return None
+
+
+def _would_lose_layout(model: Model, graph: Graph, old: Value, new: Value) -> bool:
+    """Whether a nearby reader that minds strides would get others, were `new` to replace `old`."""
+    before, after = model.placements, model.placements.supposing(old, new)
+    changed = [old] if before[old].layout != after[old].layout else []
+    for value in islice(changed, _LOOK_AHEAD):
+        for reader in value.readers:
+            if reader is graph.result or _minds_layout(model, reader):
+                return True
+            inputs, wanted = reader.operands(), [before[each].layout for each in reader.outputs]
+            after.note(_on_any_layout(reader), inputs, reader.outputs)
+            changed += [v for v, was in zip(reader.outputs, wanted) if after[v].layout != was]
+    return False
 
 
 class _Planner:
@@ -100,6 +114,7 @@ class _Planner:
         self.before = model.placements
         self.now = model.placements.afresh()
         self.core = model.source.dialect == "core"
+        self.inputs = set(graph.inputs)
         self.steps: list[Step] = []
         self.rehoused: set[Value] = set()  # views of something else than at first
 
@@ -111,32 +126,45 @@ class _Planner:
     def _plan(self, node: Node) -> None:
         call, inputs, firsts = node.attrs, node.operands(), first_inputs(node)
         verbatim = node.native is not None
+        if _is_done_by_reader(node):
+            return
+        if call.name == METADATA_ASSERT and not inputs:  # it always holds, and isn't removed yet
+            inputs = firsts = [value.current() for value in node.native.inputs]
+            if inputs[0].producer and not inputs[0].producer.live:
+                return
+        if inputs and inputs[0].producer and _is_done_by_reader(inputs[0].producer):
+            inputs[:1] = inputs[0].producer.operands()
         if _is_plain_view(node) and node.outputs[0] not in self.model.mutated:
-            layout = self.now[inputs[0]].layout
-            # A caller may pass an input with other strides than the example's.
-            exposed = (
-                not self.core and inputs[0] is not firsts[0] and inputs[0] in self.graph.inputs
-            )
-            unchanged = verbatim and layout == self.before[firsts[0]].layout
-            if exposed or not (unchanged or layout == CONTIGUOUS):
+            if self._view_may_fail(node, inputs[0], firsts[0]):
                 if self.core:
                     inputs[0] = self._dense(node, inputs[0], CONTIGUOUS)
                 else:
-                    call, verbatim = _as_reshape(call, inputs), False
-        elif node.native is None and call.name in _READ_STRIDES:
-            if self.now[inputs[0]].layout != CONTIGUOUS:
-                inputs[0] = self._dense(node, inputs[0], CONTIGUOUS)
+                    call, verbatim = _on_any_layout(node), False
         elif verbatim and _minds_layout(self.model, node):
-            inputs = [self._restrided(node, *pair, True) for pair in zip(inputs, firsts)]
-            if _is_shown_to_python(node):
-                inputs = [self._unshared(node, *pair, {}) for pair in zip(inputs, firsts)]
+            inputs = [self._restored(node, *pair) for pair in zip(inputs, firsts)]
+        elif node.native is None and call.name in _READ_STRIDES:
+            is_ready = self.now[inputs[0]].layout == CONTIGUOUS
+            inputs[0] = inputs[0] if is_ready else self._dense(node, inputs[0], CONTIGUOUS)
         if verbatim and node.native.in_place:
             verbatim = self._may_overwrite(node, inputs, firsts[0])
-        if inputs and sharing(call, inputs, node.outputs[0]) is not Sharing.FRESH:
-            if node.native is None or self._is_rehoused(inputs[0], firsts[0]):
-                self.rehoused.update(node.outputs)
+        is_view = sharing(call, inputs, node.outputs[0]) is not Sharing.FRESH
+        if is_view and (node.native is None or self._is_rehoused(inputs[0], firsts[0])):
+            self.rehoused.update(node.outputs)
         bodies = [plan(self.model, body) for body in node.bodies]
         self._add(Step(node, call, inputs, node.outputs, verbatim, bodies))
+
+    def _view_may_fail(self, node: Node, value: Value, first: Value) -> bool:
+        if not self.core and value is not first and value in self.inputs:
+            return True  # a caller may pass other strides than the example's
+        layout = self.now[value].layout
+        if node.native is not None and layout == self.before[first].layout:
+            return False
+        return not can_view(layout, value.shape, node.outputs[0].shape)
+
+    def _restored(self, node: Node, value: Value, first: Value) -> Value:
+        """An operand for a reader that can tell it from `first` by more than its elements."""
+        shared = _is_shown_to_python(node) and self._is_newly_shared(value, first, {})
+        return self._like(node, value, self._lost_order(node, value, first), shared)
 
     def _add(self, step: Step) -> None:
         self.steps.append(step)
@@ -157,45 +185,53 @@ class _Planner:
         for value, first in pairs:
             if first not in results:
                 node = first.producer or self.graph.result
-                value = self._restrided(node, value, first, exactly)
-                results[first] = self._unshared(node, value, first, owners)
+                order = self._lost_order(node, value, first)
+                shared = self._is_newly_shared(value, first, owners)
+                results[first] = self._like(
+                    node, value, order if exactly or not order else None, shared
+                )
         return [results[first] for first in frame.outputs]
 
     def _is_rehoused(self, value: Value, first: Value) -> bool:
         return value is not first or value in self.rehoused
 
-    def _unshared(self, node: Node, value: Value, first: Value, owners: dict) -> Value:
-        """A copy, if the value shares memory with something that `first` didn't."""
+    def _is_newly_shared(self, value: Value, first: Value, owners: dict[Value, Value]) -> bool:
+        """`owners` has, for each temporary's memory that is taken, whose it was at first."""
         if not value.is_tensor or not self._is_rehoused(value, first):
-            return value
+            return False
         base, first_base = self.now[value].base, self.before[first].sure_base
-        if base.producer is None:
-            was_shared = first_base is base or bool(first_base.const and base.const)
-            was_shared = was_shared and first_base.producer is None
-        else:
-            was_shared = owners.setdefault(base, first_base) is first_base
-        return value if was_shared else self._insert(node, value.shape, "clone", value)
+        if base.producer is not None:
+            return owners.setdefault(base, first_base) is not first_base
+        return first_base is not base and not (first_base.const and base.const)
 
-    def _restrided(self, node: Node, value: Value, first: Value, exactly: bool) -> Value:
-        """The value laid out as `first` was; unless `exactly`, only if that was contiguous."""
+    def _lost_order(self, node: Node, value: Value, first: Value) -> tuple[int, ...] | None:
+        """The order of `first`'s axes in memory, if that is known and the value may lack it.
+
+        Mutated memory is never copied: the call that allocates it has its operands restored.
+        """
         layout, wanted = self.now[value].layout, self.before[first].layout
-        if not value.is_tensor or layout == wanted:
-            return value
-        if not isinstance(wanted, tuple):
-            example = recorded(first) if self.model.source.exact else None
-            wanted = axis_order(example) if isinstance(example, torch.Tensor) else None
-        if wanted is None and node.attrs and node.attrs.name in _READ_STRIDES:
-            wanted = CONTIGUOUS
-        if wanted is None or wanted == layout or (wanted and not exactly):
-            return value
-        return self._dense(node, value, wanted)
+        if not value.is_tensor or layout == wanted or value in self.model.mutated:
+            return None
+        if isinstance(wanted, tuple):
+            return wanted
+        example = recorded(first) if self.model.source.exact else None
+        if isinstance(example, torch.Tensor):
+            order = axis_order(example)
+        else:
+            order = CONTIGUOUS if node.attrs and node.attrs.name in _READ_STRIDES else None
+        return None if order == layout else order
 
-    def _dense(self, node: Node, value: Value, order: Any) -> Value:
+    def _like(self, node: Node, value: Value, order: Any, copied: bool) -> Value:
+        if order is not None:
+            return self._dense(node, value, order, copied)
+        return self._insert(node, value.shape, "clone", value) if copied else value
+
+    def _dense(self, node: Node, value: Value, order: Any, copied: bool = False) -> Value:
         shape = value.shape
         if order:
             permuted = None if shape is None else tuple(shape[axis] for axis in order)
             value = self._insert(node, permuted, "permute", value, order)
-        name = "contiguous" if self.model.source.dialect == "default" else "clone"
+        name = "clone" if copied or self.model.source.dialect != "default" else "contiguous"
         value = self._insert(node, value.shape, name, value, memory_format=torch.contiguous_format)
         return self._insert(node, shape, "permute", value, inverse_order(order)) if order else value
 
@@ -212,7 +248,10 @@ class _Planner:
         """Whether the first input is a temporary that only this node can reach."""
         value = inputs[0]
         untouched = not self._is_rehoused(value, first)
-        if value in inputs[1:] or not (untouched or isinstance(self.now[value].layout, tuple)):
+        may_overlap = self.now[value].base is not value and not isinstance(
+            self.now[value].layout, tuple
+        )
+        if value in inputs[1:] or (may_overlap and not untouched):
             return False
         while len(value.readers) == 1 and (producer := value.producer) is not None:
             shares = sharing(producer.attrs, producer.operands(), value)
@@ -224,13 +263,27 @@ class _Planner:
         return False
 
 
+def _is_done_by_reader(node: Node) -> bool:
+    """A cast that the loader took out of a softmax goes back in, if it is still only for that."""
+    reader = node.origin
+    return (
+        reader is not node
+        and not node.rule
+        and node.attrs.name == "to"
+        and list(node.outputs[0].readers) == [reader]
+    )
+
+
 def _is_plain_view(node: Node) -> bool:
     return node.attrs.name in VIEWS and node.op is not None
 
 
-def _as_reshape(call: Call, inputs: Sequence[Value]) -> Call:
-    name = "reshape_as" if call.name == "view_as" else "reshape"
-    return aten_call(name, *call.filled(inputs)[0])[0]
+def _on_any_layout(node: Node) -> Call:
+    """The node's call, but a reshape for a view."""
+    if not _is_plain_view(node):
+        return node.attrs
+    name = "reshape_as" if node.attrs.name == "view_as" else "reshape"
+    return aten_call(name, *node.attrs.filled(node.inputs)[0])[0]
 
 
 def _is_shown_to_python(node: Node) -> bool:

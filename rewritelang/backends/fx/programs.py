@@ -28,9 +28,10 @@ _BEFORE_NEW_BUFFERS = (InputKind.TOKEN, InputKind.PARAMETER, InputKind.BUFFER)
 
 def program_source(program: ExportedProgram, extra_files: Mapping[str, Any]) -> Source:
     signature = program.graph_signature
-    state = {**program.constants, **program.state_dict}
+    # An effect token has no target, and stands for state that every run changes.
+    state = {**program.constants, **program.state_dict, None: torch.empty(0)}
     lifted = [spec for spec in signature.input_specs if spec.kind != InputKind.USER_INPUT]
-    updated = {spec.target for spec in signature.output_specs if spec.kind in _UPDATES}
+    updated = {spec.target for spec in signature.output_specs if spec.kind in _UPDATES} | {None}
     learns = signature.backward_signature is not None or bool(signature.parameters_to_mutate)
     samples = None
     if program.example_inputs is not None:
@@ -44,7 +45,7 @@ def program_source(program: ExportedProgram, extra_files: Mapping[str, Any]) -> 
         trained=learns or has_training_calls(program.graph),
         program=program,
         extra_files=extra_files,
-        lifted={spec.arg.name: state.get(spec.target or "") for spec in lifted},
+        lifted={spec.arg.name: state[spec.target] for spec in lifted},
         updated=frozenset(spec.arg.name for spec in lifted if spec.target in updated),
         ranges=program.range_constraints,
         samples=samples,
@@ -52,7 +53,7 @@ def program_source(program: ExportedProgram, extra_files: Mapping[str, Any]) -> 
 
 
 def has_training_calls(graph: fx.Graph) -> bool:
-    """An export doesn't record its module's mode, but active dropout or batch statistics show it."""
+    """An export doesn't record its module's mode, but active dropout or batch norm shows it."""
     for node in graph.nodes:
         if isinstance(node.target, torch._ops.OpOverload):
             schema = schema_of(node.target)

@@ -25,7 +25,8 @@ _NEVER_PROMOTE = {
     "identity", "cast", "neg", "abs", "relu", "gelu", "silu", "mish", "elu", "leaky_relu",
     "hardswish", "hardsigmoid", "softplus", "softmax", "log_softmax", "mean", "amax", "amin",
     "matmul", "addmm", "linear", "attention", "reshape", "permute", "squeeze", "unsqueeze",
-    "expand", "tile", "split", "slice", "take", "take_along_axis", "pad", "max_pool", "tril", "triu",
+    "expand", "tile", "split", "slice", "take", "take_along_axis", "pad", "max_pool", "tril",
+    "triu",
 }  # fmt: skip
 
 

@@ -71,10 +71,15 @@ class _ExampleRun(_Run):
         result = super().run_node(node)
         if versions != [tensor._version for tensor in tensors]:
             self.writing.add(node)
-        self.examples[node] = pytree.tree_map_only(
-            torch.Tensor, lambda t: torch.empty((0,) * t.ndim, dtype=t.dtype, device="meta"), result
-        )
+        self.examples[node] = _without_data(result)
         return result
+
+
+def _without_data(result: Any) -> Any:
+    if isinstance(result, torch.Tensor):
+        return torch.empty((0,) * result.ndim, dtype=result.dtype, device="meta")
+    is_sequence = isinstance(result, tuple | list) and not isinstance(result, torch.Size)
+    return [_without_data(item) for item in result] if is_sequence else None
 
 
 def with_examples(model: Model, example_inputs: Any) -> Source:

@@ -238,9 +238,8 @@ def _spelling(target: Any, args: Any, kwargs: Any, trained: bool) -> Spelling:
             return ("where", args[1], first, args[2])
         if target == "size" and len(args) + len(kwargs) == 2:
             target = "sym_size"
-    elif inspect.isbuiltin(target) and target in _OPERATORS:
-        if not any(isinstance(arg, Value) and arg.is_tensor for arg in args):
-            return None
+    elif target in _OPERATORS and not any(isinstance(a, Value) and a.is_tensor for a in args):
+        return None
     name = aten_name(target)
     return None if name is None else (name, *args, dict(kwargs))
 

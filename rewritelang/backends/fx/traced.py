@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -97,19 +97,24 @@ def _gives_no_tensor(call: Call, inputs: list[Value]) -> bool:
     if call.target is len or (isinstance(call.target, str) and call.target in _NUMBER_METHODS):
         return True
     if call.target is operator.getitem:
-        producer = inputs[0].producer
-        return (
-            not inputs[0].is_tensor
-            and bool(producer)
-            and _gives_no_tensor(producer.attrs, producer.operands())
-        )  # type: ignore[union-attr]
+        sequence = None if inputs[0].is_tensor else inputs[0].producer
+        return sequence is not None and _gives_no_tensor(sequence.attrs, sequence.operands())
     return is_pure_python(call.target) and not any(value.is_tensor for value in inputs)
 
 
 def _take_example(value: Value, example: torch.Tensor, with_rank: bool) -> None:
-    value.dtype = value.dtype or dtype_name(example.dtype)
+    value.dtype = dtype_name(example.dtype)  # under autocast, a reading has another
     if value.shape is None and with_rank:
         value.shape = tuple(dims.symbol(f"{value.name}_{axis}") for axis in range(example.ndim))
+
+
+def _of_one_type(value: Value) -> Iterator[Value]:
+    """The value and those that it comes from by calls that never change a type."""
+    yield value
+    while (node := value.producer) and node.op and node.op.elementwise and not node.op.dtype:
+        if len(node.inputs) > 1:
+            return
+        yield (value := node.operands()[0])
 
 
 def _pin_operand(node: Node) -> None:
@@ -124,10 +129,13 @@ def _pin_operand(node: Node) -> None:
         demanding = source.users if is_conv else [source]
         ranks = [_RANK_DEMANDED.get(type(original_target(each))) for each in demanding]
         if rank := next(filter(None, ranks), None):
-            x.shape = tuple(dims.symbol(f"{x.name}_{axis}") for axis in range(rank))
+            shape = tuple(dims.symbol(f"{x.name}_{axis}") for axis in range(rank))
+            for value in _of_one_type(x):
+                value.shape = shape
     if call.name == "batch_norm":
         return
-    x.dtype = x.dtype or weight.dtype
+    for value in _of_one_type(x) if x.dtype is None else ():
+        value.dtype = weight.dtype
     if x.shape and weight.shape and x.producer is None and len(x.readers) == 1:
         # Only before anything has been derived from the size that this replaces.
         if call.name == "linear":

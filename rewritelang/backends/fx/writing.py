@@ -54,6 +54,11 @@ def tensor_of(model: Model, value: Value, device: torch.device) -> Any:
     return to_tensor(value.const.array(), device)
 
 
+def _is_loaded(step: Step) -> bool:
+    """A step that the plan inserted borrows a loaded node, but has an output of its own."""
+    return step.node.native is not None and step.outputs is step.node.outputs
+
+
 class Writer:
     """Its user binds the values that come from outside, then calls `write`.
 
@@ -77,7 +82,7 @@ class Writer:
             node = self.graph.create_node(
                 "placeholder", old.target, old.args, {}, old.name, old.type
             )
-            node.meta = dict(old.meta)
+            node.name, node.meta = old.name, dict(old.meta)  # even a name such as `input`
         else:
             node = self.graph.placeholder(self.fresh_name(name or value.name))
             node.target = node.name
@@ -106,8 +111,7 @@ class Writer:
         """Gives the output node."""
         read = {value for step in plan.steps for value in step.inputs} | set(plan.outputs)
         for step in plan.steps:
-            if (node := self._step(step)) is None:
-                continue
+            node = self._step(step)
             if not step.call.unpacked:
                 self.nodes[step.outputs[0]] = node
             for index, value in enumerate(step.outputs if step.call.unpacked else ()):
@@ -140,37 +144,28 @@ class Writer:
         self.attributes[path] = held
         return path
 
-    def _step(self, step: Step) -> fx.Node | None:
+    def _step(self, step: Step) -> fx.Node:
         node = self._verbatim(step) if step.verbatim else self._from_call(step)
-        source = step.node.origin.native
-        if node is None:
-            return None
-        if step.node.native is not None and step.outputs is step.node.outputs:
+        origin = step.node.origin.native
+        if _is_loaded(step):
             node.meta = dict(step.node.native.node.meta)
             return node
-        if source is not None:
-            node.meta = {
-                key: source.node.meta[key] for key in _INHERITED if key in source.node.meta
-            }
+        if origin is not None:
+            node.meta = {key: kept for key, kept in origin.node.meta.items() if key in _INHERITED}
         if step.node.rule:
             node.meta["custom"] = {**node.meta.get("custom", {}), RULE_KEY: step.node.rule}
         if self.typed:
             node.meta["val"] = self._example(step)
         return node
 
-    def _verbatim(self, step: Step) -> fx.Node | None:
+    def _verbatim(self, step: Step) -> fx.Node:
         loaded = step.node.native
         old: fx.Node = loaded.node
         target = old.target
         if step.bodies:
-            args, kwargs = self._with_bodies(step), {}
+            args, kwargs = self._with_bodies(step), old.kwargs
         else:
             now = dict(zip(loaded.inputs, step.inputs))
-            if len(now) > len(step.inputs) or (loaded.inputs and not now):
-                # A check that always holds goes when its subject does.
-                now = {first: first for first in loaded.inputs if first in self.nodes}
-                if not now:
-                    return None
             both = (old.args, old.kwargs)
             args, kwargs = fx.map_arg(both, lambda each: self._node_of(now[loaded.values[each]]))
         if old.op == "call_module":
@@ -192,8 +187,7 @@ class Writer:
             kind, target = "call_module", self._attach(path, target)
         else:
             stem = getattr(target, "__name__", "call")
-        keeps_name = step.node.native is not None and step.outputs is step.node.outputs
-        name = step.node.name if keeps_name else self.fresh_name(stem.strip("_"))
+        name = step.node.name if _is_loaded(step) else self.fresh_name(stem.strip("_"))
         return self.graph.create_node(kind, target, args, kwargs, name)
 
     def _item(self, sequence: fx.Node, index: int, value: Value) -> fx.Node:

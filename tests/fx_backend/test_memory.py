@@ -1,0 +1,191 @@
+"""Mutation, aliasing and strides."""
+
+import random
+
+import pytest
+import torch
+from torch import fx
+
+from rewritelang.backends.fx import FxBackend
+from tests.fx_backend.helpers import (
+    Model,
+    assert_behaves_like,
+    calls,
+    conv_norm,
+    exported,
+    rewritten,
+)
+
+
+def inputs(*shape):
+    return [torch.randn(n, *shape, generator=torch.manual_seed(n)) for n in (3, 2, 5)]
+
+
+def checked(function, shape=(4,), dialect="default", **parts):
+    model, given = Model(function, **parts), inputs(*shape)
+    result, counts = rewritten(exported(model, given[0], dialect))
+    assert_behaves_like(result, model, *given)
+    assert rewritten(result)[1] == {}
+    return result, counts
+
+
+def test_a_write_between_matched_calls_stops_the_rule():
+    def function(_, x):
+        y = x.exp()
+        negated, before = -y, y.sin()
+        y[:, :2].add_(1)
+        return -negated, before, y.sin()
+
+    result, counts = checked(function)
+    assert counts == {}
+    assert calls(result).count("sin") == 2
+
+
+def test_a_mutated_input_is_still_mutated():
+    assert checked(lambda _, x: (x * 1).sin() + x.mul_(2))[1] == {}
+
+
+@pytest.mark.parametrize("dialect", ["default", "functional"])
+def test_a_mutated_buffer_is_no_constant_and_not_shared_with_the_argument(dialect):
+    def function(self, x):
+        y = x * self.gain
+        self.gain.mul_(0.5)
+        return y
+
+    model = Model(function, gain=torch.ones(()))
+    result, counts = rewritten(exported(model, inputs(4)[0], dialect))
+    assert counts == {}
+    assert_behaves_like(result, model, *inputs(4))
+    assert model.gain == 1
+
+
+def test_an_in_place_call_on_a_temporary_is_matched_and_stays_in_place():
+    result, counts = checked(lambda self, x: self.net(x), (2, 4, 4), net=conv_norm())
+    assert (calls(result), counts) == (["conv2d", "relu_"], {"fold_batch_norm": 1})
+
+
+@pytest.mark.parametrize(
+    ("function", "wanted"),
+    [
+        (lambda _, x: (x * 1).relu_(), ["relu"]),
+        (lambda _, x: x.sin().relu_() + x.sin(), ["sin", "relu", "add"]),
+        (lambda _, x: x.neg().neg_().cos(), ["cos"]),
+    ],
+)
+def test_an_in_place_call_is_not_kept_where_it_would_be_seen(function, wanted):
+    assert calls(checked(function)[0]) == wanted
+
+
+@pytest.mark.parametrize(
+    ("function", "wanted"),
+    [
+        (lambda _, x: x * 1, ["clone"]),
+        (lambda _, x: (x + 0).unsqueeze(0), ["unsqueeze", "clone"]),
+        (lambda _, x: (x.sin(), x.sin()), ["sin", "clone"]),
+        (lambda _, x: x.sin() * 1, ["sin"]),
+        (lambda self, x: (x.sin(), self.w * 2), ["sin", "clone"]),
+        (lambda _, x: x.clone(), ["clone"]),
+    ],
+)
+def test_an_output_is_copied_only_where_it_would_share_memory(function, wanted):
+    assert calls(checked(function, w=torch.ones(3))[0]) == wanted
+
+
+@pytest.mark.parametrize(
+    ("dialect", "wanted"),
+    [("default", ["transpose", "reshape", "sin"]), ("core", ["permute", "clone", "view", "sin"])],
+)
+def test_a_view_of_what_is_no_longer_contiguous_still_works(dialect, wanted):
+    def function(_, x):
+        return x.transpose(1, 2).contiguous().view(-1, 12).sin()
+
+    assert calls(checked(function, (3, 4), dialect)[0]) == wanted
+
+
+def test_a_contiguous_output_stays_contiguous():
+    result, _ = checked(lambda _, x: x.t().contiguous().sin())
+    assert result.module()(inputs(4)[0]).is_contiguous()
+
+
+def test_as_strided_sees_the_strides_that_it_saw():
+    checked(lambda _, x: x.t().contiguous().sin().as_strided((2, 2), (1, 2)))
+
+
+def test_random_draws_are_neither_merged_nor_dropped():
+    def function(_, x):
+        torch.rand_like(x)
+        return torch.nn.functional.dropout(x, 0.5) - torch.nn.functional.dropout(x, 0.5)
+
+    assert calls(checked(function)[0]) == ["rand_like", "dropout", "dropout", "sub"]
+
+
+def test_the_runner_reports_mutation_without_keeping_it():
+    model = Model(lambda self, x: self.total.add_(x.mul_(2).sum(0)) * 1, total=torch.zeros(4))
+    backend, x = FxBackend.open(exported(model, inputs(4)[0])), torch.ones(2, 4).numpy()
+    for run in (backend.runner(), backend.runner(original=True)) * 2:
+        assert [each.max() for each in run([x])] == [4, 2, 4]
+    assert (x.max(), model.total.max()) == (1, 0)
+
+
+STEPS = [
+    lambda a, b: a.neg().neg(),
+    lambda a, b: a * 1,
+    lambda a, b: a + 0,
+    lambda a, b: a.sin(),
+    lambda a, b: a.relu(),
+    lambda a, b: a + b,
+    lambda a, b: a.clone(),
+    lambda a, b: a.contiguous(),
+    lambda a, b: a.transpose(1, 2),
+    lambda a, b: a.permute(1, 2, 0),
+    lambda a, b: a.transpose(0, 1).contiguous().transpose(0, 1),
+    lambda a, b: a.reshape(3, 9).reshape(3, 3, 3),
+    lambda a, b: a.view(27).sin().view(3, 3, 3),
+    lambda a, b: a.view(9, 3).view(3, 3, 3),
+    lambda a, b: a[:, :1].expand(3, 3, 3),
+    lambda a, b: a.relu_(),
+    lambda a, b: a.add_(b.cos()),
+    lambda a, b: (a[1:].mul_(2), a)[1],
+]
+
+
+def random_model(seed):
+    """A program that runs, made of steps that keep a cube a cube."""
+    rng, chosen = random.Random(seed), []
+
+    def values(self, x):
+        found = [x, self.w * 2]
+        for step, first, second in chosen:
+            found.append(step(found[first], found[second]))
+        return found
+
+    picks = [-1, rng.randint(-6, -1)]
+    model = Model(
+        lambda self, x: [values(self, x)[i] for i in picks[:1]],
+        w=torch.nn.Parameter(torch.randn(3, 3, 3), False),
+    )
+    while len(chosen) < 8:
+        count = len(chosen) + 2
+        chosen.append(
+            (rng.choice(STEPS), rng.choice([-1, rng.randrange(count)]), rng.randrange(count))
+        )
+        try:
+            model(torch.randn(3, 3, 3))
+        except RuntimeError:
+            chosen.pop()
+    model.function = lambda self, x: tuple(map(values(self, x).__getitem__, picks))
+    return model
+
+
+@pytest.mark.parametrize(("form", "count"), [("traced", 150), ("default", 30), ("core", 4)])
+def test_random_programs_keep_their_behaviour(form, count):
+    fired, x = 0, torch.randn(3, 3, 3, generator=torch.manual_seed(0))
+    for seed in range(count):
+        model = random_model(seed)
+        if form == "traced":
+            result, counts = rewritten(fx.symbolic_trace(model), example_inputs=(x,))
+        else:
+            result, counts = rewritten(exported(model, x, form, dynamic=False))
+        assert_behaves_like(result, model, x)
+        fired += sum(counts.values())
+    assert fired >= count / 4
