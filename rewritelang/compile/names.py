@@ -146,9 +146,9 @@ class Context:
             return ".".join([head.id, *parts]), call.arguments
         else:
             hint = suggestion(head.id, NATIVE_PREFIXES)
-            hint = hint or f'; write call("{call.function.span.text}", ...) for any other'
-            if len(parts) == 1 and parts[0] in OPS:
+            if not hint and len(parts) == 1 and parts[0] in OPS:
                 hint = f"; for the neutral operator write {parts[0]}(...)"
+            hint = hint or f'; write call("{call.function.span.text}", ...) for any other'
             self.error(head.span, f"a dotted operator starts with 'aten' or 'onnx'{hint}")
         return None
 

@@ -190,7 +190,9 @@ def _is_computed(expr: tree.Expr, names: Names) -> bool:
     """Whether this is arithmetic on what is known when matching, such as `sqrt(2)` or `x.rank`."""
     expr, names = names.resolve(expr)
     match expr:
-        case tree.Literal() | tree.Attribute() | tree.Comprehension() | tree.Conditional():
+        case tree.Literal():
+            return not expr.approximate
+        case tree.Attribute() | tree.Comprehension() | tree.Conditional():
             return True
         case tree.Name():
             return expr.id != "_" and (expr.id not in names.local or expr.id in names.sizes)

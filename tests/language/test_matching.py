@@ -1,0 +1,139 @@
+"""What patterns match, and what they leave alone."""
+
+import pytest
+
+from tests.models import model, op_types, rules
+
+VECTOR = "(float[N,3] x) => (float[N,3] y)"
+
+
+def fires(rule, body, constants="", signature=VECTOR, opset=18):
+    graph = model(signature, body, constants, opset)
+    return sum(rules(rule).apply(graph, verify=False).counts.values())
+
+
+@pytest.mark.parametrize(
+    ("literal", "stored", "count"),
+    [
+        ("3", "3.0", 1),
+        ("0.1", "0.1", 1),
+        ("0", "1e-9", 0),
+        ("0", "-0.0", 0),
+        ("0.7979", "0.79788456", 0),
+        ("~0.7979", "0.79788456", 1),
+        ("~0.7979", "0.7981", 0),
+        ("~2", "2.1", 0),
+        ("sqrt(2)", "1.41421356", 1),
+    ],
+)
+def test_literals(literal, stored, count):
+    rule = f"rule r(x):\n  x / {literal} -> x"
+    assert fires(rule, "y = Div(x, c)", f"float c = {{{stored}}}") == count
+
+
+def test_a_filled_tensor_is_a_literal_only_if_it_does_not_broadcast():
+    rule = "rule r(x):\n  sum(x * 1) -> sum(x)"
+    body = "m = Mul(c, x) y = ReduceSum<keepdims=0>(m)"
+    for shape, count in (("N,3", 1), ("N,1", 0)):
+        signature = f"(float[{shape}] x) => (float y)"
+        assert fires(rule, body, "float[3] c = {1,1,1}", signature) == count
+
+
+def test_a_failed_guard_tries_the_other_order():
+    rule = "rule r(a, b):\n  a + b -> b - a\n  where b.rank == 2 and a.rank == 1"
+    for body in ("y = Add(x, c)", "y = Add(c, x)"):
+        assert fires(rule, body, "float[3] c = {1,2,3}") == 1
+
+
+@pytest.mark.parametrize(("assume", "count"), [("", 0), ("assume rounding", 1)])
+def test_chains_regroup_only_under_rounding(assume, count):
+    rule = f"rule r(x):\n  (x * 2) * tanh(x) -> x\n  {assume}"
+    assert fires(rule, "t = Tanh(x) m = Mul(c, t) y = Mul(m, x)", "float c = {2}") == count
+
+
+@pytest.mark.parametrize(
+    ("guard", "count"),
+    [
+        ("x.shape[0] == 4", 0),
+        ("x.shape[0] != 4", 0),
+        ("not x.shape[0] == 4", 0),
+        ("x.shape[0] == 4 or x.shape[1] == 3", 1),
+        ("not known(x.shape[0] == 4)", 1),
+        ("x.shape[0] + 1 > x.shape[0]", 1),
+        ("x.shape[5] == 1", 0),
+        ("9 ** 9 ** 9 > 0", 0),
+        ("len(range(10 ** 12)) > 0", 0),
+    ],
+)
+def test_only_a_true_guard_fires(guard, count):
+    assert fires(f"rule r(x):\n  -x -> abs(x)\n  where {guard}", "y = Neg(x)") == count
+
+
+@pytest.mark.parametrize(
+    ("pattern", "count"),
+    [
+        ("mean(x, [-1], True)", 1),
+        ("mean(x, [1], True)", 1),
+        ("mean(x, -1, keepdim=True)", 1),
+        ("mean(x, [0], True)", 0),
+        ("mean(x, [-1])", 0),
+        ("mean(x, **rest)", 1),
+        ("onnx.ReduceMean(x, [-1])", 1),
+        ("onnx.ReduceMean(x)", 0),
+        ("onnx.ReduceMean(x, axes=[-1], keepdims=0)", 0),
+    ],
+)
+def test_parameters(pattern, count):
+    rule = f"rule r(x):\n  {pattern} -> amax(x, [1], True)"
+    signature = "(float[N,3] x) => (float[N,1] y)"
+    assert fires(rule, "y = ReduceMean(x, a)", "int64[1] a = {-1}", signature) == count
+
+
+@pytest.mark.parametrize("pattern", ["-(-x)", "-cast(-x, f32)", "-onnx.Identity(-x)"])
+def test_no_ops_may_be_named_or_left_out(pattern):
+    body = "a = Neg(x) b = Cast<to=1>(a) c = Identity(b) y = Neg(c)"
+    assert fires(f"rule r(x):\n  {pattern} -> abs(x)", body) == 1
+
+
+def test_an_operator_variable_keeps_its_parameters():
+    rule = rules("rule r(x, f: unary):\n  f(transpose(x, 0, 1)) -> transpose(f(x), 0, 1)")
+    graph = model("(float[2,3] x) => (float[3,2] y)", "t = Transpose(x) y = Elu<alpha=0.3>(t)")
+    assert op_types(rule.apply(graph)) == ["Elu", "Transpose"]
+
+
+def test_several_roots():
+    rule = rules("""
+        rule share_input(x, u: const float[K, A], v: const float[K, B]):
+            x @ u, x @ v -> split(x @ concat([u, v], 1), [A, B], -1)
+            assume rounding
+    """)
+    graph = model(
+        "(float[N,2] x) => (float[N,1] y, float[N,2] z)",
+        "a = MatMul(x, u) y = Neg(a) z = MatMul(x, v)",
+        "float[2,1] u = {1,2}, float[2,2] v = {3,4,5,6}",
+    )
+    assert op_types(rule.apply(graph)) == ["MatMul", "Split", "Neg"]
+
+
+def test_custom_operators_on_either_side():
+    there = rules('rule r(x):\n  tanh(x) -> call("my.Tanh", x, mode="fast")\n  assume trusted')
+    back = rules('rule r(x):\n  call("my.Tanh", x, mode="fast") -> tanh(x)\n  assume trusted')
+    custom = there.apply(model(VECTOR, "y = Tanh(x)"), verify=False)
+    assert custom.operators == {"my.Tanh": 1}
+    assert back.apply(custom.model, verify=False).operators == {"onnx.Tanh": 1}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "winner"),
+    [
+        ("-_ -> 1", "-_ -> 2", "a"),
+        ("-_ -> 1", "-abs(_) -> 2", "b"),
+        ("-_ -> 1\n  priority 1", "-abs(_) -> 2", "a"),
+        ("-_ -> 1\n  priority 1", "-_ -> 2\n  phase first", "b"),
+    ],
+)
+def test_precedence_ignores_file_order(first, second, winner):
+    a, b = f"rule a():\n  {first}\n", f"rule b():\n  {second}\n"
+    graph = model(VECTOR, "m = Abs(x) y = Neg(m)")
+    for text in (a + b, b + a):
+        assert rules(text).apply(graph, verify=False).counts == {winner: 1}
