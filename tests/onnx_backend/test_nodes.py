@@ -18,11 +18,13 @@ from tests.onnx_backend.helpers import (
 )
 
 X = floats(2, 4, 6, 6)
-CONSTANTS = """<float[4, 4, 3, 2] w = {%s}, float[6, 6] m = {%s}, float[6] v = {1, 2, 3, 4, 5, 6},
+W, M = (", ".join(map(str, floats(count))) for count in (96, 36))
+CONSTANTS = (
+    f"<float[4, 4, 3, 2] w = {{{W}}}, float[6, 6] m = {{{M}}},"
+    + """
+    float[6] v = {1, 2, 3, 4, 5, 6}, float[4] scales = {1, 1, 2, 0.5}, float zero = {0},
     int64 two = {2}, int64[1] one = {1}, int64[1] last = {-1}, int64[1] far = {-99},
-    int64[2] pair = {1, 2}, int64[3] copy = {0, -1, 6}, int64[1, 2] at = {1, 2},
-    float[4] scales = {1, 1, 2, 0.5}, float zero = {0}>""" % tuple(
-    ", ".join(map(str, floats(count))) for count in (96, 36)
+    int64[2] pair = {1, 2}, int64[3] copy = {0, -1, 6}, int64[1, 2] at = {1, 2}>"""
 )
 
 
@@ -195,7 +197,8 @@ def test_native_calls_are_matched_and_emitted_by_the_schemas_names():
     model = parsed("(float[N, 4] x) => (int64[N, 1] y) { a = Selu(x) y = Cast<to = 7>(a) }")
     rules = """
 rule swap(x, g: number):
-    onnx.Cast(onnx.Selu(x, gamma=g), to=7) -> onnx.Cast(onnx.Clip(onnx.Selu(x, gamma=g), None, 9), to="i64")
+    onnx.Cast(onnx.Selu(x, gamma=g), to=7)
+        -> onnx.Cast(onnx.Clip(onnx.Selu(x, gamma=g), None, 9), to="i64")
     assume trusted
 """
     result = rewritten(model, rules).export()

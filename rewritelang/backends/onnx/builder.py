@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from rewritelang.engine.draft import Draft
 
 Inputs = Sequence[Value | None]
+_NEED_ELEMENTS = ("Normalization", "Attention", "RotaryEmbedding")
 
 
 class Builder:
@@ -103,6 +104,8 @@ class Builder:
             raise Refused(f"the arguments don't fit {kind}")
         if not self._runs_already(known, inputs):
             _require_kernel(known, inputs)
+            if kind.endswith(_NEED_ELEMENTS) and any(v and 0 in (v.shape or ()) for v in inputs):
+                raise Refused(f"onnxruntime can't run {kind} on an empty tensor")
         return attrs
 
     def _runs_already(self, known: Signature, inputs: Inputs) -> bool:

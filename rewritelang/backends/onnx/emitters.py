@@ -15,6 +15,7 @@ from rewritelang.backends.onnx.protos import CODES, Packed
 from rewritelang.graph import Dim, Number, Refused, Shape, Sym, Unknown, Value, dims, dtypes
 from rewritelang.ops import OPS, Op
 from rewritelang.ops.definition import same_in_float32
+from rewritelang.ops.facts import value_range
 
 Ints = tuple[int, ...]
 _EMITTERS: dict[str, Callable[..., Any]] = {}
@@ -92,7 +93,8 @@ def _mod(b: Builder, name: str, x: Value, y: Value) -> Value:
 
 @emits("floor_divide")
 def _floor_divide(b: Builder, _: str, x: Value, y: Value) -> Value:
-    _refuse_if(x.dtype not in dtypes.UNSIGNED, "ONNX's Div rounds toward zero, not down")
+    alike = x.dtype in dtypes.INTEGERS and min(value_range(x)[0], value_range(y)[0]) >= 0
+    _refuse_if(not alike, "ONNX's Div rounds toward zero, not down")
     return b.node("Div", x, y)
 
 

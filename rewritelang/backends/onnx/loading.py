@@ -158,20 +158,19 @@ class _Loader:
         effects = Effect.NONE
         attrs: Any = ()
         bodies: list[Graph] = []
-        if proto.attribute:
-            values = {each.name: _recorded(each) for each in proto.attribute}
+        if attributes := proto.attribute[:]:
+            values = {each.name: _recorded(each) for each in attributes}
             _require_text(values)
             known = self.model.signature(kind)
             attrs = known.attrs(values) if known else tuple(sorted(values.items()))
-            if any(each.ref_attr_name for each in proto.attribute):
+            if any(each.ref_attr_name for each in attributes):
                 effects |= Effect.NO_FOLD
             if None in values.values():
                 bodies = self._bodies(proto, inputs)
                 effects |= _effects_within(bodies)
-        effects |= self.model.effects_of(kind, inputs, attrs, len(outputs))
-        node = Node(
-            kind, inputs, outputs, attrs, name=proto.name, native=proto, effects=effects, bodies=bodies
-        )  # fmt: skip
+        own = self.model.effects_of(kind, inputs, attrs, len(outputs))
+        node = Node(kind, inputs, outputs, attrs, name=proto.name, native=proto, bodies=bodies)
+        node.effects = effects | own if effects else own
         if above:
             self.model.constants_before[node] = above
         return node
@@ -218,8 +217,8 @@ def _recorded(attribute: AttributeProto) -> Any:
     return None if is_body and not attribute.ref_attr_name else protos.attribute_value(attribute)
 
 
-def _trimmed(names: Iterable[str]) -> list[str]:
-    kept = list(names)
+def _trimmed(names: Any) -> list[str]:
+    kept = names[:]  # much faster than iterating over the field
     while kept and not kept[-1]:
         kept.pop()
     return kept

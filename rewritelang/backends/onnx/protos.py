@@ -116,7 +116,7 @@ def split_kind(kind: str) -> tuple[str, str]:
 
 def bodies_of(node: NodeProto) -> list[GraphProto]:
     bodies = []
-    for attribute in node.attribute:
+    for attribute in node.attribute[:]:
         if attribute.type == AttributeProto.GRAPH and not attribute.ref_attr_name:
             bodies.append(attribute.g)
         elif attribute.type == AttributeProto.GRAPHS:
@@ -140,7 +140,7 @@ def tensors_of(model: ModelProto) -> Iterator[tuple[TensorProto, bool]]:
     """Every tensor, and whether it is a weight, which runtimes can load from a data file."""
     for graph in all_graphs(model):
         sparse = []
-        holders = [(n.op_type, attribute) for n in graph.node for attribute in n.attribute]
+        holders = [(n.op_type, attribute) for n in graph.node for attribute in n.attribute[:]]
         if isinstance(graph, GraphProto):
             yield from ((tensor, True) for tensor in graph.initializer)
             sparse = list(graph.sparse_initializer)

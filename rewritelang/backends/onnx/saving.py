@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import BinaryIO
@@ -121,9 +122,19 @@ def _write(file: BinaryIO, piece: bytes | Payload) -> None:
     elif isinstance(piece, Constant):
         file.write(np.ascontiguousarray(piece.array()).reshape(-1).view(np.uint8).data)
     else:
-        for done in range(0, piece.nbytes, _CHUNK):
+        for done in range(_copy_in_kernel(file, piece), piece.nbytes, _CHUNK):
             size = min(_CHUNK, piece.nbytes - done)
             file.write(Stored(piece.path, piece.offset + done, size).read())
+
+
+def _copy_in_kernel(file: BinaryIO, piece: Stored) -> int:
+    """Says how many bytes it managed: none on some systems, and between some file systems."""
+    file.flush()
+    with suppress(OSError, AttributeError), piece.path.open("rb") as source:
+        copied = os.copy_file_range(source.fileno(), file.fileno(), piece.nbytes, piece.offset)
+        file.seek(0, os.SEEK_END)
+        return copied
+    return 0
 
 
 def _data_path(path: Path, store: Store) -> Path:
@@ -151,5 +162,6 @@ def _models_using(data: Path) -> Iterator[Path]:
                 continue
             entries = (entry for t, _ in tensors_of(model) for entry in t.external_data)
             locations = {str(entry.value) for entry in entries if entry.key == "location"}
-            if any((data.parent / name).resolve() == data.resolve() for name in locations):
+            paths = (data.parent / name for name in locations)
+            if any(os.path.exists(path) and path.samefile(data) for path in paths):
                 yield other

@@ -37,12 +37,10 @@ class Signature:
         inputs, attributes = schema.inputs, schema.attributes
         self.inputs: tuple[str, ...] = tuple(each.name for each in inputs)
         self.variadic = bool(inputs) and inputs[-1].option.name == "Variadic"
-        self.needed_inputs = [i for i, each in enumerate(inputs) if each.option.name == "Single"]
+        self.optional_inputs = _optional(inputs)
         self.input_counts = range(schema.min_input, schema.max_input + 1)
         self.output_counts = range(schema.min_output, schema.max_output + 1)
-        self.optional_outputs = {
-            i for i, each in enumerate(schema.outputs) if each.option.name == "Optional"
-        }
+        self.optional_outputs = _optional(schema.outputs)
         self.attribute_types = {name: int(attributes[name].type) for name in sorted(attributes)}
         self.needed_attributes = {name for name, each in attributes.items() if each.required}
         self.defaults = {
@@ -58,14 +56,16 @@ class Signature:
 
     def fits(self, inputs: Sequence[object], attrs: Attrs, outputs: int) -> bool:
         """Whether a call is well formed, and has no attribute that is a function's."""
-        return (
-            len(inputs) in self.input_counts
-            and outputs in self.output_counts
-            and all(inputs[index] is not None for index in self.needed_inputs)
-            and not (self.variadic and None in inputs[len(self.inputs) - 1 :])
-            and self.needed_attributes.issubset(name for name, _ in attrs)
-            and all(_is_of_type(value, self.attribute_types.get(name)) for name, value in attrs)
-        )
+        if len(inputs) not in self.input_counts or outputs not in self.output_counts:
+            return False
+        if None in inputs and not all(
+            given is not None or index in self.optional_inputs for index, given in enumerate(inputs)
+        ):
+            return False
+        if attrs or self.needed_attributes:
+            typed = all(_is_of_type(value, self.attribute_types.get(name)) for name, value in attrs)
+            return typed and self.needed_attributes.issubset(dict(attrs))
+        return True
 
     @cached_property
     def type_names(self) -> tuple[list[str], list[str]]:
@@ -103,6 +103,10 @@ class Signature:
     def _is_function(self) -> bool:
         schema = self.schema
         return self.standard and (schema.has_function or schema.has_context_dependent_function)
+
+
+def _optional(parameters: Sequence[Any]) -> set[int]:
+    return {index for index, each in enumerate(parameters) if each.option.name == "Optional"}
 
 
 @cache

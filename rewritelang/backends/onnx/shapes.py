@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -72,14 +73,10 @@ def _reshape(_: Attributes, x: Value, shape: Value) -> Types:
 
 
 @types("Slice")
-def _slice(attrs: Attributes, x: Value, *rest: Any) -> Types:
-    if len(rest) > 2 and rest[2] is not None:
-        try:
-            cut = {axis % max(x.rank, 1) for axis in ints(rest[2])}
-        except Unknown:
-            cut = set(range(x.rank))
-    else:
-        cut = set(range(x.rank))
+def _slice(_: Attributes, x: Value, starts: Any = None, ends: Any = None, *rest: Any) -> Types:
+    cut: Any = range(x.rank)
+    with suppress(Unknown, IndexError):
+        cut = [cut[axis] for axis in ints(rest[0])] if rest[0] else cut
     shape = tuple(dims.symbol() if axis in cut else n for axis, n in enumerate(x.dims))
     return [TensorType(x.dtype, shape)]
 
@@ -159,14 +156,16 @@ def _quantized_conv(attrs: Attributes, *inputs: Value) -> Types:
     return [_integer_conv(attrs, inputs[0], inputs[3])[0]._replace(dtype=inputs[7].dtype)]
 
 
-@types("Conv", "MaxPool", "AveragePool")
-def _same_padded(attrs: Attributes, x: Value, w: Value | None = None, *rest: Any) -> Types:
-    strides = attrs.get("strides") or (1,) * x.rank
-    need(attrs["auto_pad"].startswith("SAME") and min(strides) > 0 and not attrs.get("ceil_mode"))
-    space: Any = [(size + step - 1) // step for size, step in zip(x.dims[2:], strides)]
-    if set(attrs.get("dilations", ())) - {1}:  # onnxruntime then pads less than ONNX says
-        space = _any_sizes(len(space))
-    return [TensorType(x.dtype, (x.dims[0], w.dims[0] if w else x.dims[1], *space))]
+@types("Conv", "MaxPool", "AveragePool", "LpPool")
+def _window(attrs: Attributes, x: Value, w: Value | None = None, *rest: Any) -> Types:
+    strides, same = attrs.get("strides") or (1,) * x.rank, attrs["auto_pad"].startswith("SAME")
+    if attrs.get("ceil_mode") or (same and set(attrs.get("dilations", ())) - {1}):
+        space = _any_sizes(x.rank - 2)  # onnxruntime and ONNX's inference count these differently
+    else:
+        need(same and min(strides, default=0) > 0)
+        space = tuple((size + step - 1) // step for size, step in zip(x.dims[2:], strides))
+    shape = (x.dims[0], w.dims[0] if w else x.dims[1], *space)
+    return [TensorType(x.dtype, shape), TensorType("i64", shape)]
 
 
 @types("SequenceAt")

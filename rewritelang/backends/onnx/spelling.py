@@ -15,6 +15,7 @@ import numpy as np
 from rewritelang.backends.onnx.builder import Builder
 from rewritelang.backends.onnx.dialect import OPEN_END
 from rewritelang.graph import Dim, Refused, Shape, Sym, Value, dims
+from rewritelang.ops.facts import sizes_in
 
 
 def scalar(b: Builder, size: Dim) -> Value:
@@ -111,19 +112,13 @@ def _may_be_zero(b: Builder, size: Dim) -> bool:
 
 def _is_misread_already(b: Builder, axis: int, size: Dim) -> bool:
     """Whether the Reshape being replaced would take a 0 here for a copy, too."""
-    return (
-        isinstance(size, Sym)
-        and any(
-            root.kind == "onnx.Reshape"
-            and root.op is not None
-            and not root.attrs
-            and root.inputs[1].const is None  # type: ignore[union-attr]
-            and root.args[1][axis : axis + 1] == (size,)
-            and (root.args[0].shape or ())[axis : axis + 1] != (size,)
-            and root.inputs[1].contents[axis] == size  # type: ignore[union-attr, index]
-            for root in b.draft.roots
-        )
-    )
+    for root in b.draft.roots:
+        if root.kind == "onnx.Reshape" and root.op and not root.attrs and isinstance(size, Sym):
+            x, target = root.operands()
+            here = slice(axis, axis + 1)
+            if sizes_in(target)[here] == (size,) != (x.shape or ())[here]:
+                return True
+    return False
 
 
 def _holder(b: Builder, size: Sym) -> tuple[Value, int] | None:

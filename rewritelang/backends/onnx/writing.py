@@ -346,6 +346,6 @@ def _stem(node: Node) -> str:
 def _set_names(field: Any, names: list[str]) -> None:
     while names and not names[-1]:
         names.pop()
-    present = list(field)
+    present = field[:]
     if present[: len(names)] != names or any(present[len(names) :]):
         field[:] = names

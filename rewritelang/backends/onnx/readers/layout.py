@@ -1,0 +1,143 @@
+"""Readers of operators that rearrange or pick elements, or turn sizes into tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from onnx import numpy_helper
+
+from rewritelang.backends.onnx import dialect
+from rewritelang.backends.onnx.dialect import need
+from rewritelang.backends.onnx.protos import DTYPES, Packed
+from rewritelang.backends.onnx.readers.registry import (
+    Ints,
+    Site,
+    ints,
+    number_in,
+    only,
+    reads,
+    sizes,
+)
+from rewritelang.graph import Dim, Sym, Unknown, Value, dims, dtypes
+from rewritelang.graph.constant import to_number
+from rewritelang.ops import OPS
+
+# Layout
+
+
+@reads("Reshape")
+def _reshape(at: Site, x: Value, shape: Value, allowzero: int = 0) -> tuple:
+    target = list(sizes(shape))
+    if not allowzero:
+        need(0 not in target or 0 not in target[x.rank :])
+        target = [x.dims[axis] if size == 0 else size for axis, size in enumerate(target)]
+    if -1 in target and at.node.native is not None and at.graph.native.proto is at.model.main:
+        for axis, size in enumerate(target):  # -1 fails beside a size of 0
+            if allowzero or (x.shape or ())[axis : axis + 1] == (size,):
+                at.model.never_zero.update([size] if isinstance(size, Sym) else ())
+    return "reshape", x, target
+
+
+@reads("Flatten")
+def _flatten(_: Site, x: Value, axis: int) -> tuple:
+    need(-x.rank <= axis <= x.rank)
+    return "reshape", x, (dims.product(x.dims[:axis]), dims.product(x.dims[axis:]))
+
+
+@reads("Transpose")
+def _transpose(_: Site, x: Value, perm: Ints | None = None) -> tuple:
+    return "permute", x, perm or tuple(reversed(range(x.rank)))
+
+
+@reads("Squeeze")
+def _squeeze(_: Site, x: Value, axes: Any = None) -> tuple:
+    if axes is not None:
+        need(ints(axes))  # runtimes differ on an empty list
+        return "squeeze", x, ints(axes)
+    need(all(dims.equal(size, 1) is not None for size in x.dims))
+    return "squeeze", x, [axis for axis, size in enumerate(x.dims) if size == 1]
+
+
+@reads("Split")
+def _split(at: Site, x: Value, split: Any = None, *, axis: int, num_outputs: int = 0) -> tuple:
+    count = len(at.node.outputs)
+    if split is not None and (given := sizes(split)):
+        need(len(given) == count)
+        return "split", x, given, axis
+    need(-x.rank <= axis < x.rank and num_outputs in (0, count))
+    whole: Dim = x.dims[axis]
+    piece = (whole + count - 1) // count if num_outputs else whole // count
+    return "split", x, (*[piece] * (count - 1), whole - piece * (count - 1)), axis
+
+
+@reads("Pad")
+def _pad(_: Site, x: Value, pads: Any, value: Any = None, axes: Any = None, *, mode: str) -> tuple:
+    padding = sizes(pads)
+    if axes is not None:
+        chosen = ints(axes)
+        need(len(padding) == 2 * len(chosen) and all(-x.rank <= a < x.rank for a in chosen))
+        halves = padding[: len(chosen)], padding[len(chosen) :]
+        amounts = [{axis % x.rank: n for axis, n in zip(chosen, half)} for half in halves]
+        padding = tuple(half.get(axis, 0) for half in amounts for axis in range(x.rank))
+    need(x.dtype in dtypes.COMPUTABLE)
+    return "pad", x, padding, mode, 0 if value is None or mode != "constant" else number_in(value)
+
+
+reads("Unsqueeze")(lambda _, x, axes: ("unsqueeze", x, ints(axes)))
+reads("Expand")(lambda _, x, shape: ("expand", x, sizes(shape)))
+reads("Tile")(lambda _, x, repeats: ("tile", x, sizes(repeats)))
+reads("Concat")(lambda _, *tensors, axis: ("concat", tensors, axis))
+
+
+# Indexing and sizes
+
+
+@reads("Slice")
+def _slice(_: Site, x: Value, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> tuple:
+    starts, ends = sizes(starts), sizes(ends)
+    axes = tuple(range(len(starts))) if axes is None else ints(axes)
+    steps = (1,) * len(starts) if steps is None else ints(steps)
+    need(dialect.slices_as_python(x, starts, ends, axes, steps))
+    return "slice", x, starts, ends, axes, steps
+
+
+@reads("Trilu")
+def _trilu(_: Site, x: Value, k: Value | None = None, *, upper: int) -> tuple:
+    return "triu" if upper else "tril", x, 0 if k is None else only(ints(k))
+
+
+@reads("ConstantOfShape")
+def _full(_: Site, shape: Value, value: Packed | None = None) -> tuple:
+    if value is None:
+        return "full", sizes(shape), 0.0, "f32"
+    tensor = value.unpacked().t
+    dtype = DTYPES.get(tensor.data_type)
+    need(dtype in dtypes.COMPUTABLE and tensor.data_location != tensor.EXTERNAL)
+    try:
+        fill = numpy_helper.to_array(tensor).reshape(())
+    except ValueError:
+        raise Unknown("the value isn't one element") from None
+    return "full", sizes(shape), to_number(fill[()]), dtype
+
+
+@reads("Range")
+def _range(_: Site, *bounds: Value) -> tuple:
+    def whole(value: Value) -> Dim:
+        source = value.producer
+        if source and source.op is OPS["cast"] and source.args[0].dtype == "i64":
+            need(value.dtype in ("f32", "f64", "i32", "i64"))
+            return whole(source.args[0])
+        if value.dtype in dtypes.INTEGERS:
+            return only(sizes(value))
+        number = number_in(value)
+        need(abs(number) < 2**24 and number == int(number) and value.dtype in ("f32", "f64"))
+        return int(number)
+
+    start, stop, step = map(whole, bounds)
+    need(isinstance(step, int))
+    return "arange", start, stop, step, bounds[0].dtype
+
+
+reads("Gather")(lambda _, x, indices, axis: ("take", x, indices, axis))
+reads("GatherElements")(lambda _, x, indices, axis: ("take_along_axis", x, indices, axis))
+reads("Shape")(lambda _, x, start=0, end=None: ("shape", x, start, end))

@@ -1,0 +1,76 @@
+"""Readers of convolutions and pools."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rewritelang.backends.onnx.dialect import need
+from rewritelang.backends.onnx.readers.registry import (
+    Ints,
+    Site,
+    op_type_at,
+    reads,
+)
+from rewritelang.graph import Sym, Value, dims
+
+
+def _padding(x: Value, kernel: Any, strides: Any, dilations: Any, pads: Any, auto_pad: str) -> Any:
+    if auto_pad == "NOTSET":
+        return pads or 0
+    need(not any(pads or ()))
+    if auto_pad == "VALID":
+        return 0
+    need(auto_pad in ("SAME_UPPER", "SAME_LOWER") and set(dilations or ()) <= {1})
+    need(dims.is_static(kernel) and min(strides or (1,)) > 0)
+    totals = []
+    for size, width, step in zip(x.dims[2:], kernel, strides or (1,) * len(kernel)):
+        need(step == 1 or not isinstance(size, Sym))
+        totals.append(width - 1 - (0 if step == 1 else (size - 1) % step))
+    need(min(totals, default=-1) >= 0)  # the runtime doesn't treat a negative amount as none
+    less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
+    return (*less, *more) if auto_pad == "SAME_UPPER" else (*more, *less)
+
+
+@reads("Conv", "ConvTranspose")
+def _conv(
+    at: Site,
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str,
+    group: int,
+    kernel_shape: Ints | None = None,
+    strides: Ints | None = None,
+    pads: Ints | None = None,
+    dilations: Ints | None = None,
+    output_padding: Ints | None = None,
+) -> tuple:
+    need(group > 0 and kernel_shape in (None, w.dims[2:]))
+    padding = _padding(x, w.dims[2:], strides, dilations, pads, auto_pad)
+    if op_type_at(at) == "Conv":
+        return "conv", x, w, bias, strides or 1, padding, dilations or 1, group
+    need(not auto_pad.startswith("SAME"))
+    extra = output_padding or 0
+    return "conv_transpose", x, w, bias, strides or 1, padding, extra, dilations or 1, group
+
+
+@reads("MaxPool", "AveragePool")
+def _pool(
+    at: Site,
+    x: Value,
+    auto_pad: str,
+    kernel_shape: Ints,
+    strides: Ints | None = None,
+    pads: Ints | None = None,
+    dilations: Ints | None = None,
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+) -> tuple:
+    need(auto_pad == "NOTSET" or not ceil_mode)
+    padding = _padding(x, kernel_shape, strides, dilations, pads, auto_pad)
+    geometry = kernel_shape, strides or 1, padding, dilations or 1, bool(ceil_mode)
+    if op_type_at(at) == "MaxPool":
+        return "max_pool", x, *geometry
+    # Without padding there is nothing to count, so both settings read as the default.
+    return "avg_pool", x, *geometry, bool(count_include_pad) or not any(padding or ())
