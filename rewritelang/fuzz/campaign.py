@@ -10,15 +10,16 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+from rewritelang.fuzz.case import Problem
 from rewritelang.fuzz.choices import Choices, Draw
 from rewritelang.fuzz.inputs import input_sets
 from rewritelang.fuzz.report import RuleResult, Status
-from rewritelang.fuzz.search import Problem, Stage, search
+from rewritelang.fuzz.search import Explorer
 from rewritelang.fuzz.shrink import shrunk
-from rewritelang.fuzz.trial import Trial
+from rewritelang.fuzz.writing import is_literal
 
-_DRAWS_PER_EXAMPLE = 3
-_LEAST_DRAWS = 40
+_DRAWS_PER_EXAMPLE = 2
+_LEAST_DRAWS = 30
 # A rule has to fire in this share of the wanted cases to count as tested.
 _LEAST_SHARE = 0.25
 _REFUSALS_TO_GIVE_UP = 8
@@ -39,7 +40,8 @@ def fuzz_rule(problem: Problem, examples: int, seed: int, remember: bool) -> Rul
 
 class _Campaign:
     def __init__(self, problem: Problem, result: RuleResult, examples: int) -> None:
-        self._problem = problem
+        self._explorer = Explorer(problem)
+        self._refuting = b""
         self._result = result
         self._examples = examples
         self._obstacles: Counter[str] = Counter()
@@ -52,14 +54,13 @@ class _Campaign:
         database = settings.get_profile("default").database if remember else None
         key = f"rewritelang {result.rule} {result.backend}".encode()
         for entry in list(database.fetch(key)) if database else ():
-            if self._refutes(Choices(lambda _: 0, _decoded(entry))):
+            if self._refutes(_decoded(entry)):
                 return
             database.delete(key, entry)  # type: ignore[union-attr]
 
         def test(draw: Draw) -> None:
-            first = Choices(draw)
-            if self._refutes(first) and database:
-                database.save(key, json.dumps(first.made).encode())
+            if self._refutes(Choices(draw)) and database:
+                database.save(key, self._refuting)
             if result.counterexample or result.fired >= self._examples or self._is_unsupported():
                 raise _Finished
 
@@ -68,21 +69,21 @@ class _Campaign:
         if result.counterexample is None:
             self._conclude()
 
-    def _refutes(self, first: Choices) -> bool:
+    def _refutes(self, drawn: Choices) -> bool:
         result = self._result
         result.generated += 1
-        case = search(self._problem, first)
-        if case.stage is not Stage.DONE:
+        case, trial = self._explorer.attempt(drawn)
+        if trial is None:
             self._refusals += case.backend_at_fault
             self._obstacles[case.reason] += 1
             return False
-        trial = Trial(case, case.model)
         failure = trial.first_failure(input_sets(case)) if trial.fired else None
         if trial.compared:
             result.fired += 1
         else:
             self._obstacles[trial.obstacle or trial.refusal()] += 1
         if failure:
+            self._refuting = _encoded(case.choices)
             result.status, result.counterexample = Status.REFUTED, shrunk(trial, failure)
         return failure is not None
 
@@ -127,9 +128,18 @@ def _explore(test: Callable[[Draw], None], count: int, seed: int) -> None:
         return
 
 
-def _decoded(entry: bytes) -> dict[str, int]:
-    """The database may hold anything; what isn't a case of ours stands for the simplest one."""
+def _encoded(choices: Choices) -> bytes:
+    """A dynamic size that was solved for is left out; the search solves for it again."""
+    forced = {name: value for name, value in choices.forced.items() if is_literal(value)}
+    return json.dumps([choices.made, forced]).encode()
+
+
+def _decoded(entry: bytes) -> Choices:
+    """An entry that isn't ours stands for the simplest case."""
     try:
-        return {str(key): int(index) for key, index in json.loads(entry).items()}
+        made, forced = json.loads(entry)
+        made = {key: int(index) for key, index in made.items()}
+        forced = {name: tuple(v) if isinstance(v, list) else v for name, v in forced.items()}
     except (ValueError, TypeError, AttributeError):
-        return {}
+        made, forced = {}, {}
+    return Choices(lambda _: 0, made, forced)

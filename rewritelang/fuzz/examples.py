@@ -8,10 +8,12 @@ from typing import Any
 
 from rewritelang.backends.base import Backend
 from rewritelang.compile.rule import Example, ExampleTensor, Rule
+from rewritelang.fuzz.case import Case, Problem, Stage
+from rewritelang.fuzz.choices import Choices
 from rewritelang.fuzz.custom import Operators
 from rewritelang.fuzz.inputs import input_sets
 from rewritelang.fuzz.report import ExampleResult, Status
-from rewritelang.fuzz.search import Case, Problem, Stage, drawn_case
+from rewritelang.fuzz.search import Explorer, repaired
 from rewritelang.fuzz.shrink import counterexample
 from rewritelang.fuzz.targets import target_named
 from rewritelang.fuzz.trial import Trial
@@ -42,13 +44,14 @@ def sample_models(
 ) -> Iterator[Backend]:
     """Up to `count` freshly opened models on which the rule fires."""
     problem = Problem(rule, target_named(backend_name), {}, opset=opset, runs=False)
+    explorer = Explorer(problem)
     draw, found, refusals = random.Random(seed).randrange, 0, 0
     for _ in range(3 * count + _SEARCHES):
         if found == count or (refusals == _COMPLETIONS and not found):
             return
-        case = drawn_case(problem, draw)
+        case, trial = explorer.attempt(Choices(draw))
         refusals += case.backend_at_fault
-        if case.stage is Stage.DONE and Trial(case, case.model).fired:
+        if trial and trial.fired:
             found += 1
             yield problem.target.open(case.model)
 
@@ -57,16 +60,15 @@ def _fires(problem: Problem) -> ExampleResult:
     tensors = [each for each in problem.pinned.values() if isinstance(each, ExampleTensor)]
     has_data = any(each.data is not None and not each.const for each in tensors)
     wanted = _COMPLETIONS_WITH_DATA if has_data else _COMPLETIONS
-    draw, fired = random.Random(0).randrange, 0
+    explorer, draw, fired = Explorer(problem), random.Random(0).randrange, 0
     verdicts = []
     for _ in range(wanted + _SEARCHES):
         if fired == wanted or (not fired and len(verdicts) == _SEARCHES):
             break
-        case = drawn_case(problem, draw)
-        if case.stage is not Stage.DONE:
+        case, trial = explorer.attempt(Choices(draw))
+        if trial is None:
             verdicts.append((case.score, case.backend_at_fault, case.reason))
             continue
-        trial = Trial(case, case.model)
         if trial.fired and problem.runs and (failure := trial.first_failure(input_sets(case))):
             return ExampleResult(Status.REFUTED, failure.reason, counterexample(case, failure))
         if trial.compared or (trial.fired and not problem.runs):
@@ -83,9 +85,10 @@ def _fires(problem: Problem) -> ExampleResult:
 
 def _is_rejected(problem: Problem) -> ExampleResult:
     problem.runs = False
-    draw, built, reason = random.Random(0).randrange, 0, ""
+    rng, built, reason = random.Random(0), 0, ""
     for _ in range(_SEARCHES):
-        case = drawn_case(problem, draw, _REJECT_ATTEMPTS if built else 3 * _REJECT_ATTEMPTS)
+        case = Case(problem, Choices(rng.randrange))
+        case = repaired(case, rng, _REJECT_ATTEMPTS if built else 3 * _REJECT_ATTEMPTS)
         try:
             model = _left_side_model(case)
         except (Refused, Unknown) as refusal:
@@ -103,4 +106,4 @@ def _is_rejected(problem: Problem) -> ExampleResult:
 def _left_side_model(case: Case) -> Any:
     if case.stage is Stage.BUILDING:
         raise Refused(case.reason)
-    return case.model or case.sketch.model()
+    return case.sketch.model() if case.model is None else case.model

@@ -12,6 +12,7 @@ from rewritelang.graph import Number, Refused, Sym, Unknown, Value, dims
 from rewritelang.match.matcher import Miss
 
 _MOST_COMPARISONS = 3
+_TYPE_CHOICES = ("dtype", "rank", "dynamic")
 
 
 class GuardTrace(Scope):
@@ -20,7 +21,7 @@ class GuardTrace(Scope):
     __slots__ = ("_comparisons", "_left", "_read")
 
     def __init__(self, left: LeftSide, miss: Miss) -> None:
-        bindings = miss.found.bindings if isinstance(miss.found, Scope) else left.bindings
+        bindings = miss.scope.bindings if miss.scope else left.bindings
         lets = left.rule.lazy.keys() - left.rule.variables.keys()
         bound = {name: value for name, value in bindings.items() if name not in lets}
         super().__init__(bound, left.rule.lazy, left.sketch.new_draft((), {}))
@@ -41,7 +42,7 @@ class GuardTrace(Scope):
         origins = self._left.parameters.origins
         keys = [key for name in self._read for key in origins.get(name, ())]
         if any(isinstance(self.bindings.get(name), Value) for name in self._read):
-            keys += [key for key in self._left.choices.asked if key.endswith(("dtype", "rank"))]
+            keys += [key for key in self._left.choices.asked if key.endswith(_TYPE_CHOICES)]
         return keys
 
     def solutions(self) -> list[tuple[str, Any]]:

@@ -11,7 +11,7 @@ from rewritelang.fuzz import data
 from rewritelang.graph import Sym
 
 if TYPE_CHECKING:
-    from rewritelang.fuzz.search import Case
+    from rewritelang.fuzz.case import Case
 
 _FIRST_SIZES = (3, 4, 5)
 _LATER_SIZES = (1, 1, 2, 2, 3, 4, 6, 7)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,16 +11,21 @@ import numpy as np
 from rewritelang.backends.base import Backend, CannotRun, Runner
 from rewritelang.fuzz.custom import Operators, call_custom, implementation
 from rewritelang.graph import Constant, Graph, Node, Sym, Unknown, Value, dims, dtypes
+from rewritelang.ops import tensors_in
 
 Arrays = Sequence[np.ndarray]
 ArrayOf = Callable[[Value], np.ndarray]
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
-# No specification says what these do with NaN, and kernels differ with the layout.
 _ORDERING = ("amax", "amin", "argmax", "argmin", "max_pool")
+_FROM_SEQUENCES = ("onnx.SequenceAt", "onnx.SequenceLength", "onnx.ConcatFromSequence")
 
 
 class Undefined(Exception):
     """The graph has no defined result on these inputs."""
+
+
+class Unspecified(Undefined):
+    """The graph runs on these inputs, but each kernel has its own idea of the result."""
 
 
 class Interpreter:
@@ -28,13 +33,13 @@ class Interpreter:
         self.backend = backend
         self.graph = graph
         self.nodes = graph.ordered()
-        self._custom = {n: implementation(backend, n, operators) for n in self.nodes}
+        self._operators = operators
         self._fragments: dict[Node, Runner] = {}
         self._sizes: dict[Sym, int] = {}
 
     @property
     def has_custom_operator(self) -> bool:
-        return any(self._custom.values())
+        return any(implementation(self.backend, node, self._operators) for node in self.nodes)
 
     @property
     def divides_integers(self) -> bool:
@@ -57,7 +62,8 @@ class Interpreter:
 
         note(self.graph.inputs, inputs)
         for node in self.nodes:
-            note(node.outputs, step(node, array_of))
+            if not _is_sequence(node.outputs[0]):
+                note(node.outputs, step(node, array_of))
         return [array_of(value) for value in self.graph.outputs]
 
     def as_typed(self, inputs: Arrays, finite: bool = False) -> list[np.ndarray]:
@@ -67,15 +73,16 @@ class Interpreter:
         """
 
         def step(node: Node, array_of: ArrayOf) -> Arrays:
+            _require_specified(node, array_of, self.backend.name)
             args = self.arguments(node, lambda value: Constant.of(array_of(value)))
             if node.op is None or args is None:
                 results = self.on_backend(node, array_of)
             else:
-                _require_defined(node, args, self.backend.name)
+                _require_defined(node, args)
                 dtype = node.outputs[0].dtype
                 with reference_errors():
                     results = node.op.compute(args, dtype or args[0].dtype)
-            seen = (*results, *map(array_of, node.operands())) if finite else ()
+            seen = (*results, *map(array_of, tensors_in(node.args))) if finite else ()
             if not all(np.isfinite(each).all() for each in seen):
                 raise Undefined("a value isn't finite")
             return results
@@ -89,7 +96,7 @@ class Interpreter:
             if isinstance(arg, tuple):
                 return tuple(map(concrete, arg))
             if isinstance(arg, Sym):
-                with reference_errors(ZeroDivisionError):
+                with reference_errors():
                     return dims.evaluate(arg, self._sizes)
             return tensor(arg) if isinstance(arg, Value) else arg
 
@@ -103,29 +110,38 @@ class Interpreter:
             return None
 
     def on_backend(self, node: Node, array_of: ArrayOf) -> Arrays:
-        if function := self._custom[node]:
+        if function := implementation(self.backend, node, self._operators):
             return call_custom(self.backend, node, function, array_of)
-        inputs = list(dict.fromkeys(v for v in node.operands() if v.const is None))
+        nodes = [node]
+        for each in nodes:  # a sequence can't be passed in, so it is made again
+            nodes += [v.producer for v in each.operands() if v.producer and _is_sequence(v)]
+        read = (v for each in nodes for v in each.operands() if not _is_sequence(v))
+        inputs = list(dict.fromkeys(value for value in read if value.const is None))
         arrays = [array_of(value) for value in inputs]
         for value, array in zip(inputs, arrays):
             value.dtype = value.dtype or dtypes.from_numpy(array.dtype)
         if node not in self._fragments:
-            self._fragments[node] = self.backend.fragment(inputs, [node], node.outputs)
+            self._fragments[node] = self.backend.fragment(inputs, nodes[::-1], node.outputs)
         results = self._fragments[node](arrays)
         if not all(isinstance(each, np.ndarray) for each in results):
             raise CannotRun(f"{node.kind} gives something other than tensors")
         return results
 
 
+def _is_sequence(value: Value) -> bool:
+    kind = value.producer.kind if value.producer else ""
+    return kind.startswith("onnx.") and "Sequence" in kind and kind not in _FROM_SEQUENCES
+
+
 @contextlib.contextmanager
-def reference_errors(*kinds: type[Exception]) -> Any:
+def reference_errors() -> Iterator[None]:
     try:
         yield
-    except kinds or (ValueError, IndexError, OverflowError, ZeroDivisionError, Unknown) as error:
+    except (ValueError, IndexError, OverflowError, ZeroDivisionError, Unknown) as error:
         raise Undefined(str(error)) from None
 
 
-def _require_defined(node: Node, args: tuple, backend: str) -> None:
+def _require_defined(node: Node, args: tuple) -> None:
     assert node.op is not None
     name, first = node.op.name, args[0]
     if not isinstance(first, Constant):
@@ -147,5 +163,19 @@ def _require_defined(node: Node, args: tuple, backend: str) -> None:
             exact = abs(x.astype(np.float64)) ** args[1].array()
         if not (exact <= min(dtypes.limits(first.dtype)[1], 2**53)).all():
             raise Undefined("an integer power overflows")
-    elif name in _ORDERING and backend == "onnx" and (x != x).any():
-        raise Undefined(f"ONNX doesn't say what {name} does with NaN")
+
+
+def _require_specified(node: Node, array_of: ArrayOf, backend: str) -> None:
+    name = node.op.name if node.op else node.kind
+    if name in _ORDERING and backend == "onnx":
+        # onnxruntime skips some NaNs, depending on the layout, and pools -inf to a finite number.
+        x = array_of(node.args[0])
+        odd = (x != x).any() or (name == "max_pool" and np.isinf(x).any())
+    elif "attention" in name.lower():  # kernels differ in which masked products they compute
+        odd = not all(np.isfinite(array_of(value)).all() for value in node.operands()[:3])
+    elif name in ("conv", "conv_transpose"):  # and in whether they multiply by the padding
+        odd = not np.isfinite(array_of(node.args[1])).all()
+    else:
+        return
+    if odd:
+        raise Unspecified(f"nothing says what {name} does with values that aren't finite")

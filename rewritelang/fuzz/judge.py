@@ -6,8 +6,7 @@ from collections.abc import Hashable, Mapping
 
 import numpy as np
 
-from rewritelang.backends.base import CannotRun
-from rewritelang.fuzz.interpreter import Arrays, Interpreter, Undefined
+from rewritelang.fuzz.interpreter import Arrays, Interpreter, Undefined, Unspecified
 from rewritelang.fuzz.rounding import CORRECTLY_ROUNDED, MARGIN, Reference, epsilon, is_exact
 from rewritelang.fuzz.writing import number_text, type_text
 from rewritelang.graph import dtypes
@@ -34,13 +33,19 @@ class Judge:
         self._slack = slack
 
     def difference(self, inputs: Arrays, before: Arrays, after: Arrays) -> str | None:
-        """What is wrong with `after`, if anything. May raise `Undefined`."""
+        """What is wrong with `after`, if anything. May raise `Undefined` or `CannotRun`."""
         if (kinds := list(map(type_text, before))) != list(map(type_text, after)):
             return f"the result was {', '.join(kinds)} and is {', '.join(map(type_text, after))}"
         suspects = [~_same(a, b) for a, b in zip(before, after)]
         if not any(each.any() for each in suspects):
             return None
-        loose = self._rounding or self._differ_in_kernels_only(inputs)
+        try:
+            typed = self._rewritten.as_typed(inputs)
+        except Unspecified:
+            raise
+        except Undefined as fault:
+            return f"the rewritten model has no defined result: {fault}"
+        loose = self._rounding or self._differ_in_kernels_only(inputs, typed)
         if loose and self._overflowed_in_folding():
             return None
         values = [v for node in self._original.nodes for v in (*node.operands(), *node.outputs)]
@@ -63,14 +68,11 @@ class Judge:
                 return self._message(index, tuple(np.argwhere(wrong)[0].tolist()), old, new)
         return None
 
-    def _differ_in_kernels_only(self, inputs: Arrays) -> bool:
+    def _differ_in_kernels_only(self, inputs: Arrays, typed: Arrays) -> bool:
         """The same approximate kernel may round otherwise on data that is laid out otherwise."""
         if not _approximate(self._rewritten) <= _approximate(self._original):
             return False
-        try:
-            pairs = zip(self._original.as_typed(inputs), self._rewritten.as_typed(inputs))
-        except (Undefined, CannotRun):
-            return False
+        pairs = zip(self._original.as_typed(inputs), typed)
         return all(a.shape == b.shape and _same(a, b).all() for a, b in pairs)
 
     def _overflowed_in_folding(self) -> bool:

@@ -14,6 +14,7 @@ import numpy as np
 
 from rewritelang.compile import patterns as p
 from rewritelang.compile.rule import ExampleTensor, Rule
+from rewritelang.engine import folding
 from rewritelang.fuzz import data
 from rewritelang.fuzz.choices import Choices
 from rewritelang.fuzz.natives import native_call
@@ -21,7 +22,7 @@ from rewritelang.fuzz.parameters import Parameters, is_plain
 from rewritelang.fuzz.recipes import recipe_for
 from rewritelang.fuzz.site import Site, Wish
 from rewritelang.fuzz.sketch import Feed, Sketch
-from rewritelang.graph import Constant, Number, Refused, Sym, TensorType, Value, dims, dtypes
+from rewritelang.graph import Constant, Node, Number, Refused, Sym, TensorType, Value, dims, dtypes
 from rewritelang.ops import Kind
 
 # bfloat16 is left out, as onnxruntime computes nothing in it.
@@ -78,7 +79,7 @@ class LeftSide:
             return 0
         names = _tensor_names(self.rule, pattern)
         fixed = any(name in self.bindings or name in self._pinned for name in names)
-        return 1000 * fixed + _size(pattern) + bool(names) - isinstance(pattern, p.Exact)
+        return 1000 * fixed + p.size(pattern) + bool(names) - isinstance(pattern, p.Exact)
 
     # Tensors
 
@@ -184,16 +185,20 @@ class LeftSide:
             if isinstance(call, p.Native):
                 results = native_call(self, call, wish, key)
                 return results[call.output or 0]
+            if call.variable:
+                self.bindings[call.variable] = call.op.name
             site = Site(self, call, wish, self._operand_dtype(call, wish, key), key)
             recipe_for(call.op)(site)
             args = site.finish()
             self.sketch.hold([n for arg in args for n in (arg if type(arg) is tuple else [arg])])
             results = self.sketch.draft.apply(call.op.name, *args)
+            if _is_folded((results[0] if call.op.multiple else results).producer):
+                raise Refused(f"{call.span}: this is constant, so it is folded before rules run")
             if not call.op.multiple:
                 return results
             return tuple(results) if call.output is None else results[call.output]
         except Exception:
-            self.blamed = self.blamed or self.choices.asked[start:]
+            self.blamed = self.blamed or self.choices.asked[start:] + self._wished_before(start)
             raise
 
     def _operand_dtype(self, call: p.Call, wish: Wish, key: str) -> str:
@@ -232,9 +237,13 @@ class LeftSide:
         else:
             value = self.parameters.variable(name, self._suggested(name, wish, key))
         self.bindings[name] = value
-        wished = [each for each in self.choices.asked[:start][-6:] if ".size" in each]
-        self.parameters.origins[name] = [*wished, *self.choices.asked[start:]]
+        self.parameters.origins[name] = self.choices.asked[start:] + self._wished_before(start)
         return value
+
+    def _wished_before(self, start: int) -> list[str]:
+        """The latest choices that may have gone into a wish."""
+        kinds = (".size", ".broadcast", ".rank")
+        return [key for key in self.choices.asked[:start] if any(k in key for k in kinds)][-4:]
 
     def _on_demand(self, name: str) -> Any:
         capture = p.Capture(self.rule.span, name)
@@ -322,7 +331,12 @@ class LeftSide:
         return data.shaped(number, wish.dtype, shape)
 
 
-_size = cache(p.size)
+def _is_folded(node: Node) -> bool:
+    if folding.known_contents(node):
+        return True
+    sizes = [folding.static_bytes(value.type) for value in node.outputs]
+    small = all(size is not None and size <= folding.LEAST_ALLOWANCE for size in sizes)
+    return small and all(value.const for value in node.operands())
 
 
 @cache

@@ -5,18 +5,25 @@ The header says what kind each is. The values are guesses, which the backend's c
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from rewritelang.compile import patterns as p
+from rewritelang.fuzz import data
+from rewritelang.fuzz.interpreter import Interpreter
 from rewritelang.fuzz.site import Wish
-from rewritelang.graph import Refused, Sym, TensorType, Value
+from rewritelang.fuzz.sketch import Sketch
+from rewritelang.graph import Dim, Graph, Refused, Sym, TensorType, Value, dtypes
 from rewritelang.ops import Kind
 
 if TYPE_CHECKING:
     from rewritelang.fuzz.left_side import LeftSide
 
 _DTYPES = ("f32", "i64", "f16", "i32", "f64", "bool")
+_TELLING_SIZE = 17  # no static size that is drawn
 _TENSOR_KINDS = (None, Kind.TENSOR, Kind.NUMBER)
 
 
@@ -39,9 +46,31 @@ def native_call(left: LeftSide, call: p.Native, wish: Wish, key: str) -> Sequenc
     results = sketch.emit_native(sketch.draft, call.name, args, keywords, count)
     if len(results) < count:
         raise Refused(f"{call.name} has only {len(results)} results")
-    if arguments.first is not None:
-        sketch.draft.assume_type(results[0], TensorType(*arguments.first.type))
+    if not call.name.startswith(("onnx.", "aten.")):
+        _learn_types(sketch, results, arguments.first)
     return results
+
+
+def _learn_types(sketch: Sketch, results: Sequence[Value], first: Value | None) -> None:
+    """Nothing may be known of a custom operator's results until it is run."""
+    node = results[0].producer
+    if node is None or results[0].shape is not None:
+        return
+    if sketch.operators is None:
+        sketch.draft.assume_type(results[0], first.type if first else TensorType())
+        return
+    symbols = (n for value in node.operands() for n in value.dims if isinstance(n, Sym))
+    sizes = dict(zip(dict.fromkeys(symbols), itertools.count(_TELLING_SIZE, 2)))
+
+    def ones(value: Value) -> np.ndarray:
+        shape = tuple(sizes[n] if isinstance(n, Sym) else n for n in value.dims)
+        return value.const.array() if value.const else data.shaped(1, value.dtype or "f32", shape)
+
+    arrays = Interpreter(sketch.backend, Graph(), sketch.operators).on_backend(node, ones)
+    names: dict[int, Dim] = {size: symbol for symbol, size in sizes.items()}
+    for value, array in zip(results, arrays):
+        shape = tuple(names.get(size, size) for size in array.shape)
+        sketch.draft.assume_type(value, TensorType(dtypes.from_numpy(array.dtype), shape))
 
 
 class _Arguments:
@@ -55,7 +84,7 @@ class _Arguments:
 
     def like_first(self, _: int, __: int, earlier: list[Value]) -> Wish:
         self.first = self.first or next(iter(earlier), None)
-        if self.first is None or self.first.dtype is None:
+        if self.first is None or self.first.dtype is None or self.first.shape is None:
             return self._wish
         return Wish(self.first.dtype, self.first.dims)
 

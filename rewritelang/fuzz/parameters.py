@@ -11,7 +11,7 @@ from rewritelang.compile.scope import Scope
 from rewritelang.engine.draft import Draft
 from rewritelang.fuzz.choices import Choices
 from rewritelang.graph import Dim, Refused, Shape, Sym, dims
-from rewritelang.ops import Kind
+from rewritelang.ops import OPS, Kind
 
 SYMBOLS = tuple(dims.symbol(name) for name in ("n", "m", "k"))
 _SIZES = (1, 2, 3, 4, 2, 3, 4, 2, 3, 5, 6, 8)
@@ -51,12 +51,13 @@ class Parameters:
         self.slack: dict[float, float] = {}
         self._draft = draft
         self._demand = demand
-        self._sizes: tuple[Dim, ...] = _SIZES
+        # The same places hold other sizes in each mode, so changing the mode alone has an effect.
+        self._static_sizes = [*_SIZES]
         if choices.one_in("empty", 12):
-            self._sizes += (0,) * 4
-        self._static_sizes = self._sizes
+            self._static_sizes[-3:] = 0, 0, 0
+        self._sizes: list[Dim] = [*self._static_sizes]
         if choices.one_in("dynamic", 3):
-            self._sizes += SYMBOLS * 2
+            self._sizes[4:8] = *SYMBOLS, SYMBOLS[0]
 
     def size(self, key: str, static: bool = False) -> Dim:
         return self.choices.pick(key, self._static_sizes if static else self._sizes)
@@ -99,7 +100,12 @@ class Parameters:
         return suggested
 
     def option(self, pattern: p.Either, key: str) -> p.Pattern:
-        return self.choices.pick(f"{key}.{pattern.span.start}.option", pattern.options)
+        options = pattern.options
+        if name := getattr(options[0], "variable", None):
+            chosen = self.bindings.get(name) or self.pinned.get(name, "")
+            if same := [each for each in options if getattr(each, "op", None) is OPS.get(chosen)]:
+                return same[0]
+        return self.choices.pick(f"{key}.{pattern.span.start}.{len(options)}.option", options)
 
     def variable(self, name: str, suggested: Any) -> Any:
         if name not in self.bindings:

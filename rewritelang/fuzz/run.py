@@ -15,12 +15,12 @@ from functools import partial
 from rewritelang.compile.rule import Rule
 from rewritelang.errors import CheckError, InputError
 from rewritelang.fuzz.campaign import fuzz_rule
+from rewritelang.fuzz.case import Problem
 from rewritelang.fuzz.custom import Operators
 from rewritelang.fuzz.report import FuzzReport, RuleResult
-from rewritelang.fuzz.search import Problem
 from rewritelang.fuzz.targets import installed_backends, target_named
 
-DEFAULT_EXAMPLES = 100
+DEFAULT_EXAMPLES = 60
 Task = Callable[[], RuleResult]
 _inherited: Sequence[Task] = ()
 

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
+from rewritelang.fuzz.case import Case
 from rewritelang.fuzz.choices import Choices
 from rewritelang.fuzz.inputs import input_sets
+from rewritelang.fuzz.interpreter import Arrays
 from rewritelang.fuzz.report import Counterexample
-from rewritelang.fuzz.search import Case, Stage
 from rewritelang.fuzz.trial import Failure, Trial
 from rewritelang.fuzz.writing import example_line, graph_lines, tensor_text
-from rewritelang.graph import Constant, Refused, Unknown, Value
+from rewritelang.graph import Constant, Refused, Sym, Unknown, Value
 
 _MOST_MODELS = 60
-_MOST_RUNS = 60
-_SINGLE_ELEMENTS = 12
+_MOST_RUNS = 80
 
 
 def shrunk(trial: Trial, failure: Failure) -> Counterexample:
@@ -56,7 +56,7 @@ def _with_simpler_choices(trial: Trial, failure: Failure) -> tuple[Trial, Failur
                 continue
             made = choices.made | {key: index}
             case = Case(trial.case.problem, Choices(lambda _: 0, made, choices.forced))
-            if case.stage is not Stage.DONE or _bulk(case) > _bulk(trial.case):
+            if case.reason or _bulk(case) > _bulk(trial.case) or case.write().reason:
                 continue
             if (models := models + 1) > _MOST_MODELS:
                 return trial, failure
@@ -80,7 +80,7 @@ def _with_plainer_constants(trial: Trial, failure: Failure) -> tuple[Trial, Fail
             value.const = Constant.of(array)
             try:
                 plainer = Trial(case, case.sketch.model())
-            except (Refused, Unknown):
+            except (Refused, Sym, Unknown):
                 plainer = None
             if plainer and plainer.fired and (found := plainer.failure(failure.inputs)):
                 trial, failure = plainer, found
@@ -90,36 +90,53 @@ def _with_plainer_constants(trial: Trial, failure: Failure) -> tuple[Trial, Fail
 
 
 def _with_plainer_inputs(trial: Trial, failure: Failure) -> Failure:
-    runs = 0
+    values, runs = trial.case.sketch.graph.inputs, 0
 
-    def attempt(index: int, arrays: Iterator[np.ndarray]) -> None:
+    def attempt(candidates: Iterable[Arrays]) -> None:
         nonlocal failure, runs
-        for array in arrays:
+        for inputs in candidates:
             if (runs := runs + 1) > _MOST_RUNS:
                 return
-            inputs = [*failure.inputs[:index], array, *failure.inputs[index + 1 :]]
             if found := trial.failure(inputs):
                 failure = found
                 return
 
-    for index, array in enumerate(failure.inputs):
-        attempt(index, _plainer(array))
-    for index, array in enumerate(failure.inputs):
-        for place in list(np.ndindex(array.shape))[:_SINGLE_ELEMENTS]:
-            attempt(index, _plainer(failure.inputs[index], place))
+    def plainer(index: int, place: slice) -> None:
+        before, (array, *after) = failure.inputs[:index], failure.inputs[index:]
+        attempt([*before, each, *after] for each in _plainer(array, place))
+
+    for symbol in dict.fromkeys(n for value in values for n in value.dims if isinstance(n, Sym)):
+        attempt(_shorter(values, failure.inputs, symbol))
+    for parts in (1, 2, 4, 16):
+        for index, array in enumerate(failure.inputs):
+            step = -(-array.size // parts) or 1
+            for start in range(0, array.size, step) if parts < 4 * array.size else ():
+                plainer(index, slice(start, start + step))
     return failure
 
 
-def _plainer(array: np.ndarray, place: Any = ...) -> Iterator[np.ndarray]:
-    """Copies with plainer numbers in the given place, the plainest first."""
-    part = array[place]
-    options = [0, 1]
+def _shorter(values: list[Value], inputs: Arrays, symbol: Sym) -> Iterator[Arrays]:
+    """The inputs with one or two places left of a dynamic size."""
+    size = max(n for v, x in zip(values, inputs) for s, n in zip(v.dims, x.shape) if s == symbol)
+    for length in range(1, min(size, 3)):
+        for start in range(size - length + 1):
+            kept = slice(start, start + length)
+            yield [
+                np.array(array[tuple(kept if n == symbol else slice(None) for n in value.dims)])
+                for value, array in zip(values, inputs)
+            ]
+
+
+def _plainer(array: np.ndarray, place: slice = slice(None)) -> Iterator[np.ndarray]:
+    """Copies with plainer numbers in a stretch of the elements, the plainest first."""
+    part = array.reshape(-1)[place]
+    options: list[Any] = [0, 1]
     if array.dtype.kind == "f":
         with np.errstate(all="ignore"):
-            options += [np.where(abs(part) < 1000, part.round(n), part) for n in (0, 1)]
+            options += [np.where(abs(part) < 100, part.round(n), part) for n in (0, 1)]
     for option in options:
         plainer = array.copy()
-        plainer[place] = option
+        plainer.reshape(-1)[place] = option
         if plainer.tobytes() == array.tobytes():
             return
         yield plainer

@@ -26,7 +26,7 @@ class Inexpressible(Refused):
 
 @dataclass
 class Feed:
-    """What an input takes: the given `data`, or places in an axis of size `indices`, or anything."""
+    """An input takes the given `data`, or places in an axis of size `indices`, or anything."""
 
     data: Any = None
     indices: int | None = None
@@ -42,7 +42,7 @@ class Sketch:
     def __init__(self, target: Target, variant: Any, operators: Operators | None) -> None:
         self.target = target
         self.variant = variant
-        self._operators = operators
+        self.operators = operators
         self.graph = Graph()
         self.feeds: dict[Value, Feed] = {}
         self.slack: dict[Hashable, float] = {}
@@ -131,7 +131,7 @@ class Sketch:
         if self.target.name == "onnx":  # it would take any name for a custom operator
             if name.startswith(("aten.", "torch.")):
                 raise Inexpressible(f"ONNX has no {name}")
-            given = self._operators is None or name in self._operators
+            given = self.operators is None or name in self.operators
             if not given and name not in _known(self.target):
                 raise Inexpressible(f"onnxruntime can't run {name}; give a function in `operators`")
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,10 +13,10 @@ from rewritelang.backends.base import Backend, CannotRun, Runner
 from rewritelang.engine.driver import rewrite, survey
 from rewritelang.engine.reading import read
 from rewritelang.engine.run import Options
+from rewritelang.fuzz.case import Case
 from rewritelang.fuzz.custom import Operators
-from rewritelang.fuzz.interpreter import Arrays, Interpreter, Undefined
+from rewritelang.fuzz.interpreter import Arrays, Interpreter, Undefined, Unspecified
 from rewritelang.fuzz.judge import Judge
-from rewritelang.fuzz.search import Case
 
 
 class Failure(NamedTuple):
@@ -66,7 +67,8 @@ class Trial:
         self.compared += 1
         try:
             if self._rewritten.divides_integers:  # by zero, that would kill this process
-                self._rewritten.as_typed(inputs)
+                with contextlib.suppress(Unspecified):
+                    self._rewritten.as_typed(inputs)
             after = self._run(False, inputs)
         except (Undefined, CannotRun) as fault:
             return Failure(f"the rewritten model doesn't run: {fault}", inputs, before, [])

@@ -54,16 +54,16 @@ def example_line(
                 parts.append(f"{name}: {tensors[bound.name]}")
         elif bound is None:
             parts += [f"{name} = None"] if variable.default else []
-        elif _is_literal(bound):
+        elif is_literal(bound):
             parts.append(f"{name} = {data_text(bound)}")
     if opset is not None and "opset" not in rule.variables:
         parts.append(f"opset = {opset}")
     return f"example {', '.join(parts)}"
 
 
-def _is_literal(given: Any) -> bool:
+def is_literal(given: Any) -> bool:
     if isinstance(given, tuple):
-        return all(map(_is_literal, given))
+        return all(map(is_literal, given))
     return isinstance(given, Number | str)
 
 
