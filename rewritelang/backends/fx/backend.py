@@ -132,7 +132,7 @@ class FxBackend(Backend):
         if (
             not (call.schema and call.name and names.computes_on_tensors(call.schema))
             or any(size is None or size > folding.LARGEST_FOLD for size in sizes)
-            or call.argument("device") not in (None, CPU)
+            or call.argument("device") not in (None, CPU if self.source.exact else None)
         ):
             return None
         constants = [value.const for value in node.operands()]

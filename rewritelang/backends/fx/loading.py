@@ -27,6 +27,7 @@ from rewritelang.backends.fx.tensors import (
     is_dense,
     stored_constant,
 )
+from rewritelang.errors import InputError
 from rewritelang.graph import Effect, Graph, Node, Value
 
 METADATA_ASSERT = "_assert_tensor_metadata"
@@ -205,7 +206,7 @@ class _Loader:
         if isinstance(target, OpOverload):
             values = schema_of(target).arranged(args, kwargs)
             if values is None:
-                raise ValueError(f"the arguments of {source.name} don't fit {target}")
+                raise InputError(f"the arguments of {source.name} don't fit {target}")
             return make_call(target, values)
         own: dict[int, str] = {}
         if isinstance(target, torch.nn.Module):

@@ -391,10 +391,15 @@ def _index(a: Arguments) -> Reading:
 # Tensors made from sizes
 
 
+def _require_device_on_record(a: Arguments) -> None:
+    """Whatever replaces the call is put on the device that the metadata gives."""
+    require(a.get("device") is None or a.source.exact)
+
+
 @reads(*(form.format(n) for n in ("full", "zeros", "ones") for form in ("{}", "{}_like", "new_{}")))
 @reads("scalar_tensor")
 def _full(a: Arguments) -> Reading:
-    a.get("device")
+    _require_device_on_record(a)
     fill = a.get("fill_value", a.get("s", int("ones" in a.name)))
     shape: Sequence[Dim] = a.sizes("size") if "size" in a else a.x.dims if "self" in a else ()
     if "self" in a:
@@ -409,7 +414,7 @@ def _full(a: Arguments) -> Reading:
 
 @reads("arange")
 def _arange(a: Arguments) -> Reading:
-    a.get("device")
+    _require_device_on_record(a)
     step = a.get("step", 1)
     require(type(step) is int)
     return "arange", a.size("start") if "start" in a else 0, a.size("end"), step, a.dtype("i64")

@@ -35,7 +35,7 @@ def outside_values(model: Model, plan: Plan) -> dict[Value, torch.device]:
         note(step.inputs, firsts, next(iter(step.node.origin.outputs), None))
         for body in step.bodies:
             found = outside_values(model, body) | found
-    note(plan.outputs, plan.outputs, None)
+    note(plan.outputs, plan.graph.native.outputs if plan.graph.native else plan.outputs, None)
     given = {*plan.graph.inputs, *plan.graph.captures}
     return {
         value: device
@@ -170,7 +170,9 @@ class Writer:
             args, kwargs = fx.map_arg(both, lambda each: self._node_of(now[loaded.values[each]]))
         if old.op == "call_module":
             target = self._attach(str(target), original_target(old))
-        return self.graph.create_node(old.op, target, args, kwargs, old.name, old.type)
+        node = self.graph.create_node(old.op, target, name=old.name, type_expr=old.type)
+        node._update_args_kwargs(args, kwargs)  # `create_node` would search them for SymInts
+        return node
 
     def _from_call(self, step: Step) -> fx.Node:
         call, kind, target = step.call, "call_function", step.call.target
