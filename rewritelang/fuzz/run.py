@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import multiprocessing
-import os
 import random
-import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 
@@ -19,10 +15,9 @@ from rewritelang.fuzz.case import Problem
 from rewritelang.fuzz.custom import Operators
 from rewritelang.fuzz.report import FuzzReport, RuleResult
 from rewritelang.fuzz.targets import installed_backends, target_named
+from rewritelang.fuzz.workers import run_tasks, worker_count
 
 DEFAULT_EXAMPLES = 60
-Task = Callable[[], RuleResult]
-_inherited: Sequence[Task] = ()
 
 
 def fuzz_rules(
@@ -47,13 +42,12 @@ def fuzz_rules(
     targets = [target_named(name) for name in dict.fromkeys(backends or installed_backends())]
     problems = [Problem(rule, target, operators or {}) for rule in rules for target in targets]
     tasks = [partial(fuzz_rule, problem, examples, seed, remember) for problem in problems]
-    # Rules hold closures, so workers have to inherit them; only on Linux is that safe.
-    jobs = min(jobs or len(os.sched_getaffinity(0)), len(tasks)) if sys.platform == "linux" else 1
+    jobs = worker_count(len(tasks), jobs)
     for target in targets:
         target.module()
     results: dict[int, RuleResult] = {}
     try:
-        for index, result in _in_parallel(tasks, jobs) if jobs > 1 else _in_turn(tasks):
+        for index, result in run_tasks(tasks, jobs):
             results[index] = result
             if on_result:
                 on_result(result)
@@ -62,28 +56,3 @@ def fuzz_rules(
         names = " or ".join(f"{each.rule.name} on {each.target.name}" for each in waiting)
         raise CheckError(f"the runtime crashed while fuzzing {names} with seed {seed}") from None
     return FuzzReport([results[i] for i in sorted(results)], seed, time.perf_counter() - start)
-
-
-def _in_turn(tasks: Sequence[Task]) -> Iterator[tuple[int, RuleResult]]:
-    return enumerate(task() for task in tasks)
-
-
-def _in_parallel(tasks: Sequence[Task], jobs: int) -> Iterator[tuple[int, RuleResult]]:
-    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("fork"), _inherit, (tasks,))
-    try:
-        futures = {pool.submit(_run_inherited, index): index for index in range(len(tasks))}
-        for future in as_completed(futures):
-            yield futures[future], future.result()
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _inherit(tasks: Sequence[Task]) -> None:
-    global _inherited
-    _inherited = tasks
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(1)  # the parent's threads don't exist here
-
-
-def _run_inherited(index: int) -> RuleResult:
-    return _inherited[index]()

@@ -1,0 +1,43 @@
+"""Runs tasks on all cores."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from typing import Any, TypeVar
+
+Outcome = TypeVar("Outcome")
+_inherited: Sequence[Callable[[], Any]] = ()
+
+
+def worker_count(tasks: int, jobs: int | None = None) -> int:
+    # Rules hold closures, so workers have to inherit them; only on Linux is that safe.
+    return min(jobs or len(os.sched_getaffinity(0)), tasks) if sys.platform == "linux" else 1
+
+
+def run_tasks(tasks: Sequence[Callable[[], Outcome]], jobs: int) -> Iterator[tuple[int, Outcome]]:
+    """Each task's index and result, as they come in. Raises `BrokenProcessPool` on a crash."""
+    if jobs <= 1:
+        yield from enumerate(task() for task in tasks)
+        return
+    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("fork"), _inherit, (tasks,))
+    try:
+        futures = {pool.submit(_run_inherited, index): index for index in range(len(tasks))}
+        for future in as_completed(futures):
+            yield futures[future], future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _inherit(tasks: Sequence[Callable[[], Any]]) -> None:
+    global _inherited
+    _inherited = tasks
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # the parent's threads don't exist here
+
+
+def _run_inherited(index: int) -> Any:
+    return _inherited[index]()
