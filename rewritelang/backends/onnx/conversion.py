@@ -109,8 +109,10 @@ class _Change:
             node.op_type = "ScatterElements"
         new = signature(kind_of("", node.op_type), self.target)
         assert new is not None
-        if self.version <= LAST_OPSETS.get(new.kind, self.target) < self.target:
-            raise self._refusal("onnxruntime can't run it there")
+        has_kernel = new.kernels or new.is_function or not old.kernels
+        last = LAST_OPSETS.get(new.kind, self.target) if has_kernel else new.since - 1
+        if self.version <= last < self.target:
+            raise self._refusal(f"onnxruntime can't run it beyond opset {last}")
         if (new.kind, new.since) == (old.kind, old.since):
             return
         if self._crosses(_BREAKS.get(node.op_type, 0)) or new.schema.deprecated:

@@ -22,6 +22,7 @@ OLDEST_OPSET = 7
 NEWEST_OPSET = defs.onnx_opset_version()
 # onnxruntime has no kernel for these, and can't expand their definitions in later opsets.
 LAST_OPSETS = {"onnx.Swish": 24}
+OPEN_ENDED = 999
 KERNELS = Path(__file__).with_name("kernels.json")
 Attrs = tuple[tuple[str, Any], ...]
 
@@ -83,24 +84,31 @@ class Signature:
             for each in self.schema.type_constraints
         }
 
+    @cached_property
+    def kernels(self) -> list[dict[str, str]]:
+        """A kernel without a last version serves only the version it was written for."""
+        return [
+            dtypes
+            for first, last, dtypes in _kernels().get(self.kind, ())
+            if first == self.since or first <= self.since <= last < OPEN_ENDED
+        ]
+
     def runs(self, dtypes: Mapping[str, str]) -> bool:
         """Whether onnxruntime's CPU provider runs it with these dtypes for its type variables."""
         if not all(dtype in self.allowed[name] for name, dtype in dtypes.items()):
             return False
-        kernels = [
-            k for first, last, k in _kernels().get(self.kind, ()) if first <= self.since <= last
-        ]
         # The runtime computes float16 in float32 where it has no kernel for it.
         widened = {name: "f32" if dtype == "f16" else dtype for name, dtype in dtypes.items()}
-        if not kernels:  # it then runs the operator's definition as a function
-            return self._is_function() and set(widened.values()) <= {"f32", "i64"}
+        if not self.kernels:  # it then runs the operator's definition as a function
+            return self.is_function and set(widened.values()) <= {"f32", "i64"}
         return any(
             all(dtype in kernel.get(name, dtype).split() for name, dtype in wanted.items())
             for wanted in (dtypes, widened)
-            for kernel in kernels
+            for kernel in self.kernels
         )
 
-    def _is_function(self) -> bool:
+    @property
+    def is_function(self) -> bool:
         schema = self.schema
         return self.standard and (schema.has_function or schema.has_context_dependent_function)
 
