@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
+from functools import partial
 
 from rewritelang.authoring.duplicates import duplicates
 from rewritelang.authoring.interplay import Interplay
 from rewritelang.authoring.natives import misspelt_natives
 from rewritelang.authoring.pointer import Pointer
 from rewritelang.authoring.wording import Result, counted
-from rewritelang.compile.rule import Rule
+from rewritelang.compile.rule import Example, Rule
 from rewritelang.engine.run import loop_message
-from rewritelang.errors import Span
-from rewritelang.fuzz import Operators, Status, check_example, installed_backends
+from rewritelang.errors import CheckError, Span
+from rewritelang.fuzz import ExampleResult, Operators, Status, check_example, installed_backends
 from rewritelang.fuzz.targets import TARGETS, target_named
+from rewritelang.fuzz.workers import run_tasks, worker_count
 
 _WARNINGS = ("duplicate", "shadowed", "idle")
+_RULES_PER_WORKER = 8  # fewer aren't worth a process
+_LONGEST_COUNTEREXAMPLE = 1500  # characters; of a longer one, only the reason is given
 
 
 @dataclass(frozen=True)
@@ -96,79 +101,94 @@ def check(
     `operators` says how to run custom operators, as for the fuzzer. The same rules always give
     the same result.
     """
-    names = [target_named(name).name for name in dict.fromkeys(backends or installed_backends())]
-    checker = _Checker(rules, names, operators)
-    for done, rule in enumerate(rules, 1):
-        checker.check(rule)
-        if progress:
-            progress(done, len(rules))
-    problems = sorted(checker.problems, key=lambda p: (p.fails, p.at.file, p.at.line))
-    examples = sum(len(rule.examples) for rule in rules)
-    ok = not any(problem.fails for problem in problems)
-    return Checked(ok, names, problems, checker.served, examples, checker.skipped)
+    targets = [target_named(name) for name in dict.fromkeys(backends or installed_backends())]
+    names = [target.name for target in targets]
+    problems = list(_static_problems(rules, names))
+    explained = {problem.rules[0] for problem in problems if problem.rules}
+    for target in targets:
+        target.module()  # once, for all workers
+    tasks = [partial(_RuleCheck, rule, rules, names, operators) for rule in rules]
+    checks: dict[int, _RuleCheck] = {}
+    try:
+        for index, done in run_tasks(tasks, worker_count(len(tasks) // _RULES_PER_WORKER)):
+            checks[index] = done
+            if progress:
+                progress(len(checks), len(rules))
+    except BrokenProcessPool:
+        name = next(rule.name for index, rule in enumerate(rules) if index not in checks)
+        raise CheckError(f"the runtime crashed while checking '{name}' or a later rule") from None
+    in_order = [checks[index] for index in sorted(checks)]
+    for problem in (problem for done in in_order for problem in done.problems):
+        if problem not in problems and (problem.fails or problem.rules[0] not in explained):
+            problems.append(problem)
+    return Checked(
+        not any(problem.fails for problem in problems),
+        names,
+        sorted(problems, key=lambda problem: (problem.fails, problem.at.file, problem.at.line)),
+        [done.served for done in in_order],
+        sum(len(rule.examples) for rule in rules),
+        sum(done.skipped for done in in_order),
+    )
 
 
-class _Checker:
+def _problem(kind: str, rules: Iterable[str], message: str, span: Span) -> Problem:
+    return Problem(kind, kind not in _WARNINGS, list(rules), message, Pointer.of(span))
+
+
+def _static_problems(rules: Sequence[Rule], backends: list[str]) -> Iterator[Problem]:
+    for mistake in misspelt_natives(rules, backends):
+        names = (rule.name for rule in rules if _contains(rule.definition, mistake.span))
+        yield _problem("native", names, mistake.message, mistake.span)
+    for rule, original in duplicates(rules):
+        message = f"'{rule.name}' repeats '{original.name}' ({original.span})"
+        yield _problem("duplicate", [rule.name, original.name], message, rule.span)
+
+
+def _contains(outer: Span | None, inner: Span) -> bool:
+    return bool(outer and outer.source is inner.source and outer.start <= inner.start < outer.end)
+
+
+class _RuleCheck:
+    """What running one rule shows. It keeps only plain data, which a worker can send back."""
+
     def __init__(
-        self, rules: Sequence[Rule], backends: list[str], operators: Operators | None
+        self, rule: Rule, rules: Sequence[Rule], backends: list[str], operators: Operators | None
     ) -> None:
-        self._rules = {rule.name: rule for rule in rules}
-        self._backends = backends
-        self._operators = operators
-        self.problems: list[Problem] = []
-        self.served: list[Served] = []
+        spans = {each.name: each.span for each in rules}
+        interplay = Interplay(rule, rules, backends)
+        self.served = Served(rule.name, interplay.backends, *interplay.opsets())
         self.skipped = 0
-        for mistake in misspelt_natives(rules, backends):
-            self._report("native", _around(mistake.span, rules), mistake.message, mistake.span)
-        for rule, original in duplicates(rules):
-            message = f"'{rule.name}' repeats '{original.name}' ({original.span})"
-            self._report("duplicate", [rule.name, original.name], message, rule.span)
-
-    def _report(self, kind: str, rules: Iterable[str], message: str, span: Span) -> None:
-        problem = Problem(kind, kind not in _WARNINGS, list(rules), message, Pointer.of(span))
-        if problem not in self.problems:
-            self.problems.append(problem)
-
-    def check(self, rule: Rule) -> None:
-        is_reported = any(problem.rules[:1] == [rule.name] for problem in self.problems)
-        interplay = Interplay(rule, list(self._rules.values()), self._backends)
-        self.served.append(
-            Served(rule.name, interplay.backends, *interplay.opsets() or (None,) * 2)
-        )
-        for names in interplay.loops:
-            self._report("loop", names, loop_message(names), self._rules[names[0]].span)
-        if not interplay.fires and not is_reported:
-            self._report_silence(rule, interplay)
-        self._check_examples(rule)
-
-    def _report_silence(self, rule: Rule, interplay: Interplay) -> None:
-        if rivals := [name for name, _ in interplay.rivals.most_common()]:
-            where = " or ".join(f"'{name}' ({self._rules[name].span})" for name in rivals)
+        self.problems = [
+            _problem("loop", names, loop_message(names), spans[names[0]])
+            for names in interplay.loops
+        ]
+        is_thorough = len(backends) == len(TARGETS)
+        if interplay.cases and not interplay.fires:
+            rivals = [name for name, _ in interplay.rivals.most_common()]
+            others = " or ".join(f"'{name}' ({spans[name]})" for name in rivals)
             cases = f"in all {counted(interplay.cases, 'generated case')}"
-            message = f"'{rule.name}' is shadowed: {cases}, {where} came first"
-            self._report("shadowed", [rule.name, *rivals], message, rule.span)
-        elif len(self._backends) == len(TARGETS):
+            message = f"'{rule.name}' is shadowed: {cases}, {others} came first"
+            self.problems.append(_problem("shadowed", [rule.name, *rivals], message, rule.span))
+        elif not interplay.cases and is_thorough:
             message = f"no model could be generated on which '{rule.name}' fires; `fuzz` says why"
-            self._report("idle", [rule.name], message, rule.span)
-
-    def _check_examples(self, rule: Rule) -> None:
+            self.problems.append(_problem("idle", [rule.name], message, rule.span))
         for example in rule.examples:
-            results = {b: check_example(rule, example, b, self._operators) for b in self._backends}
-            failed = {b: each for b, each in results.items() if each.status is Status.REFUTED}
-            what = "fails"
-            if all(each.status is Status.UNSUPPORTED for each in results.values()):
-                if len(results) < len(TARGETS):
-                    self.skipped += 1
-                    continue
-                failed, what = results, "can't be run"
-            if failed:
-                line = "example" if example.fires else "reject"
-                message = f"this {line} of '{rule.name}' {what} on {' and '.join(failed)}"
-                details = "\n".join(f"{backend}: {each}" for backend, each in failed.items())
-                self._report("example", [rule.name], f"{message}\n{details}", example.span)
+            results = {name: check_example(rule, example, name, operators) for name in backends}
+            if any(each.status is not Status.UNSUPPORTED for each in results.values()):
+                refuted = {k: each for k, each in results.items() if each.status is Status.REFUTED}
+                self._report(rule, example, "fails", refuted)
+            elif is_thorough:
+                self._report(rule, example, "can't be run", results)
+            else:
+                self.skipped += 1
 
-
-def _around(span: Span, rules: Iterable[Rule]) -> Iterator[str]:
-    for rule in rules:
-        if (text := rule.definition) and text.source.name == span.source.name:
-            yield from [rule.name] * (text.start <= span.start < text.end)
+    def _report(
+        self, rule: Rule, example: Example, verdict: str, results: dict[str, ExampleResult]
+    ) -> None:
+        if results:
+            line = "example" if example.fires else "reject"
+            lines = [f"this {line} of '{rule.name}' {verdict} on {' and '.join(results)}"]
+            for backend, result in results.items():
+                is_short = len(str(result)) <= _LONGEST_COUNTEREXAMPLE
+                lines.append(f"{backend}: {result if is_short else result.reason}")
+            self.problems.append(_problem("example", [rule.name], "\n".join(lines), example.span))

@@ -31,6 +31,8 @@ def _fingerprint(rule: Rule) -> Hashable:
     def plain(syntax: Any) -> Hashable:
         if isinstance(syntax, tree.Name) and syntax.id in own:
             return "variable", numbers.setdefault(syntax.id, len(numbers))
+        if isinstance(syntax, tree.Binary) and syntax.operator == "and":
+            return frozenset([plain(syntax.left), plain(syntax.right)])
         if not isinstance(syntax, tuple):
             return repr(syntax)
         return type(syntax), *(plain(part) for part in syntax if not isinstance(part, Span))

@@ -39,6 +39,7 @@ def _meanings(source: Source, path: Path | None, span: Span, following: list[str
     if following == ["="] and (callee := context.callee()) in vocabulary.CALLABLES:
         return {span.text: vocabulary.CALLABLES[callee or ""]}
     patterns = vocabulary.named_patterns(source, path)
+    variables = vocabulary.variables(source, span.start)
     if following == ["("]:
-        return {} if last == "rule" else vocabulary.CALLABLES | patterns
-    return vocabulary.VALUES | patterns | vocabulary.variables(source, span.start)
+        return {} if last == "rule" else variables | vocabulary.CALLABLES | patterns
+    return vocabulary.VALUES | patterns | variables

@@ -13,7 +13,7 @@ from rewritelang.compile.loader import patterns_in
 from rewritelang.compile.rule import ASSUMPTIONS, DEFAULT_PHASE, PHASES
 from rewritelang.compile.rule_compiler import PARAMETER_TYPES, TENSOR_TYPES
 from rewritelang.errors import InputError, Source
-from rewritelang.ops import OPS, REQUIRED, Kind, Op, Param
+from rewritelang.ops import GROUPS, OPS, REQUIRED, Kind, Op, Param
 from rewritelang.syntax.lexer import BRACKETS, Line, logical_lines
 from rewritelang.syntax.tokens import Token, between
 
@@ -88,12 +88,13 @@ _TYPE_DOCS = {
     "axis": "An axis, counted from the front.",
     "axes": "A sorted list of axes, counted from the front.",
     **{name: f"One of {', '.join(each)}." for name, each in builtins.DTYPE_CLASSES.items()},
+    **{name: f"An operator: one of {', '.join(map(str, ops))}." for name, ops in GROUPS.items()},
 }
 
 KEYWORDS = _words("Keyword", _KEYWORD_DOCS, _KEYWORD_DOCS)
 LEVELS = _words("EnumMember", ASSUMPTIONS, _ASSUMPTION_DOCS)
 PHASE_NAMES = _words("EnumMember", PHASES, dict.fromkeys(PHASES, _KEYWORD_DOCS["phase"]))
-TYPES = _words("Class", ["const", *TENSOR_TYPES, *PARAMETER_TYPES], _TYPE_DOCS)
+TYPES = _words("Class", ["const", *TENSOR_TYPES, *PARAMETER_TYPES, *GROUPS], _TYPE_DOCS)
 ATTRIBUTES = _documented("Property", builtins.ATTRIBUTES)
 CALLABLES = by_name(
     [
