@@ -64,7 +64,9 @@ class Job:
         if self._verifier is None:
             return
         if not (result.counts or result.cleanups or self._is_converted):
-            result.verification = Verification(note="nothing changed, so nothing was run")
+            result.verification = Verification(
+                needed=False, note="nothing changed, so nothing was run"
+            )
             return
         # A pickled module opens without the examples that typed it, so perhaps with other inputs.
         is_pickle = written and self.backend.name == "fx" and written.suffix.lower() != ".pt2"

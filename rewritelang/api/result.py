@@ -83,12 +83,8 @@ class Result:
         for opset in sorted({opset for _, opset in self.wanted_opsets}):
             rules = {rule: count for (rule, n), count in self.wanted_opsets.items() if n == opset}
             parts.append(_section(f"With --opset {opset}, these would fire too", _tally(rules)))
-        if found := self.verification:
-            heading = "Verified" if found.complete else "Verified in part"
-            ran = found.runs or found.sites_checked or found.trusted or not found.unchecked
-            parts.append(_section(heading if ran else "Not verified", found.lines()))
-        else:
-            parts.append("Not verified.")
+        found = self.verification
+        parts.append(_section(found.verdict, found.lines()) if found else "Not verified.")
         parts.append(f"Nodes: {self.nodes_before:,} -> {self.nodes_after:,}")
         return "\n".join(filter(None, parts))
 

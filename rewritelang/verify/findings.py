@@ -49,6 +49,7 @@ class TrustedSites:
 class Verification:
     """Exactly what was checked. `note` says why the runs alone didn't settle it."""
 
+    needed: bool = True
     runs: list[ModelRun] = field(default_factory=list)
     note: str = ""
     written_file: bool = False  # the result was run from the very file that was then kept
@@ -59,7 +60,16 @@ class Verification:
     @property
     def complete(self) -> bool:
         """Whether everything was checked: the model as a whole, or else each of its sites."""
-        return not self.unchecked or (bool(self.runs) and not self.note)
+        is_settled_whole = bool(self.runs) and not self.note
+        return not self.needed or is_settled_whole or (self._ran and not self.unchecked)
+
+    @property
+    def verdict(self) -> str:
+        return "Verified" if self.complete else "Verified in part" if self._ran else "Not verified"
+
+    @property
+    def _ran(self) -> bool:
+        return bool(self.runs or self.sites_checked or self.trusted)
 
     def to_json(self) -> dict[str, Any]:
         """JSON has no infinity, so a deviation without a size is the string "inf"."""
@@ -67,7 +77,7 @@ class Verification:
         def entries(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             return {key: "inf" if value == math.inf else value for key, value in pairs}
 
-        return asdict(self, dict_factory=entries)
+        return {"complete": self.complete, **asdict(self, dict_factory=entries)}
 
     def lines(self) -> list[str]:
         lines = [_run_line(run) for run in self.runs]

@@ -201,5 +201,7 @@ class _Trial:
 
 def _is_as_recorded(value: Value, array: np.ndarray, sizes: Sizes) -> bool:
     """If not, these inputs can't occur in the model, and a rule may have relied on that."""
+    if value.shape is None:  # perhaps no array at all
+        return True
     found = [*array.shape, *(() if value.contents is None else array.flat)]
     return all(evaluated(dim, sizes) in (None, n) for dim, n in zip(recorded_sizes(value), found))

@@ -1,5 +1,7 @@
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import onnx
 import pytest
@@ -8,6 +10,7 @@ import torch
 import rewritelang
 from tests.verify.helpers import RIGHT, WRONG, model, simple
 
+ROOT = Path(__file__).parents[2]
 RULES = rewritelang.parse(RIGHT)
 
 
@@ -22,8 +25,7 @@ def test_importing_is_light_and_onnx_needs_no_torch():
         "rewritelang.load('std').apply('examples/model.onnxtxt');"
         "assert not {'torch', 'hypothesis', 'rich'} & set(sys.modules)"
     )
-    root = __file__.rpartition("tests")[0]
-    subprocess.run([sys.executable, "-c", code], check=True, cwd=root)
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
 
 
 def test_every_public_name_exists():
@@ -142,3 +144,10 @@ def test_torch_compile_applies_the_rules():
     rules = rewritelang.parse("rule marked(x):\n    relu(x) -> x + 1\n    assume trusted")
     x = torch.randn(3)
     assert torch.equal(torch.compile(Twice(), backend=rules.backend())(x), x + 1)
+
+
+def test_the_manuals_examples_run(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    blocks = re.findall(r"```python\n(.*?)```", Path("docs/python.md").read_text(), re.S)
+    assert blocks
+    exec("\n".join(blocks), {})

@@ -227,3 +227,13 @@ def test_a_weight_that_can_be_overridden_keeps_its_default():
     )
     assert list(verified(RIGHT, proto).runs[0].inputs) == ["x"]
     assert mismatch(RIGHT + WRONG, proto).node == "halve"
+
+
+def test_sites_that_give_sequences():
+    proto = model(
+        "(float[n] x) => (float[m] y)",
+        "a = SequenceConstruct(x, x) b = SequenceConstruct(x, x)"
+        " c = ConcatFromSequence<axis = 0>(a) d = ConcatFromSequence<axis = 0>(b)"
+        " y = my.domain.Op(c, d)",
+    )
+    assert verified(RIGHT, proto).sites_checked
