@@ -67,7 +67,7 @@ class Interplay:
         # Neutral operators outlast any opset, so only a guard or a native name sets an end.
         if not _MAY_END.search((self._rule.definition or self._rule.span).text):
             return lowest, None
-        highest = self._furthest(range(BLANK_OPSET, max(self._opsets) - 1, -1))
+        highest = self._furthest(range(BLANK_OPSET, min(max(self._opsets), BLANK_OPSET) - 1, -1))
         return lowest, None if highest == BLANK_OPSET else highest
 
     def _furthest(self, opsets: range) -> int:
