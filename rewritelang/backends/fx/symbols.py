@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -100,11 +101,15 @@ class Symbols:
         """An operator's result on fake operands."""
         assert call.schema is not None
         args, kwargs = call.schema.spelled(call.filled(operands)[0])
+        log = logging.getLogger("torch._subclasses.fake_tensor")  # prints a traceback on failure
+        was_disabled, log.disabled = log.disabled, True
         try:
             with self._faking():
                 return call.target(*args, **kwargs)
         except Exception as failure:  # a fake kernel may raise anything
             raise Unknown(f"{call.target}: {str(failure).splitlines()[0]}") from None
+        finally:
+            log.disabled = was_disabled
 
     def symint(self, size: Dim) -> Any:
         return build_size(size, self._known_symint, lambda function, a, b: function(a, b))
