@@ -30,7 +30,8 @@ class Atom(NamedTuple):
         if self.kind == "symbol":
             return self.name
         if self.kind == "floordiv":
-            return "(({}) // ({}))".format(*self.operands)
+            a, b = (f"({each})" if " " in str(each) else each for each in self.operands)
+            return f"({a} // {b})"
         return f"{self.kind}({', '.join(map(str, self.operands))})"
 
 
@@ -205,6 +206,10 @@ def floor_divide(a: Dim, b: Dim) -> Dim:
     rest = a - whole * b
     if not isinstance(rest, Sym):
         return whole
+    offset = sum(k for atoms, k in rest.terms if not atoms)
+    inner = _operands(rest - offset, "floordiv")
+    if inner and isinstance(inner[1], int):  # (n // a + k) // b is (n + k * a) // (a * b)
+        return whole + floor_divide(inner[0] + offset * inner[1], inner[1] * b)
     low, high = (end // b if math.isfinite(end) else end for end in bounds(rest))
     return whole + from_atom(Atom("floordiv", (rest, b), low, high))
 

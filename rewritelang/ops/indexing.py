@@ -15,7 +15,7 @@ INDICES = Param("indices", accepts=("i32", "i64"))
 
 def _clamped(index: Dim, size: Dim) -> Dim:
     """A forward slice's bound within 0..size, as far as that can be said without min and max."""
-    if dims.at_most(size, index):
+    if dims.at_most(size, index) or dims.at_most(2**62, index):
         return size
     if dims.at_most(index, -size) and dims.at_most(index, -1):
         return 0
