@@ -51,6 +51,8 @@ class PatternCompiler:
             match expr:
                 case tree.Name(id="_"):
                     return p.Wildcard(expr.span)
+                case tree.Name() if place is Kind.TENSOR and self._is_named_size(expr, names):
+                    return p.Computed(expr.span, self.expressions.expression(expr, names))
                 case tree.Name() if isinstance(key := names.local.get(expr.id), str):
                     self._check_place(expr, key, place)
                     return p.Capture(expr.span, key)
@@ -95,6 +97,9 @@ class PatternCompiler:
             else:
                 parts.append(self.compile(item, names, place and _ITEM_KINDS.get(place)))
         return p.Listing(span, tuple(parts))
+
+    def _is_named_size(self, name: tree.Name, names: Names) -> bool:
+        return name.id in names.sizes and name.id not in self.variables
 
     def _check_place(self, name: tree.Name, key: str, place: Kind | None) -> None:
         kind = self.variables[key].kind if key in self.variables else None
