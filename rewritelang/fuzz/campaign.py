@@ -6,23 +6,30 @@ import json
 import time
 import zlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
-from rewritelang.fuzz.case import Problem
-from rewritelang.fuzz.choices import Choices, Draw
+from rewritelang.fuzz.case import Case, Problem, Stage
+from rewritelang.fuzz.choices import SEED_KEYS, Choices, Draw
 from rewritelang.fuzz.inputs import input_sets
 from rewritelang.fuzz.report import RuleResult, Status
 from rewritelang.fuzz.search import Explorer
 from rewritelang.fuzz.shrink import shrunk
 from rewritelang.fuzz.writing import is_literal
 
-_DRAWS_PER_EXAMPLE = 2
-_LEAST_DRAWS = 30
+_CASES_PER_EXAMPLE = 2
+_LEAST_CASES = 30
+_DRAWS_PER_CASE = 3
 # A rule has to fire in this share of the wanted cases to count as tested.
 _LEAST_SHARE = 0.25
-_REFUSALS_TO_GIVE_UP = 8
+_REFUSALS_TO_GIVE_UP = 6
+
+
+class _Obstacle(NamedTuple):
+    stage: Stage
+    is_backends: bool
+    reason: str
 
 
 class _Finished(BaseException):
@@ -40,12 +47,13 @@ def fuzz_rule(problem: Problem, examples: int, seed: int, remember: bool) -> Rul
 
 class _Campaign:
     def __init__(self, problem: Problem, result: RuleResult, examples: int) -> None:
+        self._problem = problem
         self._explorer = Explorer(problem)
-        self._refuting = b""
         self._result = result
         self._examples = examples
-        self._obstacles: Counter[str] = Counter()
-        self._refusals = 0
+        self._most_cases = max(examples * _CASES_PER_EXAMPLE, _LEAST_CASES)
+        self._seen: set[Hashable] = set()
+        self._obstacles: list[_Obstacle] = []
 
     def run(self, seed: int, remember: bool) -> None:
         from hypothesis import settings
@@ -54,43 +62,60 @@ class _Campaign:
         database = settings.get_profile("default").database if remember else None
         key = f"rewritelang {result.rule} {result.backend}".encode()
         for entry in list(database.fetch(key)) if database else ():
-            if self._refutes(_decoded(entry)):
+            if self._refuting_case(Case(self._problem, _decoded(entry))):
                 return
             database.delete(key, entry)  # type: ignore[union-attr]
 
         def test(draw: Draw) -> None:
-            if self._refutes(Choices(draw)) and database:
-                database.save(key, self._refuting)
-            if result.counterexample or result.fired >= self._examples or self._is_unsupported():
+            case = Case(self._problem, Choices(draw))
+            if self._is_new(case.choices) and (refuting := self._refuting_case(case)) and database:
+                database.save(key, _encoded(refuting.choices))
+            if self._is_finished():
                 raise _Finished
 
-        draws = max(self._examples * _DRAWS_PER_EXAMPLE, _LEAST_DRAWS)
-        _explore(test, draws, zlib.crc32(key) + (seed << 32))
+        _explore(test, self._most_cases * _DRAWS_PER_CASE, zlib.crc32(key) + (seed << 32))
         if result.counterexample is None:
             self._conclude()
 
-    def _refutes(self, drawn: Choices) -> bool:
+    def _is_new(self, choices: Choices) -> bool:
+        """Hypothesis often repeats an example with a small change, which isn't worth a model."""
+        structure = tuple(item for item in choices.made.items() if item[0] not in SEED_KEYS)
+        is_new = choices.seed not in self._seen and structure not in self._seen
+        self._seen |= {choices.seed} if any(index for _, index in structure) else {structure}
+        return is_new
+
+    def _refuting_case(self, drawn: Case) -> Case | None:
         result = self._result
         result.generated += 1
         case, trial = self._explorer.attempt(drawn)
         if trial is None:
-            self._refusals += case.backend_at_fault
-            self._obstacles[case.reason] += 1
-            return False
+            self._obstacles.append(_Obstacle(case.stage, case.backend_at_fault, case.reason))
+            return None
         failure = trial.first_failure(input_sets(case)) if trial.fired else None
         if trial.compared:
             result.fired += 1
         else:
-            self._obstacles[trial.obstacle or trial.refusal()] += 1
-        if failure:
-            self._refuting = _encoded(case.choices)
-            result.status, result.counterexample = Status.REFUTED, shrunk(trial, failure)
-        return failure is not None
+            self._obstacles.append(_Obstacle(case.stage, False, trial.obstacle or trial.refusal()))
+        if failure is None:
+            return None
+        result.status, result.counterexample = Status.REFUTED, shrunk(trial, failure)
+        return case
+
+    def _is_finished(self) -> bool:
+        result = self._result
+        if result.counterexample or result.generated >= self._most_cases:
+            return True
+        is_hopeless = self._is_unsupported() and len(self._last_obstacles()) >= _REFUSALS_TO_GIVE_UP
+        return result.fired >= self._examples or is_hopeless
+
+    def _last_obstacles(self) -> list[_Obstacle]:
+        """What stopped the cases that came furthest."""
+        furthest = max((each.stage for each in self._obstacles), default=None)
+        return [each for each in self._obstacles if each.stage == furthest]
 
     def _is_unsupported(self) -> bool:
-        result = self._result
-        mostly = self._refusals >= max(_REFUSALS_TO_GIVE_UP, result.generated / 2)
-        return mostly and not result.fired
+        last = self._last_obstacles()
+        return not self._result.fired and 2 * sum(each.is_backends for each in last) > len(last)
 
     def _conclude(self) -> None:
         result = self._result
@@ -98,7 +123,8 @@ class _Campaign:
             result.status = Status.PASSED
             return
         result.status = Status.UNSUPPORTED if self._is_unsupported() else Status.UNTESTED
-        result.reason = self._obstacles.most_common(1)[0][0]
+        reasons = Counter(each.reason for each in self._last_obstacles())
+        result.reason = max(reasons, key=reasons.__getitem__, default="its cases are all alike")
 
 
 def _explore(test: Callable[[Draw], None], count: int, seed: int) -> None:

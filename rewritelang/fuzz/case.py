@@ -127,10 +127,11 @@ class Case:
             yield
         except (Refused, Unknown, Undefined, CannotRun) as failure:
             self.reason = str(failure) or "a size or a type is unknown"
-            refused = isinstance(failure, Inexpressible | NeedsOpset | CannotRun)
-            self.backend_at_fault |= refused or self.stage is Stage.WRITING
             if isinstance(failure, NeedsOpset) and not self.problem.opset:
                 self.solutions = [(OPSET, failure.opset)]
+            else:
+                refused = isinstance(failure, Inexpressible | NeedsOpset | CannotRun)
+                self.backend_at_fault |= refused or self.stage is Stage.WRITING
 
     def _choices_of(self, *kinds: str) -> list[str]:
         return [key for key in self.choices.asked if key.endswith(kinds)]

@@ -49,7 +49,7 @@ def sample_models(
     for _ in range(3 * count + _SEARCHES):
         if found == count or (refusals == _COMPLETIONS and not found):
             return
-        case, trial = explorer.attempt(Choices(draw))
+        case, trial = explorer.attempt(Case(problem, Choices(draw)))
         refusals += case.backend_at_fault
         if trial and trial.fired:
             found += 1
@@ -65,7 +65,7 @@ def _fires(problem: Problem) -> ExampleResult:
     for _ in range(wanted + _SEARCHES):
         if fired == wanted or (not fired and len(verdicts) == _SEARCHES):
             break
-        case, trial = explorer.attempt(Choices(draw))
+        case, trial = explorer.attempt(Case(problem, Choices(draw)))
         if trial is None:
             verdicts.append((case.score, case.backend_at_fault, case.reason))
             continue

@@ -173,8 +173,10 @@ def _require_specified(node: Node, array_of: ArrayOf, backend: str) -> None:
         odd = (x != x).any() or (name == "max_pool" and np.isinf(x).any())
     elif "attention" in name.lower():  # kernels differ in which masked products they compute
         odd = not all(np.isfinite(array_of(value)).all() for value in node.operands()[:3])
-    elif name in ("conv", "conv_transpose"):  # and in whether they multiply by the padding
-        odd = not np.isfinite(array_of(node.args[1])).all()
+    elif name in ("conv", "conv_transpose"):  # some multiply by the padding
+        odd = (name != "conv" or any(node.args[4])) and not np.isfinite(
+            array_of(node.args[1])
+        ).all()
     else:
         return
     if odd:

@@ -162,20 +162,20 @@ def _slice(site: Site) -> None:
             shape[axis] += site.pick(f"spare.size{axis}", (0, 1, 2, shape[axis], 4))
     x = site.tensor("x", tuple(shape))
     axes = as_list(site.param("axes", some_axes(site, x.rank, count)))
-    steps = [site.pick(f"step{i}", (1, 1, 1, 1, 2, -1, 3)) for i in range(count)]
+    steps = [site.pick(f"step{i}", (1, 1, 1, 1, 2, -1, -1, 3)) for i in range(count)]
     steps = list(as_list(site.param("steps", tuple(steps))) * count)
     sizes = [x.dims[axis] for axis in axes]
 
     def start(i: int) -> Dim:
         if steps[i] < 0:
-            return site.pick(f"start{i}", (-1, -2, 2))
+            return site.pick(f"start{i}", (-1, -1, -1, -2, 2))
         return site.pick(f"start{i}", (0, 0, 0, 1, 1, 2, bound_of(sizes[i]) // 2, -2))
 
     starts = as_list(site.param("starts", tuple(map(start, range(len(axes))))))
 
     def stop(i: int) -> Any:
         if steps[i] < 0:
-            return site.pick(f"stop{i}", (-_FAR, 0, -3))
+            return site.pick(f"stop{i}", (-_FAR, -_FAR, -_FAR, 0, -3))
         length = wanted[axes[i]] if x.rank == len(wanted) else 1
         fitted = starts[i] + bound_of(length) * steps[i]
         return site.pick(f"stop{i}", (fitted, sizes[i], fitted, sizes[i], starts[i] + 1, -1, _FAR))

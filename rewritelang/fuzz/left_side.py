@@ -27,7 +27,7 @@ from rewritelang.ops import Kind
 
 # bfloat16 is left out, as onnxruntime computes nothing in it.
 DTYPES = ("f32", "i64", "f16", "f32", "f64", "i32", "f32", "bool", "f32", "u8", "i8", "f32")
-_CONSTANT_STYLES = ("plain", "positive", "plain", "positive", "uniform", *data.STYLES)
+_CONSTANT_STYLES = ("plain",) * 8 + ("uniform", *data.STYLES[1:])
 _MOST_ELEMENTS = 2048
 WishForItem = Callable[[int, int, list[Value]], Wish]
 
@@ -322,6 +322,8 @@ class LeftSide:
             self.choices.pick(f"{key}.style", _CONSTANT_STYLES),
             self.choices.generator(key),
         )
+        if style == "plain" and self.choices.one_in("positive", 2):
+            style = "positive"  # a variance, say
         shape: Any = wish.shape
         if wish.indices is not None and wish.dtype in dtypes.INTEGERS:
             return data.indices(rng, wish.dtype, shape, wish.indices, style)

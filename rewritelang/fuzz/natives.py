@@ -151,7 +151,7 @@ class _Arguments:
         if kind is Kind.AXIS:
             return pick(key, axes)
         if kind in (Kind.INTEGER, Kind.SIZE):
-            return pick(key, (*axes, 1, 2, 3))
+            return pick(key, (*axes, *axes, 1, 2, 3))
         one, order = (pick(f"{key}.axis", axes),), tuple(range(len(shape)))
         ones = (1,) * max(len(shape) - 2, 1)
         lists = (

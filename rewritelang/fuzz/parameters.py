@@ -53,6 +53,11 @@ class Parameters:
         self._demand = demand
         # The same places hold other sizes in each mode, so changing the mode alone has an effect.
         self._static_sizes = [*_SIZES]
+        self._ranks: tuple[int, ...] = _RANKS
+        # Where all sizes are alike, the engine's check of the result's shape hides no mistake.
+        if alike := choices.pick("alike", (0, 0, 0, 0, 2, 3)):
+            self._static_sizes = [alike] * len(_SIZES)
+            self._ranks = tuple(rank if rank > 1 else 3 for rank in _RANKS)
         if choices.one_in("empty", 12):
             self._static_sizes[-3:] = 0, 0, 0
         self._sizes: list[Dim] = [*self._static_sizes]
@@ -63,7 +68,7 @@ class Parameters:
         return self.choices.pick(key, self._static_sizes if static else self._sizes)
 
     def shape(self, key: str, rank: int | None = None) -> Shape:
-        rank = self.choices.pick(f"{key}.rank", _RANKS) if rank is None else rank
+        rank = self.choices.pick(f"{key}.rank", self._ranks) if rank is None else rank
         return tuple(self.size(f"{key}.size{axis}") for axis in range(-rank, 0))
 
     def peek(self, pattern: p.Pattern, suggested: Any, key: str) -> Any:

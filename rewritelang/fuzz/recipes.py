@@ -44,8 +44,8 @@ def thinned(site: Site, label: str, shape: Shape, rarely: bool = False) -> Shape
     return {"whole": shape, "scalar": (), "last": shape[-1:], "tail": shape[1:]}[way]
 
 
-def some_axes(site: Site, rank: int, count: int | None = None) -> tuple[int, ...]:
-    count = min(rank, count or site.pick("axes.count", (1, 1, 1, 2, 2, 3, 4)))
+def some_axes(site: Site, rank: int, count: int) -> tuple[int, ...]:
+    count = min(rank, count)
     left = list(reversed(range(rank)))
     if site.pick("axes.scattered", (False, True, True)):
         left = [left.pop(site.pick(f"axes.{i}", range(len(left)))) for i in range(count)]
@@ -92,17 +92,18 @@ def _triangle(site: Site) -> None:
 @recipe("sum", "prod", "mean", "amax", "amin", "argmax", "argmin")
 def _reduction(site: Site) -> None:
     name = site.op.params[1].name
+    count = site.length([name], site.pick("count", (1, 1, 1, 2, 2, 3))) if name == "axes" else 1
 
     def suggested(rank: int) -> Any:
-        return some_axes(site, rank) if name == "axes" else site.axis(rank)
+        return some_axes(site, rank, count) if name == "axes" else site.axis(rank)
 
     if site.param("keepdim", site.pick("keepdim", (False, True))):
-        shape = list(site.ranked(1))
+        shape = list(site.ranked(count))
         for axis in counted(site.peek(name, suggested(len(shape))), len(shape)):
             shape[axis] = site.size(f"size{axis}") if shape[axis] == 1 else shape[axis]
     else:
-        shape = list(site.wanted[-3:])
-        rank = len(shape) + site.length([name], site.pick("dropped", (1, 1, 2)))
+        shape = list(site.wanted[count - 5 :])
+        rank = len(shape) + count
         for axis in sorted(counted(site.peek(name, suggested(rank)), rank)):
             shape.insert(axis, site.size(f"size{axis}"))
     site.param(name, suggested(site.tensor("x", tuple(shape)).rank))
@@ -225,7 +226,7 @@ def _geometry(site: Site, kernel: Shape, most_padding: Callable[[Any], int]) -> 
 
 
 def _kernel(site: Site, x: Value) -> Shape:
-    sizes = [site.pick(f"kernel.size{axis}", (1, 2, 3, 3)) for axis in range(x.rank - 2)]
+    sizes = [site.pick(f"kernel.size{axis}", (1, 2, 3, 3, 3)) for axis in range(x.rank - 2)]
     return tuple(k if isinstance(n, Sym) else min(k, max(n, 1)) for k, n in zip(sizes, x.dims[2:]))
 
 

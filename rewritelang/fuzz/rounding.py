@@ -36,6 +36,7 @@ _ABSOLUTE = {
     "hardsigmoid",
 }
 _LIKE_OPERAND = {"gelu", "silu", "mish", "hardswish"}
+_CENTRING = ("layer_norm", "group_norm", "instance_norm")
 # Below these, values lose precision or are flushed to zero.
 _SMALLEST = {"f16": 2.0**-24, "bf16": 2.0**-126, "f32": 2.0**-126, "f64": 2.0**-1022}
 
@@ -120,6 +121,8 @@ class Reference:
             scale = 1
         elif name in _LIKE_OPERAND and args is not None:
             scale = abs(args[0])
+        elif name in _CENTRING and args is not None:
+            scale = _centring_error(name, args)
         return [self._rounded(each, v.dtype, eps, scale) for each, v in zip(results, node.outputs)]
 
     def _loosened(self, arg: Any) -> Any:
@@ -141,6 +144,22 @@ class Reference:
             return array
         noise = amount * self._rng.uniform(-1, 1, array.shape)
         return np.asarray(array + np.where(np.isfinite(noise), noise, 0))
+
+
+def _centring_error(name: str, args: tuple) -> Any:
+    """Kernels scale the mean apart from `x`, and may take the variance as E[x²] - E[x]²."""
+    x, weight = args[0], args[2 if name == "group_norm" else 1]
+    if not x.size:
+        return 0
+    if name == "layer_norm":
+        rows = x.reshape(*x.shape[: args[3]], -1)
+    else:
+        rows = x.reshape(len(x), args[1] if name == "group_norm" else x.shape[1], -1)
+    mean = rows.mean(-1, keepdims=True)
+    deviation = np.sqrt(rows.var(-1, keepdims=True) + args[-1])
+    offset = abs(mean) / deviation
+    error = offset * (1 + offset * abs(rows - mean) / deviation)
+    return error.reshape(x.shape) * (1 if weight is None else abs(weight).max())
 
 
 def _widened(array: np.ndarray) -> np.ndarray:

@@ -10,13 +10,13 @@ from rewritelang.fuzz.trial import Trial
 
 ATTEMPTS = 50
 _ATTEMPTS_WITH_ANCESTORS = 10
-_WRITING_ATTEMPTS = 8
+_MOST_REFUSALS = 8
 _STEPS = 4
 _ATTEMPTS_PER_STEP = 2
 
 
 class Explorer:
-    """Turns drawn choices into trials.
+    """Turns freshly drawn cases into trials.
 
     Where few fresh draws can be repaired, it varies a case that has fired, or an example line.
     """
@@ -32,9 +32,9 @@ class Explorer:
             if not each.opset or problem.target.setting == "opset"
         ]
 
-    def attempt(self, drawn: Choices) -> tuple[Case, Trial | None]:
+    def attempt(self, case: Case) -> tuple[Case, Trial | None]:
         """There is a trial if the case became a model; the engine may still have refused it."""
-        case = Case(self._problem, drawn)
+        drawn = case.choices
         rng = random.Random(repr(drawn.made))
         is_fresh = not self._ancestors or rng.random() * self._misses < 1
         if is_fresh:
@@ -43,7 +43,10 @@ class Explorer:
         if is_fresh:
             self._misses = max(self._misses + (-1 if trial and trial.fired else 1), 0)
         if not (trial and trial.fired) and (relative := self._relative(drawn, rng)):
-            case, trial = relative, Trial(relative, relative.model)
+            if not relative.reason:
+                case, trial = relative, Trial(relative, relative.model)
+            elif trial is None and relative.stage > case.stage:
+                case = relative
         if trial and trial.fired:
             self._ancestors.append(case)
         return case, trial
@@ -51,12 +54,10 @@ class Explorer:
     def _relative(self, drawn: Choices, rng: random.Random) -> Case | None:
         if self._examples:
             choices = Choices(rng.randrange, forced=self._examples.pop(0))
-            case = repaired(Case(self._problem, choices), rng, ATTEMPTS)
-        elif self._ancestors:
-            case = repaired(_varied(rng.choice(self._ancestors), drawn, rng), rng, _STEPS)
-        else:
-            return None
-        return None if case.reason else case
+            return repaired(Case(self._problem, choices), rng, ATTEMPTS)
+        if self._ancestors:
+            return repaired(_varied(rng.choice(self._ancestors), drawn, rng), rng, _STEPS)
+        return None
 
 
 def repaired(case: Case, rng: random.Random, attempts: int, write: bool = True) -> Case:
@@ -64,11 +65,11 @@ def repaired(case: Case, rng: random.Random, attempts: int, write: bool = True) 
     best = current = case.write() if write else case
     refusals = 0
     for _ in range(attempts):
-        if not current.reason or refusals > _WRITING_ATTEMPTS:
+        if not current.reason or refusals > _MOST_REFUSALS:
             break
         case = Case(case.problem, _changed(current, rng))
         case = case.write() if write else case
-        refusals += case.stage is Stage.WRITING
+        refusals += case.backend_at_fault and case.stage >= Stage.REPLACING
         if case.score >= current.score or rng.random() < 0.1:
             current = case
         if case.score >= best.score:

@@ -128,12 +128,12 @@ class Sketch:
     def emit_native(
         self, draft: Draft, name: str, args: Sequence[Any], keywords: Mapping[str, Any], count: int
     ) -> Sequence[Value]:
-        if self.target.name == "onnx":  # it would take any name for a custom operator
-            if name.startswith(("aten.", "torch.")):
-                raise Inexpressible(f"ONNX has no {name}")
-            given = self.operators is None or name in self.operators
-            if not given and name not in _known(self.target):
-                raise Inexpressible(f"onnxruntime can't run {name}; give a function in `operators`")
+        if name.startswith(self.target.foreign):
+            raise Inexpressible(f"{self.target.runtime} has no {name}")
+        # ONNX would take any name for a custom operator.
+        given = self.operators is None or name in self.operators
+        if self.target.name == "onnx" and not given and name not in _known(self.target):
+            raise Inexpressible(f"onnxruntime can't run {name}; give a function in `operators`")
         try:
             return self._real.emit_native(draft, name, args, keywords, count)
         except NeedsOpset:

@@ -14,13 +14,17 @@ from rewritelang.graph import TensorType
 
 
 class Target(NamedTuple):
-    """`setting` is the keyword of `Backend.blank` that takes the `variants`."""
+    """`setting` is the keyword of `Backend.blank` that takes the `variants`.
+
+    `foreign` are the prefixes of other backends' native operators.
+    """
 
     name: str
     runtime: str
     class_name: str
     setting: str
     variants: tuple[Any, ...]
+    foreign: tuple[str, ...]
 
     def module(self) -> Any:
         return import_module(f"rewritelang.backends.{self.name}")
@@ -33,9 +37,10 @@ class Target(NamedTuple):
 
 
 _OPSETS = (23, 13, 17, 11, 18, 24, 9, 20, 14, 21, 12, 15, 7, 10, 19)
+_DIALECTS = ("default", "core", "functional")
 TARGETS = {
-    "onnx": Target("onnx", "onnxruntime", "OnnxBackend", "opset", _OPSETS),
-    "fx": Target("fx", "torch", "FxBackend", "dialect", ("default", "core", "functional")),
+    "onnx": Target("onnx", "onnxruntime", "OnnxBackend", "opset", _OPSETS, ("aten.", "torch.")),
+    "fx": Target("fx", "torch", "FxBackend", "dialect", _DIALECTS, ("onnx.", "com.microsoft.")),
 }
 
 
