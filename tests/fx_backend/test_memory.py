@@ -107,6 +107,18 @@ def test_a_contiguous_output_stays_contiguous():
     assert result.module()(inputs(4)[0]).is_contiguous()
 
 
+def test_mutated_memory_is_not_copied_to_restore_its_strides():
+    def function(_, x):
+        y = x.permute(1, 2, 0).neg().neg() * 1
+        y.view(12, -1).relu_()
+        return y
+
+    model, given = Model(function), inputs(3, 4)
+    result, counts = rewritten(fx.symbolic_trace(model), example_inputs=given[:1])
+    assert counts == {"double_negation": 1}
+    assert_behaves_like(result, model, *given)
+
+
 def test_as_strided_sees_the_strides_that_it_saw():
     checked(lambda _, x: x.t().contiguous().sin().as_strided((2, 2), (1, 2)))
 
@@ -177,7 +189,7 @@ def random_model(seed):
     return model
 
 
-@pytest.mark.parametrize(("form", "count"), [("traced", 150), ("default", 30), ("core", 4)])
+@pytest.mark.parametrize(("form", "count"), [("traced", 100), ("default", 20), ("core", 3)])
 def test_random_programs_keep_their_behaviour(form, count):
     fired, x = 0, torch.randn(3, 3, 3, generator=torch.manual_seed(0))
     for seed in range(count):

@@ -49,6 +49,7 @@ def test_an_exported_call_has_the_same_reading(name, dialect):
     program = backend.export()
     program.validate()
     again = FxBackend.open(program)
+    assert again.source.dialect == dialect
     graph = again.graphs[0]
     for node in graph.nodes:
         read(again, graph, node)

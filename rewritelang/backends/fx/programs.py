@@ -23,6 +23,11 @@ from rewritelang.backends.fx.writing import Writer, outside_values, tensor_of
 from rewritelang.graph import Value
 
 _UPDATES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+# A core program may hold these: torch leaves the first, and rules ask for the others.
+_BESIDE_CORE = (
+    "item", "linear", "matmul", "einsum", "scaled_dot_product_attention", "rms_norm",
+    "instance_norm", "max_pool1d", "pad",
+)  # fmt: skip
 _BEFORE_NEW_BUFFERS = (InputKind.TOKEN, InputKind.PARAMETER, InputKind.BUFFER)
 
 
@@ -68,15 +73,16 @@ def _dialect(program: ExportedProgram) -> str:
     if program.dialect == "TRAINING":
         return "default"
     targets = {node.target for node in program.graph.nodes}
-    operators = [each for each in targets if isinstance(each, torch._ops.OpOverload)]
-    composite = any(
-        each.namespace == "aten"
-        and torch.Tag.core not in each.tags
-        and each.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
-        and each._opname not in ("item", "_assert_tensor_metadata")
-        for each in operators
-    )
-    return "functional" if composite else "core"
+    operators = (each for each in targets if isinstance(each, torch._ops.OpOverload))
+    return "functional" if any(map(_would_be_decomposed, operators)) else "core"
+
+
+def _would_be_decomposed(operator: torch._ops.OpOverload) -> bool:
+    schema = schema_of(operator)
+    if not schema.name or "core" in schema.tags or schema.name in _BESIDE_CORE:
+        return False
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    return schema.name in ("t", "transpose") or operator.has_kernel_for_dispatch_key(composite)
 
 
 def write_program(model: Model, plan: Plan) -> ExportedProgram:
