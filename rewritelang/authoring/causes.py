@@ -22,7 +22,7 @@ from rewritelang.compile.scope import Scope
 from rewritelang.engine.driver import Attempt
 from rewritelang.engine.proposal import OtherReader, Unchanged
 from rewritelang.errors import Span
-from rewritelang.graph import Node, Number, Refused, Unknown, Value
+from rewritelang.graph import Node, Number, Refused, Sym, Unknown, Value
 from rewritelang.match.matcher import Match, Miss
 from rewritelang.match.transparency import is_matchable
 from rewritelang.ops.facts import uniform_value
@@ -94,6 +94,8 @@ def _other_operator(backend: Backend, pattern: p.Call | p.Native, found: Any) ->
 
 def _operand(found: Any) -> str:
     """A tensor without its name, so that the same miss in each layer reads the same."""
+    if isinstance(found, Sym):
+        return f"the dynamic size {described(found)}"
     if not isinstance(found, Value) or constant_literal(found):
         return described(found)
     if found.const:
