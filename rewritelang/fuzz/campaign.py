@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from rewritelang.fuzz.case import Case, Problem, Stage
-from rewritelang.fuzz.choices import SEED_KEYS, Choices, Draw
+from rewritelang.fuzz.generate.choices import SEED_KEYS, Choices, Draw
 from rewritelang.fuzz.inputs import input_sets
 from rewritelang.fuzz.report import RuleResult, Status
 from rewritelang.fuzz.search import Explorer

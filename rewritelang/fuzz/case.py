@@ -14,15 +14,15 @@ from rewritelang.compile import patterns as p
 from rewritelang.compile.rule import ExampleTensor, Rule
 from rewritelang.compile.scope import Expression
 from rewritelang.engine.proposal import propose
-from rewritelang.fuzz import layout_recipes  # noqa: F401  (registers them)
-from rewritelang.fuzz.choices import Choices
 from rewritelang.fuzz.custom import Operators
-from rewritelang.fuzz.data import Palette
-from rewritelang.fuzz.guards import GuardTrace
+from rewritelang.fuzz.generate import layout_recipes  # noqa: F401  (registers them)
+from rewritelang.fuzz.generate.choices import Choices
+from rewritelang.fuzz.generate.data import Palette
+from rewritelang.fuzz.generate.guards import GuardTrace
+from rewritelang.fuzz.generate.left_side import LeftSide
+from rewritelang.fuzz.generate.sketch import Inexpressible, Sketch
 from rewritelang.fuzz.inputs import input_sets
 from rewritelang.fuzz.interpreter import Interpreter, Undefined
-from rewritelang.fuzz.left_side import LeftSide
-from rewritelang.fuzz.sketch import Inexpressible, Sketch
 from rewritelang.fuzz.targets import Target
 from rewritelang.graph import Node, Refused, Unknown, Value, dtypes
 from rewritelang.match.matcher import Matcher, Miss

@@ -9,8 +9,8 @@ from typing import Any
 from rewritelang.backends.base import Backend
 from rewritelang.compile.rule import Example, ExampleTensor, Rule
 from rewritelang.fuzz.case import Case, Problem, Stage
-from rewritelang.fuzz.choices import Choices
 from rewritelang.fuzz.custom import Operators
+from rewritelang.fuzz.generate.choices import Choices
 from rewritelang.fuzz.inputs import input_sets
 from rewritelang.fuzz.report import ExampleResult, Status
 from rewritelang.fuzz.search import Explorer, repaired
@@ -61,7 +61,7 @@ def _fires(problem: Problem) -> ExampleResult:
     has_data = any(each.data is not None and not each.const for each in tensors)
     wanted = _COMPLETIONS_WITH_DATA if has_data else _COMPLETIONS
     explorer, draw, fired = Explorer(problem), random.Random(0).randrange, 0
-    verdicts = []
+    verdicts: list[tuple[tuple[int, int], bool, str]] = []
     for _ in range(wanted + _SEARCHES):
         if fired == wanted or (not fired and len(verdicts) == _SEARCHES):
             break

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rewritelang.fuzz import data
+from rewritelang.fuzz.generate import data
 from rewritelang.graph import Sym
 
 if TYPE_CHECKING:

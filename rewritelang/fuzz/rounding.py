@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rewritelang.fuzz.data import as_dtype
+from rewritelang.fuzz.generate.data import as_dtype
 from rewritelang.fuzz.interpreter import ArrayOf, Arrays, Interpreter, reference_errors
 from rewritelang.graph import Node, Value, dtypes
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 
 from rewritelang.fuzz.case import EXAMPLE, OPSET, Case, Problem, Stage
-from rewritelang.fuzz.choices import SEED_KEYS, Choices
+from rewritelang.fuzz.generate.choices import SEED_KEYS, Choices
 from rewritelang.fuzz.trial import Trial
 
 ATTEMPTS = 50

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rewritelang.fuzz.case import Case
-from rewritelang.fuzz.choices import Choices
+from rewritelang.fuzz.generate.choices import Choices
 from rewritelang.fuzz.inputs import input_sets
 from rewritelang.fuzz.interpreter import Arrays
 from rewritelang.fuzz.report import Counterexample

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rewritelang.compile.scope import Scope
-from rewritelang.fuzz.left_side import LeftSide
+from rewritelang.fuzz.generate.left_side import LeftSide
 from rewritelang.graph import Number, Refused, Sym, Unknown, Value, dims
 from rewritelang.match.matcher import Miss
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from rewritelang.compile import patterns as p
-from rewritelang.fuzz.parameters import as_list
+from rewritelang.fuzz.generate.parameters import as_list
 from rewritelang.graph import Dim, Refused, Shape, Value, dtypes
 from rewritelang.ops import REQUIRED, Kind, Param
 from rewritelang.ops.layout import PAD_MODES
 
 if TYPE_CHECKING:
-    from rewritelang.fuzz.left_side import LeftSide
+    from rewritelang.fuzz.generate.left_side import LeftSide
 
 Option = TypeVar("Option")
 _SCALES = (1.0, 0.5, 2.0, 0.125, -1.5, 0.3)

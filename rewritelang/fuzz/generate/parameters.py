@@ -9,8 +9,8 @@ from rewritelang.compile import patterns as p
 from rewritelang.compile.rule import Rule
 from rewritelang.compile.scope import Scope
 from rewritelang.engine.draft import Draft
-from rewritelang.fuzz.choices import Choices
-from rewritelang.graph import Dim, Refused, Shape, Sym, dims
+from rewritelang.fuzz.generate.choices import Choices
+from rewritelang.graph import Dim, Refused, Shape, dims
 from rewritelang.ops import OPS, Kind
 
 SYMBOLS = tuple(dims.symbol(name) for name in ("n", "m", "k"))
@@ -165,11 +165,6 @@ class Parameters:
 
 def as_list(given: Any) -> tuple:
     return given if isinstance(given, tuple) else () if given is None else (given,)
-
-
-def is_plain(size: Dim) -> bool:
-    """Whether an input may have this size: a number or a single symbol."""
-    return not isinstance(size, Sym) or (size.atom is not None and size.atom.kind == "symbol")
 
 
 def _refuse(name: str) -> Any:

@@ -6,29 +6,26 @@ typed in the header have their own way. A mismatch raises `Refused`, and the sea
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any
-
-import numpy as np
 
 from rewritelang.compile import patterns as p
 from rewritelang.compile.rule import ExampleTensor, Rule
 from rewritelang.engine import folding
-from rewritelang.fuzz import data
-from rewritelang.fuzz.choices import Choices
-from rewritelang.fuzz.natives import native_call
-from rewritelang.fuzz.parameters import Parameters, is_plain
-from rewritelang.fuzz.recipes import recipe_for
-from rewritelang.fuzz.site import Site, Wish
-from rewritelang.fuzz.sketch import Feed, Sketch
-from rewritelang.graph import Constant, Node, Number, Refused, Sym, TensorType, Value, dims, dtypes
+from rewritelang.fuzz.generate import data
+from rewritelang.fuzz.generate.choices import Choices
+from rewritelang.fuzz.generate.leaves import Leaves
+from rewritelang.fuzz.generate.natives import native_call
+from rewritelang.fuzz.generate.parameters import Parameters
+from rewritelang.fuzz.generate.recipes import recipe_for
+from rewritelang.fuzz.generate.site import Site, Wish
+from rewritelang.fuzz.generate.sketch import Sketch
+from rewritelang.graph import Node, Number, Refused, Value, dims, dtypes
 from rewritelang.ops import Kind
 
 # bfloat16 is left out, as onnxruntime computes nothing in it.
 DTYPES = ("f32", "i64", "f16", "f32", "f64", "i32", "f32", "bool", "f32", "u8", "i8", "f32")
-_CONSTANT_STYLES = ("plain",) * 8 + ("uniform", *data.STYLES[1:])
-_MOST_ELEMENTS = 2048
 WishForItem = Callable[[int, int, list[Value]], Wish]
 
 
@@ -52,14 +49,13 @@ class LeftSide:
         self.roots: list[Value] = []
         self.blamed: list[str] = []
         self._pinned = pinned
-        self._symbols = cache(dims.symbol)
-        self._names: set[str] = set()
+        self._leaves = Leaves(sketch, self.parameters, palette)
 
     def build(self) -> None:
         for name, given in self._pinned.items():
             variable = self.rule.variables.get(name)
             if isinstance(given, ExampleTensor) and variable and variable.shape:
-                self.parameters.value(variable.shape, self._example_shape(given), name)
+                self.parameters.value(variable.shape, self._leaves.example_shape(given), name)
         for index, root in enumerate(self.rule.roots):
             key = f"root{index}"
             result = self.operand(root, self.free_wish(root, key), key)
@@ -85,13 +81,16 @@ class LeftSide:
 
     def tensor(self, pattern: p.Pattern | None, wish: Wish, key: str, scalar: bool) -> Value | None:
         """`scalar` says whether a number may stay one here, or has to fill the wished shape."""
-        return self.as_tensor(self.operand(pattern, wish, key), wish, key, scalar)
+        given = self.operand(pattern, wish, key)
+        if given is None or isinstance(given, Value):
+            return given
+        return self._leaves.holding(given, wish, key, scalar)
 
     def operand(self, pattern: p.Pattern | None, wish: Wish, key: str) -> Any:
         """A value, several of them, or a number or list that stands for one."""
         match pattern:
             case None | p.Wildcard():
-                return self._leaf("any", wish, key)
+                return self._leaves.drawn("any", wish, key)
             case p.Either():
                 return self.operand(self.parameters.option(pattern, key), wish, key)
             case p.Capture() | p.Named():
@@ -99,25 +98,6 @@ class LeftSide:
             case p.Call() | p.Native():
                 return self._call(pattern, wish, key)
         return self.parameters.value(pattern, self._suggested_list(wish, key), key)
-
-    def as_tensor(self, given: Any, wish: Wish, key: str, scalar: bool) -> Value | None:
-        draft = self.sketch.draft
-        if given is None or isinstance(given, Value):
-            return given
-        if isinstance(given, Number):
-            value = draft.literal(given, wish.dtype)
-            static = tuple(1 if isinstance(size, Sym) else size for size in wish.shape)
-            forms = (None, None, None, (), (1,) * len(static), static) if scalar else (static,)
-            if (shape := self.choices.pick(f"{key}.form", forms)) is not None:
-                value = draft.constant(np.full(shape, data.as_dtype(given, wish.dtype)))
-            if given in self.parameters.slack:
-                self.sketch.slack[value] = self.parameters.slack[given]
-            return value
-        items = given if isinstance(given, tuple) else (given,)
-        if dims.is_static(items):
-            return draft.constant(data.as_dtype(given, wish.dtype))
-        self.sketch.hold(items)
-        return draft.apply("sizes", given)
 
     def leaves_out(self, pattern: p.Pattern | None, key: str) -> bool:
         """Whether an optional operand is absent."""
@@ -135,47 +115,50 @@ class LeftSide:
     ) -> tuple[Value, ...]:
         if isinstance(pattern, p.Either):
             return self.tensors(self.parameters.option(pattern, key), wish, key, count)
-        items = pattern.items if isinstance(pattern, p.Listing) else (pattern,)
+        # A length of None stands for an item that isn't starred.
+        items: list[tuple[p.Pattern | None, str, int | None]] = []
         if not isinstance(pattern, p.Listing):
-            lengths = [count or self.choices.pick(f"{key}.length", (2, 1, 3))]
-        else:
-            lengths = [
-                self.choices.pick(f"{key}.{i}.length", (0, 1, 2)) if type(item) is p.Star else None
-                for i, item in enumerate(items)
-            ]
-        total = sum(1 if length is None else length for length in lengths)
-        made: list[Value] = []
-
-        def one(item: p.Pattern | None, own: str) -> Any:
-            start = len(self.choices.asked)
-            wished = wish(len(made), total, made)
-            found = self.operand(item, wished, own)
-            if not isinstance(found, tuple):
-                found = (self.as_tensor(found, wished, own, False),)
-            made.extend(found)
-            return self.choices.asked[start:]
-
-        parts: dict[int, list[Value]] = {}
-        for index in sorted(range(len(items)), key=lambda i: -self.weight(items[i])):
-            item, length, start = items[index], lengths[index], len(made)
-            item = item.inner if isinstance(item, p.Star) else item
-            name = item.name if isinstance(item, p.Capture) else None
-            if length is None or not (item is None or isinstance(item, p.Capture | p.Wildcard)):
-                one(item, f"{key}.{index}")
-            elif name in self.bindings or self._pinned.get(name or "") == ():
-                made += self.bindings.setdefault(name or "", ())
+            items.append((pattern, key, count or self.choices.pick(f"{key}.length", (2, 1, 3))))
+        for index, part in enumerate(pattern.items if isinstance(pattern, p.Listing) else ()):
+            own = f"{key}.{index}"
+            if isinstance(part, p.Star):
+                items.append((part.inner, own, self.choices.pick(f"{own}.length", (0, 1, 2))))
             else:
-                origins = [f"{key}.{index}.length", f"{key}.length"]
-                const = bool(name) and self.rule.variables[name or ""].const
-                for place in range(length):
-                    own, asked = f"{key}.{index}.{place}", len(self.choices.asked)
-                    wished = wish(len(made), total, made)
-                    made.append(self._leaf(name or "any", wished, own, const or None))
-                    origins += self.choices.asked[asked:]
-                if name:
-                    self.bindings[name], self.parameters.origins[name] = (*made[start:],), origins
-            parts[index] = made[start:]
-        return tuple(value for index in sorted(parts) for value in parts[index])
+                items.append((part, own, None))
+        total = sum(1 if length is None else length for _, _, length in items)
+        made: list[Value] = []
+        parts: dict[str, list[Value]] = {}
+
+        def next_wish() -> Wish:
+            return wish(len(made), total, made)
+
+        for item, own, length in sorted(items, key=lambda each: -self.weight(each[0])):
+            start = len(made)
+            if length is not None and isinstance(item, p.Capture | p.Wildcard | None):
+                for value in self._free_tensors(item, next_wish, own, length):
+                    made.append(value)  # one by one, since each wish looks at those before
+            elif length is not None:
+                made += self.operand(item, next_wish(), own)
+            elif (single := self.tensor(item, next_wish(), own, False)) is not None:
+                made.append(single)
+            parts[own] = made[start:]
+        return tuple(value for _, own, _ in items for value in parts[own])
+
+    def _free_tensors(
+        self, pattern: p.Pattern | None, wish: Callable[[], Wish], key: str, length: int
+    ) -> Iterator[Value]:
+        name = pattern.name if isinstance(pattern, p.Capture) else ""
+        if name in self.bindings or self._pinned.get(name) == ():
+            yield from self.bindings.setdefault(name, ())
+            return
+        const = name in self.rule.variables and self.rule.variables[name].const
+        start, values = len(self.choices.asked), []
+        for place in range(length):
+            values.append(self._leaves.drawn(name or "any", wish(), f"{key}.{place}", const))
+            yield values[-1]
+        if name:
+            self.bindings[name] = tuple(values)
+            self.parameters.origins[name] = [f"{key}.length", *self.choices.asked[start:]]
 
     # Calls
 
@@ -223,17 +206,17 @@ class LeftSide:
         variable, given = self.rule.variables.get(name), self._pinned.get(name)
         named = pattern if isinstance(pattern, p.Named) else _definitions(self.rule).get(name)
         if isinstance(given, ExampleTensor) and not (named and p.depth(named)):
-            value = self._example_tensor(name, given, wish)
+            value: Any = self._leaves.from_example(name, given, wish.indices)
         elif named is not None:
             if variable and variable.shape:
                 wish = wish._replace(shape=self.parameters.peek(variable.shape, wish.shape, name))
             value = self.operand(named.inner, wish, key)
             if isinstance(value, Number) and not (variable and variable.kind is Kind.NUMBER):
-                value = self.as_tensor(value, wish, key, True)
+                value = self._leaves.holding(value, wish, key, True)
             if variable and variable.shape and isinstance(value, Value):
                 self.parameters.value(variable.shape, value.dims, name)
         elif variable and variable.kind in (None, Kind.TENSOR) and name not in self._pinned:
-            value = self._declared_tensor(name, wish, key)
+            value = self._declared_tensor(name, wish)
         else:
             value = self.parameters.variable(name, self._suggested(name, wish, key))
         self.bindings[name] = value
@@ -266,71 +249,16 @@ class LeftSide:
         options = (*range(wish.indices), -1) if wish.indices else (0, 1, 2, -1, 3)
         return tuple(self.choices.pick(f"{key}.item{i}", options) for i in range(length))
 
-    def _declared_tensor(self, name: str, wish: Wish, key: str) -> Value:
+    def _declared_tensor(self, name: str, wish: Wish) -> Value:
         variable = self.rule.variables[name]
         dtype = self.dtype(p.Capture(variable.span, name), wish.dtype, name)
-        shape = self._input_shape(wish, name, variable.const)
+        shape = self._leaves.possible_shape(wish.shape, name, variable.const)
         if variable.shape is not None:
             shape = self.parameters.value(variable.shape, shape, name)
         if variable.const and not dims.is_static(shape):
             self.blamed = ["dynamic", *self.choices.asked]
             raise Refused(f"the constant '{name}' would have a dynamic size")
-        return self._leaf(name, Wish(dtype, shape, wish.indices), name, variable.const or None)
-
-    def _input_shape(self, wish: Wish, key: str, const: bool) -> tuple:
-        def usable(axis: int, size: Any) -> Any:
-            if isinstance(size, Sym) and (const or not is_plain(size)):
-                return self.parameters.size(f"{key}.size{axis}", static=True)
-            return size
-
-        return tuple(usable(axis, size) for axis, size in enumerate(wish.shape))
-
-    def _leaf(self, name: str, wish: Wish, key: str, const: bool | None = None) -> Value:
-        shape = self._input_shape(wish, key, bool(const))
-        static = [size for size in shape if not isinstance(size, Sym)]
-        if dims.product(static) > _MOST_ELEMENTS or min(static, default=0) < 0:
-            raise Refused(f"'{name}' would have the shape {list(shape)}")
-        if const is None:
-            const = dims.is_static(shape) and self.choices.one_in(f"{key}.const", 5)
-        return self._new_tensor(name, wish._replace(shape=shape), key, const, None)
-
-    def _example_shape(self, given: ExampleTensor) -> tuple:
-        return tuple(self._symbols(n) if isinstance(n, str) else n for n in given.shape)
-
-    def _example_tensor(self, name: str, given: ExampleTensor, wish: Wish) -> Value:
-        wish = Wish(given.dtype, self._example_shape(given), wish.indices)
-        if given.const and not dims.is_static(wish.shape):
-            raise Refused(f"the constant '{name}' can't have a dynamic size")
-        return self._new_tensor(name, wish, name, given.const, given.data)
-
-    def _new_tensor(self, name: str, wish: Wish, key: str, const: bool, given: Any) -> Value:
-        unique = next(
-            n for i in range(len(self._names) + 1) if (n := f"{name}{i or ''}") not in self._names
-        )
-        self._names.add(unique)
-        if not const:
-            feed = Feed(given, wish.indices if wish.dtype in dtypes.INTEGERS else None)
-            return self.sketch.add_input(unique, TensorType(wish.dtype, wish.shape), feed)
-        shape: Any = wish.shape
-        given = self.choices.forced.get(name) if given is None else given
-        if given is None:
-            return Value.of(Constant.of(self._constant(wish, key)), unique)
-        return Value.of(Constant.of(data.shaped(given, wish.dtype, shape)), unique)
-
-    def _constant(self, wish: Wish, key: str) -> np.ndarray:
-        style, rng = (
-            self.choices.pick(f"{key}.style", _CONSTANT_STYLES),
-            self.choices.generator(key),
-        )
-        if style == "plain" and self.choices.one_in("positive", 2):
-            style = "positive"  # a variance, say
-        shape: Any = wish.shape
-        if wish.indices is not None and wish.dtype in dtypes.INTEGERS:
-            return data.indices(rng, wish.dtype, shape, wish.indices, style)
-        if style != "uniform":
-            return self.palette.tensor(rng, wish.dtype, shape, style)
-        number = self.choices.pick(f"{key}.number", self.palette.numbers(wish.dtype))
-        return data.shaped(number, wish.dtype, shape)
+        return self._leaves.drawn(name, Wish(dtype, shape, wish.indices), name, variable.const)
 
 
 def _is_folded(node: Node) -> bool:

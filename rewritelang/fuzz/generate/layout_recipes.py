@@ -4,9 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from rewritelang.fuzz.parameters import as_list
-from rewritelang.fuzz.recipes import bound_of, counted, divisors, recipe, some_axes, thinned
-from rewritelang.fuzz.site import Site
+from rewritelang.fuzz.generate.parameters import as_list
+from rewritelang.fuzz.generate.recipes import (
+    bound_of,
+    counted,
+    divisors,
+    recipe,
+    some_axes,
+    thinned,
+)
+from rewritelang.fuzz.generate.site import Site
 from rewritelang.graph import Dim, Shape, Sym, Value, dims
 from rewritelang.ops import IllTyped
 from rewritelang.ops.elementwise import broadcast_shapes

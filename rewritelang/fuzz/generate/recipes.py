@@ -10,8 +10,8 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from rewritelang.fuzz.parameters import SYMBOLS, as_list
-from rewritelang.fuzz.site import Site
+from rewritelang.fuzz.generate.parameters import SYMBOLS, as_list
+from rewritelang.fuzz.generate.site import Site
 from rewritelang.graph import Dim, Shape, Sym, Value, dims
 from rewritelang.ops import IllTyped, Kind, Op
 from rewritelang.ops.elementwise import broadcast_shapes
@@ -202,9 +202,9 @@ def _image(site: Site, channels: int) -> Value:
     space = site.pick("space", (1, 2, 2, 2, 3)) if len(site.wanted) < 3 else len(site.wanted) - 2
     space = site.length(["kernel"] if "pool" in site.op.name else [], min(space, 3))
     sizes = (3, 4, 5, 7, 1, 2) if space < 3 else (3, 4, 2)
-    extent = [site.pick(f"extent.size{axis}", sizes) for axis in range(space)]
-    if isinstance(site.wanted[-1:] and site.wanted[-1], Sym):
-        extent[-1] = site.wanted[-1]  # type: ignore[call-overload]
+    extent: list[Dim] = [site.pick(f"extent.size{axis}", sizes) for axis in range(space)]
+    if not dims.is_static(site.wanted[-1:]):
+        extent[-1] = site.wanted[-1]
     return site.tensor("x", (site.ranked(1)[0], channels, *extent))
 
 
@@ -269,7 +269,8 @@ def _dynamic(site: Site, shape: Shape) -> Shape:
 def _shape(site: Site) -> None:
     wanted = site.wanted[-1] if site.wanted else None
     rank = site.pick("rank", (wanted if wanted in (1, 2, 3, 4) else 2, 1, 2, 3, 4))
-    shape = [site.pick(f"size{axis}", (*SYMBOLS, 2, 3)) for axis in range(rank)]  # type: ignore[arg-type]
+    sizes: Shape = (*SYMBOLS, 2, 3)
+    shape = [site.pick(f"size{axis}", sizes) for axis in range(rank)]
     rank = site.tensor("x", _dynamic(site, tuple(shape))).rank
     if site.op.name == "shape":
         start = site.param("start", site.pick("start", (0, *range(rank))))

@@ -40,8 +40,8 @@ class Palette:
             return True, False
         low, high = dtypes.limits(dtype)
         if dtype in dtypes.INTEGERS:
-            near = [int(n) + step for n in self._literals if n <= high for step in (0, 1, -1)]
-            return tuple(n for n in (*_WHOLE, *near, high, low) if low <= n <= high)
+            beside = [int(n) + step for n in self._literals if n <= high for step in (0, 1, -1)]
+            return tuple(n for n in (*_WHOLE, *beside, high, low) if low <= n <= high)
         near = [n * factor for n in self._literals for factor in (1, -1, 1.001, 0.999)]
         extreme = () if self._moderate else (1e-9, high, low)
         rare = (-0.0, *extreme, *(() if self._finite else _NOT_FINITE))

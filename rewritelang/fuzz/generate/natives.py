@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rewritelang.compile import patterns as p
-from rewritelang.fuzz import data
+from rewritelang.fuzz.generate import data
+from rewritelang.fuzz.generate.site import Wish
+from rewritelang.fuzz.generate.sketch import Sketch
 from rewritelang.fuzz.interpreter import Interpreter
-from rewritelang.fuzz.site import Wish
-from rewritelang.fuzz.sketch import Sketch
 from rewritelang.graph import Dim, Graph, Refused, Sym, TensorType, Value, dtypes
 from rewritelang.ops import Kind
 
 if TYPE_CHECKING:
-    from rewritelang.fuzz.left_side import LeftSide
+    from rewritelang.fuzz.generate.left_side import LeftSide
 
 _DTYPES = ("f32", "i64", "f16", "i32", "f64", "bool")
 _TELLING_SIZE = 17  # no static size that is drawn
@@ -69,7 +69,7 @@ def _learn_types(sketch: Sketch, results: Sequence[Value], first: Value | None) 
     arrays = Interpreter(sketch.backend, Graph(), sketch.operators).on_backend(node, ones)
     names: dict[int, Dim] = {size: symbol for symbol, size in sizes.items()}
     for value, array in zip(results, arrays):
-        shape = tuple(names.get(size, size) for size in array.shape)
+        shape = tuple(names.get(size) or size for size in array.shape)
         sketch.draft.assume_type(value, TensorType(dtypes.from_numpy(array.dtype), shape))
 
 
@@ -96,15 +96,9 @@ class _Arguments:
         if variable and variable.default and left.leaves_out(pattern, key):
             return None
         kind = variable.kind if variable else None
-        if variable and kind is None and self.first is not None:
-            kinds = (
-                (None,) * 3 + (Kind.INTEGER, Kind.INTS)
-                if label.isdigit()
-                else (Kind.INTEGER, Kind.INTS, None)
-            )
+        if kind is None and self.first and (variable or isinstance(pattern, p.Wildcard)):
+            kinds = (None,) * (3 if label.isdigit() else 1) + (Kind.INTEGER, Kind.INTS)
             kind = left.choices.pick(f"{key}.kind", kinds)
-        if isinstance(pattern, p.Wildcard) and self.first is not None:
-            kind = left.choices.pick(f"{key}.kind", (None, Kind.INTEGER, Kind.INTS))
         if isinstance(pattern, p.Listing):
             if any(self._is_tensor(item) for item in pattern.items):
                 return left.tensors(pattern, self.like_first, key, None)
@@ -135,9 +129,8 @@ class _Arguments:
         shapes = (shape, shape[-1:], (), (1,), shape, shape[1:2], (len(shape),), shape[::-1])
         least = min((2 if isinstance(size, Sym) else size for size in shape), default=None)
         indices = least if left.choices.pick(f"{key}.indices", (True, False)) else None
-        return Wish(
-            dtype, left.choices.pick(f"{key}.shape", shapes), indices if dtype[0] == "i" else None
-        )
+        shape = left.choices.pick(f"{key}.shape", shapes)
+        return Wish(dtype, shape, indices if dtype in dtypes.INTEGERS else None)
 
     def _parameter(self, kind: Kind | None, key: str) -> Any:
         pick, shape = self._left.choices.pick, self.like_first(0, 0, []).shape
@@ -154,15 +147,6 @@ class _Arguments:
             return pick(key, (*axes, *axes, 1, 2, 3))
         one, order = (pick(f"{key}.axis", axes),), tuple(range(len(shape)))
         ones = (1,) * max(len(shape) - 2, 1)
-        lists = (
-            one,
-            order,
-            order[::-1],
-            shape,
-            shape[::-1],
-            shape[-1:],
-            (-1,),
-            ones,
-            (0,) * len(shape),
-        )
+        lists: tuple = (one, order, order[::-1], shape, shape[::-1], shape[-1:], (-1,), ones)
+        lists += ((0,) * len(shape), (*shape, 1), (2, *shape))
         return pick(key, (one, order[-2:], order) if kind is Kind.AXES else lists)
