@@ -6,12 +6,12 @@ import json
 import time
 import zlib
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
 from rewritelang.fuzz.case import Case, Problem, Stage
-from rewritelang.fuzz.generate.choices import SEED_KEYS, Choices, Draw
+from rewritelang.fuzz.generate.choices import Choices, Draw
 from rewritelang.fuzz.inputs import input_sets
 from rewritelang.fuzz.report import RuleResult, Status
 from rewritelang.fuzz.search import Explorer
@@ -20,7 +20,8 @@ from rewritelang.fuzz.writing import is_literal
 
 _CASES_PER_EXAMPLE = 2
 _LEAST_CASES = 30
-_DRAWS_PER_CASE = 3
+_DRAWS_PER_CASE = 8
+_LIKENESS = 0.6
 # A rule has to fire in this share of the wanted cases to count as tested.
 _LEAST_SHARE = 0.25
 _REFUSALS_TO_GIVE_UP = 6
@@ -52,19 +53,17 @@ class _Campaign:
         self._result = result
         self._examples = examples
         self._most_cases = max(examples * _CASES_PER_EXAMPLE, _LEAST_CASES)
-        self._seen: set[Hashable] = set()
+        self._last_drawn: dict[str, int] = {}
         self._obstacles: list[_Obstacle] = []
 
     def run(self, seed: int, remember: bool) -> None:
-        from hypothesis import settings
-
         result = self._result
-        database = settings.get_profile("default").database if remember else None
+        database = _database() if remember else None
         key = f"rewritelang {result.rule} {result.backend}".encode()
         for entry in list(database.fetch(key)) if database else ():
             if self._refuting_case(Case(self._problem, _decoded(entry))):
                 return
-            database.delete(key, entry)  # type: ignore[union-attr]
+            database.delete(key, entry)
 
         def test(draw: Draw) -> None:
             case = Case(self._problem, Choices(draw))
@@ -79,10 +78,11 @@ class _Campaign:
 
     def _is_new(self, choices: Choices) -> bool:
         """Hypothesis often repeats an example with a small change, which isn't worth a model."""
-        structure = tuple(item for item in choices.made.items() if item[0] not in SEED_KEYS)
-        is_new = choices.seed not in self._seen and structure not in self._seen
-        self._seen |= {choices.seed} if any(index for _, index in structure) else {structure}
-        return is_new
+        shared = len(choices.made.items() & self._last_drawn.items())
+        if shared > _LIKENESS * len(choices.made):
+            return False
+        self._last_drawn = choices.made
+        return True
 
     def _refuting_case(self, drawn: Case) -> Case | None:
         result = self._result
@@ -125,6 +125,12 @@ class _Campaign:
         result.status = Status.UNSUPPORTED if self._is_unsupported() else Status.UNTESTED
         reasons = Counter(each.reason for each in self._last_obstacles())
         result.reason = max(reasons, key=reasons.__getitem__, default="its cases are all alike")
+
+
+def _database() -> Any:
+    from hypothesis import settings
+
+    return settings.get_profile("default").database
 
 
 def _explore(test: Callable[[Draw], None], count: int, seed: int) -> None:

@@ -15,7 +15,6 @@ from rewritelang.compile.rule import ExampleTensor, Rule
 from rewritelang.compile.scope import Expression
 from rewritelang.engine.proposal import propose
 from rewritelang.fuzz.custom import Operators
-from rewritelang.fuzz.generate import layout_recipes  # noqa: F401  (registers them)
 from rewritelang.fuzz.generate.choices import Choices
 from rewritelang.fuzz.generate.data import Palette
 from rewritelang.fuzz.generate.guards import GuardTrace

@@ -80,7 +80,7 @@ def _with_plainer_constants(trial: Trial, failure: Failure) -> tuple[Trial, Fail
             value.const = Constant.of(array)
             try:
                 plainer = Trial(case, case.sketch.model())
-            except (Refused, Sym, Unknown):
+            except (Refused, Unknown):
                 plainer = None
             if plainer and plainer.fired and (found := plainer.failure(failure.inputs)):
                 trial, failure = plainer, found

@@ -39,7 +39,7 @@ class Trial:
         self.fired = bool(outcome.counts)
         self._runners: dict[bool, Runner] = {}
         if self.fired:
-            self._rewritten = _interpreter(self._backend, problem.operators)
+            self._rewritten = interpreter_of(self._backend, problem.operators)
             rounding = "rounding" in problem.rule.assumptions
             self._judge = Judge(case.interpreter, self._rewritten, rounding, case.sketch.slack)
 
@@ -90,11 +90,11 @@ class Trial:
         if not interpreter.has_custom_operator:
             return self._backend.runner(original)
         if original:
-            interpreter = _interpreter(self._backend.reopen(), self.case.problem.operators)
+            interpreter = interpreter_of(self._backend.reopen(), self.case.problem.operators)
         return partial(interpreter.run, step=interpreter.on_backend)
 
 
-def _interpreter(backend: Backend, operators: Operators) -> Interpreter:
+def interpreter_of(backend: Backend, operators: Operators) -> Interpreter:
     graph = backend.graphs[0]
     for node in graph.ordered():
         if node.stale:

@@ -13,7 +13,7 @@ from typing import Any
 from rewritelang.compile import patterns as p
 from rewritelang.compile.rule import ExampleTensor, Rule
 from rewritelang.engine import folding
-from rewritelang.fuzz.generate import data
+from rewritelang.fuzz.generate import data, layout_recipes  # noqa: F401  (registers its recipes)
 from rewritelang.fuzz.generate.choices import Choices
 from rewritelang.fuzz.generate.leaves import Leaves
 from rewritelang.fuzz.generate.natives import native_call

@@ -268,7 +268,7 @@ def _dynamic(site: Site, shape: Shape) -> Shape:
 @recipe("shape", "numel")
 def _shape(site: Site) -> None:
     wanted = site.wanted[-1] if site.wanted else None
-    rank = site.pick("rank", (wanted if wanted in (1, 2, 3, 4) else 2, 1, 2, 3, 4))
+    rank: Any = site.pick("rank", (wanted if wanted in (1, 2, 3, 4) else 2, 1, 2, 3, 4))
     sizes: Shape = (*SYMBOLS, 2, 3)
     shape = [site.pick(f"size{axis}", sizes) for axis in range(rank)]
     rank = site.tensor("x", _dynamic(site, tuple(shape))).rank
