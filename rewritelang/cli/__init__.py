@@ -12,10 +12,12 @@ from collections.abc import Sequence
 import click
 
 from rewritelang.cli.commands import commands
-from rewritelang.cli.terminal import Terminal
+from rewritelang.cli.terminal import PipeClosed, Terminal
 from rewritelang.errors import CheckError, InputError
 
 DONE, CHECK_FAILED, BAD_INPUT = range(3)
+# As a shell reports SIGINT, SIGPIPE and SIGTERM.
+INTERRUPTED, PIPE_CLOSED, TERMINATED = 130, 141, 143
 # Imports and graphs make many objects and little garbage, so the collector can wait.
 _ALLOCATIONS_PER_COLLECTION = 500_000
 
@@ -23,15 +25,15 @@ _ALLOCATIONS_PER_COLLECTION = 500_000
 def main() -> int:
     """The process's entry point."""
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that partial files are removed
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(TERMINATED))  # removes partial files
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     try:
         return run(sys.argv[1:])
-    except BrokenPipeError:
+    except PipeClosed:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
-        return BAD_INPUT
+        return PIPE_CLOSED
     finally:
         gc.freeze()  # spares the collections at exit
 
@@ -52,12 +54,10 @@ def run(arguments: Sequence[str]) -> int:
         return BAD_INPUT
     except (click.Abort, KeyboardInterrupt):
         terminal.fail(InputError("interrupted"))
-        return BAD_INPUT
+        return INTERRUPTED
     except MemoryError:
         terminal.fail(InputError("out of memory"))
         return BAD_INPUT
-    except BrokenPipeError:
-        raise
     except OSError as error:
         terminal.fail(InputError(error))
         return BAD_INPUT

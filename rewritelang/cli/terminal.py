@@ -29,6 +29,10 @@ _STYLES = {
 _STYLED = re.compile("|".join(f"(?P<{name}>{each})" for name, each in _STYLES.items()), re.M)
 
 
+class PipeClosed(Exception):
+    """Nobody reads the output. No `OSError`, which click would turn into exit status 1."""
+
+
 class Report(Protocol):
     def to_json(self) -> dict[str, Any]: ...
 
@@ -48,7 +52,7 @@ class Terminal:
         self._has_reported = True
         self.check_failed = not ok
         if self.as_json:
-            print(json.dumps({"ok": ok, **data()}, indent=2), flush=True)
+            _print(json.dumps({"ok": ok, **data()}, indent=2), sys.stdout)
         elif text:
             _write(text, sys.stdout)
 
@@ -117,4 +121,11 @@ def _write(text: str, stream: TextIO) -> None:
     text = "\n".join(map(printable, text.expandtabs(4).split("\n")))
     if _is_terminal(stream) and not os.environ.get("NO_COLOR"):
         text = _STYLED.sub(lambda match: click.style(match[0], fg=match.lastgroup), text)
-    print(text, file=stream, flush=True)
+    _print(text, stream)
+
+
+def _print(text: str, stream: TextIO) -> None:
+    try:
+        print(text, file=stream, flush=True)
+    except BrokenPipeError:
+        raise PipeClosed from None

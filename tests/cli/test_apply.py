@@ -137,7 +137,7 @@ def test_an_interrupt_leaves_no_file(command, monkeypatch):
 
     monkeypatch.setattr(Verifier, "verify", interrupt)
     ran = command("apply right.rw model.onnx")
-    assert (ran.status, ran.err.strip(), ran.new_files) == (2, "error: interrupted", [])
+    assert (ran.status, ran.err.strip(), ran.new_files) == (130, "error: interrupted", [])
 
 
 def test_names_from_a_model_stay_text(command):

@@ -103,7 +103,7 @@ def test_a_closed_pipe_is_quiet(command):
     os.close(reading)
     ran = process("sys.exit(status)", "fmt", "right.rw", "--json", stdout=writing)
     os.close(writing)
-    assert ran.returncode and not ran.stderr
+    assert ran.returncode == 141 and not ran.stderr
 
 
 def test_shell_completion():
