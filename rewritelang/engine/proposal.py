@@ -89,6 +89,9 @@ def _check_type(change: Change, old: Value, new: Value) -> None:
             raise mismatch
     assert change.rule is not None
     of_unknown_operator = any(node is new.producer and not node.op for node in change.added)
+    # Only the rule can say what shape a custom operator gives.
+    root = old.producer
+    of_unknown_operator |= bool(root and not root.op and Effect.OPAQUE in root.effects)
     if of_unknown_operator or "trusted" in change.rule.assumptions:
         return
     region = {*change.matched, *change.added}
