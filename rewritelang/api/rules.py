@@ -116,11 +116,16 @@ class Rules:
         self._matching([rule])
         return explain(open_model(model, **opening), self._rules, rule)
 
-    def check(self, *, backends: Sequence[str] | None = None) -> Checked:
-        """Mistakes that need no model, and the rules' own examples. The result has `ok`."""
+    def check(
+        self, *, backends: Sequence[str] | None = None, operators: Operators | None = None
+    ) -> Checked:
+        """Mistakes that need no model, and the rules' own examples. The result has `ok`.
+
+        `operators` is as for `fuzz`.
+        """
         from rewritelang.authoring.check import check
 
-        return check(self._rules, backends)
+        return check(self._rules, backends, operators=operators)
 
     def fuzz(
         self,
@@ -130,16 +135,18 @@ class Rules:
         seed: int | None = None,
         jobs: int | None = None,
         operators: Operators | None = None,
+        remember: bool = True,
         on_result: Callable[[RuleResult], None] | None = None,
     ) -> FuzzReport:
         """Test each rule on generated models. The report has `ok` and `raise_on_failure()`.
 
         `operators` has a NumPy function, by name, for each operator that no runtime knows.
+        With `remember`, cases that failed are stored, and tried first next time.
         """
         from rewritelang.fuzz import DEFAULT_EXAMPLES, fuzz_rules
 
         examples = DEFAULT_EXAMPLES if examples is None else examples
-        return fuzz_rules(self, backends, examples, seed, jobs, on_result, operators=operators)
+        return fuzz_rules(self, backends, examples, seed, jobs, on_result, remember, operators)
 
     def backend(self) -> Callable[..., Any]:
         """A backend for `torch.compile` that applies these rules, unverified, to each graph."""

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy
 import onnx
 import pytest
 import torch
@@ -151,3 +152,13 @@ def test_the_manuals_examples_run(monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", Path("docs/python.md").read_text(), re.S)
     assert blocks
     exec("\n".join(blocks), {})
+
+
+@pytest.mark.parametrize(("function", "ok"), [(numpy.square, True), (numpy.abs, False)])
+def test_check_and_fuzz_run_the_users_own_operator(function, ok):
+    rules = rewritelang.parse(
+        'rule own(x: f32):\n  x * x -> call("my.Square", x)\n  example x: f32[2] = [2, 3]'
+    )
+    options = {"backends": ["onnx"], "operators": {"my.Square": function}}
+    assert rules.check(**options).ok is ok
+    assert rules.fuzz(examples=10, seed=0, jobs=1, remember=False, **options).ok is ok
