@@ -7,6 +7,7 @@ undoes them before it goes on.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rewritelang.compile import patterns as p
@@ -215,15 +216,25 @@ class Matcher:
             yield from self._all([*work, *self._rest(pattern, rest)])
 
     def _native_arguments(self, pattern: p.Native, node: Node) -> Ways:
-        values, optional = self._backend.native_call(node)
-        place = Place(node)
+        call = self._backend.native_call(node)
+        yield from self._named_arguments(pattern, node, *call)
+        if node.op and node.op.commutative and node.args[0] is not node.args[1]:
+            a, b = node.args
+            names = [name for name, value in call.values.items() if value is a or value is b]
+            if len(names) == 2:
+                swapped = call.values | dict(zip(names, map(call.values.get, names[::-1])))
+                yield from self._named_arguments(pattern, node, swapped, call.optional)
+
+    def _named_arguments(
+        self, pattern: p.Native, node: Node, values: dict[str, Any], optional: frozenset[str]
+    ) -> Ways:
         if missing := pattern.keywords.keys() - values.keys():
             self._miss(pattern, "parameter", dict.fromkeys(missing))
             return
-        work = [(given, values[name], place) for name, given in pattern.keywords.items()]
+        work = [(given, values[n], Place(node, None, n)) for n, given in pattern.keywords.items()]
         free = [name for name in values if name not in pattern.keywords]
         count = len(pattern.args)
-        if any(isinstance(given, p.Star) for given in pattern.args):
+        if has_star := any(isinstance(given, p.Star) for given in pattern.args):
             count = max(
                 (i + 1 for i, n in enumerate(free) if isinstance(values[n], Value)), default=0
             )
@@ -234,8 +245,12 @@ class Matcher:
             self._miss(pattern, "parameter", given)
             return
         rest = {name: value for name, value in rest.items() if name not in optional}
-        listing = (p.Listing(pattern.span, pattern.args), tuple(positional), place)
-        yield from self._all([listing, *work, *self._rest(pattern, rest)])
+        if has_star:
+            first: Any = [(p.Listing(pattern.span, pattern.args), tuple(positional), Place(node))]
+        else:
+            places = (Place(node, None, name) for name in chain(free, repeat("")))
+            first = zip(pattern.args, positional, places)
+        yield from self._all([*first, *work, *self._rest(pattern, rest)])
 
     def _rest(self, pattern: p.Call | p.Native, rest: dict[str, Any]) -> list[Any]:
         return [(p.Capture(pattern.span, pattern.rest), rest, _NOWHERE)] if pattern.rest else []

@@ -13,13 +13,15 @@ from rewritelang.ops.facts import uniform_value
 
 _AXIS = Param("axis", Kind.AXIS)
 _AXIS_NAMES = ("axis", "axes", "order")
+_NATIVE_AXIS_NAMES = ("axis", "axes", "dim", "dims", "dim0", "dim1")
 
 
 class Place(NamedTuple):
-    """`param` is None in a native call."""
+    """`param` is None in a native call, and `native_name` is then the parameter's name."""
 
     node: Node | None = None
     param: Param | None = None
+    native_name: str = ""
 
     def of_axis(self) -> Place:
         return Place(self.node, _AXIS)
@@ -45,6 +47,17 @@ class Place(NamedTuple):
         if not isinstance(wanted, tuple):
             return axes[0]
         return tuple(sorted(axes) if self.param.kind is Kind.AXES else axes)
+
+    def is_same_native_axis(self, wanted: Any, found: Any) -> bool:
+        """A native call keeps its axes as written, so either may count from the back."""
+        if self.native_name not in _NATIVE_AXIS_NAMES or not (self.node and self.node.op):
+            return False
+        op = self.node.op
+        has_axes = any(param.name in _AXIS_NAMES for param in op.params)
+        rank = op.axis_range(self.node.args) if has_axes else None
+        if not rank or not type(wanted) is type(found) is int:
+            return False
+        return -rank <= wanted < rank and (wanted - found) % rank == 0
 
     def number_in(self, value: Value) -> Number | None:
         """The one number in a tensor, provided that a scalar would do the same in this place."""
@@ -79,7 +92,7 @@ def equals(wanted: Any, tolerance: float, found: Any, place: Place) -> bool:
         wanted = place.counted_like_found(wanted)
     if isinstance(wanted, int) and isinstance(found, tuple) and place.param is not None:
         return set(found) == {wanted}  # `stride=2`, `sum(x, -1)`
-    return matches_parameter(wanted, tolerance, found)
+    return matches_parameter(wanted, tolerance, found) or place.is_same_native_axis(wanted, found)
 
 
 def items_of(found: Any) -> tuple | None:

@@ -137,3 +137,20 @@ def test_precedence_ignores_file_order(first, second, winner):
     graph = model(VECTOR, "m = Abs(x) y = Neg(m)")
     for text in (a + b, b + a):
         assert rules(text).apply(graph, verify=False).counts == {winner: 1}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "body", "count"),
+    [
+        ("onnx.Add(onnx.Relu(x), _)", "r = Relu(x) y = Add(x, r)", 1),
+        ("onnx.Sub(onnx.Relu(x), _)", "r = Relu(x) y = Sub(x, r)", 0),
+        ("onnx.Softmax(x, axis=-1)", "y = Softmax<axis=1>(x)", 1),
+        ("onnx.Softmax(x, 1)", "y = Softmax<axis=-1>(x)", 1),
+        ("onnx.Softmax(x, axis=-1)", "y = Softmax<axis=0>(x)", 0),
+        ("onnx.Softmax(x, axis=3)", "y = Softmax<axis=1>(x)", 0),
+        ("onnx.Cast(onnx.Cast(x, to=f16), to=1)", "h = Cast<to=10>(x) y = Cast<to=1>(h)", 1),
+        ('onnx.Cast(onnx.Cast(x, to="f64"), to=1)', "h = Cast<to=10>(x) y = Cast<to=1>(h)", 0),
+    ],
+)
+def test_native_names_match_other_spellings_of_the_same_call(pattern, body, count):
+    assert fires(f"rule r(x):\n  {pattern} -> abs(x)", body) == count

@@ -19,6 +19,18 @@ from rewritelang.graph import Effect, Node, Number, Refused, Sym, Value, dims, d
 _DTYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "stash_type")
 
 
+class _DtypeCode(int):
+    """A dtype attribute, which a pattern may give as ONNX's number or by its name."""
+
+    def __eq__(self, other: object) -> bool:
+        return int(self) == (CODES.get(other) if isinstance(other, str) else other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = int.__hash__
+
+
 def native_call(model: Model, node: Node) -> NativeCall:
     inputs, attrs = own_inputs(node), dict(node.attrs)
     known = model.signature(node.kind)
@@ -30,7 +42,11 @@ def native_call(model: Model, node: Node) -> NativeCall:
     for name in known.attribute_types if known else ():
         values[name] = known.defaults.get(name) if known else None
         optional.add(name)
-    return NativeCall(values | attrs, frozenset(optional - attrs.keys()))
+    values |= attrs
+    for name in _DTYPE_ATTRIBUTES if known else ():
+        if type(values.get(name)) is int:
+            values[name] = _DtypeCode(values[name])
+    return NativeCall(values, frozenset(optional - attrs.keys()))
 
 
 def emit_native(
