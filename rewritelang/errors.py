@@ -79,7 +79,9 @@ class RuleError(InputError):
 
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A "did you mean" clause to append to a message, or nothing."""
-    close = difflib.get_close_matches(name, list(known), n=1)
+    known = list(known)
+    close = [each for each in known if each != name and each.lower() == name.lower()]
+    close = close or difflib.get_close_matches(name, known, n=1)
     return f"; did you mean '{close[0]}'?" if close else ""
 
 

@@ -48,14 +48,12 @@ def _mistakes(call: tree.Call, backends: Collection[str]) -> Iterator[Diagnostic
         return
     parameters = native_parameters(backend, name)
     if parameters is None:
-        by_lower_case = {known.lower(): known for known in native_operators(backend)}
         # The common prefix would make every name look close.
         prefix, _, stem = name.rpartition(".")
         stems = [
             k.removeprefix(f"{prefix}.") for k in native_operators(backend) if k.startswith(prefix)
         ]
-        other_case = by_lower_case.get(name.lower())
-        hint = f"; did you mean '{other_case}'?" if other_case else suggestion(stem, sorted(stems))
+        hint = suggestion(stem, sorted(stems))
         yield Diagnostic(spelt.span, f"there is no native operator '{name}'{hint}")
         return
     for keyword in call.keywords:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from rewritelang.compile.builtins import CONSTANTS, FUNCTIONS, SETTINGS
 from rewritelang.errors import Diagnostic, Span, suggestion
+from rewritelang.graph import dtypes
 from rewritelang.ops import OPS, REQUIRED, Op
 from rewritelang.syntax import tree
 
@@ -99,7 +100,8 @@ class Context:
         return key if isinstance(key, str) and key in self.operators else None
 
     def undeclared(self, name: tree.Name, names: Names) -> None:
-        hint = suggestion(name.id, [*names.local, *CONSTANTS, *SETTINGS])
+        spelt = dtypes.OWN_NAMES.get(name.id, name.id)
+        hint = suggestion(spelt, [*names.local, *CONSTANTS, *SETTINGS])
         if name.id in OPS or name.id in FUNCTIONS or name.id in names.macros:
             hint = f"; to use the function, call it: {name.id}(...)"
         self.error(name.span, f"'{name.id}' isn't declared{hint}")
@@ -135,7 +137,11 @@ class Context:
         while isinstance(head, tree.Attribute):
             parts.insert(0, head.name)
             head = head.value
-        if not isinstance(head, tree.Name):
+        if parts and not isinstance(head, tree.Name):
+            name = _OTHER_NAMES.get(parts[-1], parts[-1])
+            hint = f"'{name}'" if name in OPS or name in FUNCTIONS else f"'aten.{parts[-1]}'"
+            self.error(call.function.span, f"there are no methods; call {hint} as a function")
+        elif not isinstance(head, tree.Name):
             self.error(call.function.span, "only a name can be called")
         elif not parts:
             first = call.arguments[0] if call.arguments else None
@@ -146,8 +152,10 @@ class Context:
             return ".".join([head.id, *parts]), call.arguments
         else:
             hint = suggestion(head.id, NATIVE_PREFIXES)
-            if not hint and len(parts) == 1 and parts[0] in OPS:
-                hint = f"; for the neutral operator write {parts[0]}(...)"
+            if "aten" in parts[:-1]:
+                hint = f"; write {'.'.join(parts[parts.index('aten') :])}(...)"
+            elif not hint and parts[-1] in OPS:
+                hint = f"; for the neutral operator write {parts[-1]}(...)"
             hint = hint or f'; write call("{call.function.span.text}", ...) for any other'
             self.error(head.span, f"a dotted operator starts with 'aten' or 'onnx'{hint}")
         return None

@@ -24,7 +24,9 @@ class RewriteLoop(CheckError):
 
 def loop_message(rules: list[str], where: str = "") -> str:
     names = ", ".join(f"'{name}'" for name in rules)
-    who = f"rules {names} undo or feed each other" if rules[1:] else f"rule {names} feeds itself"
+    if not rules[1:]:
+        return f"rule {names} feeds itself without end{where}; add a guard that its result fails"
+    who = f"rules {names} undo or feed each other"
     return f"{who} without end{where}; add a guard, or put one in a later phase"
 
 

@@ -20,7 +20,7 @@ _PREFIXES = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint", "bool": "boo
 _NUMPY_NAMES = {
     name: _PREFIXES[stem := name.rstrip("0123456789")] + name[len(stem) :] for name in COMPUTABLE
 }
-_OWN_NAMES = {long: short for short, long in _NUMPY_NAMES.items()}
+OWN_NAMES = {long: short for short, long in _NUMPY_NAMES.items()}
 
 
 @cache
@@ -34,7 +34,7 @@ def to_numpy(dtype: str) -> np.dtype:
 
 @cache
 def from_numpy(dtype: np.dtype) -> str:
-    return _OWN_NAMES.get(dtype.name, dtype.name)
+    return OWN_NAMES.get(dtype.name, dtype.name)
 
 
 def item_size(dtype: str | None) -> int:

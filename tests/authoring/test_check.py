@@ -33,7 +33,7 @@ rule b(x):
     assert found == [
         ("onnx.TopKK", "did you mean 'TopK'?"),
         ("transb=1", "did you mean 'transB'?"),
-        ("onnx.matmul", "did you mean 'onnx.MatMul'?"),
+        ("onnx.matmul", "did you mean 'MatMul'?"),
         ("aten.rsubb", "did you mean 'rsub'?"),
         ("alfa=2", "did you mean 'alpha'?"),
     ]

@@ -107,6 +107,8 @@ def test_expectations(command, options, complaint):
         ("right.rw model.onnx --expect merge_scale", "did you mean 'merge_scales'"),
         ("right.rw model.onnx --expect merge_scales=x", "RULE=N"),
         ("right.rw model.onnx --forbid gleu", "did you mean 'gelu'"),
+        ("right.rw model.onnx --forbid Gelu", "did you mean 'gelu'"),
+        ("right.rw model.onnx --forbid onnx.gelu", "did you mean 'onnx.Gelu'"),
         ("right.rw model.onnx --forbid onnx.Gleu", "did you mean 'onnx.Gelu'"),
         ("right.rw model.onnx --inputs gone.npz", "can't read gone.npz"),
         ("right.rw model.onnx --inputs right.rw", "no .npz file"),

@@ -61,7 +61,7 @@ def test_rules_that_undo_each_other_are_named():
 @pytest.mark.parametrize("replacement", ["relu(-x)", "relu(x + 1) + relu(x + 2)"])
 def test_a_rule_that_feeds_itself_is_stopped(replacement):
     growing = rules(f"rule grow(x):\n  relu(x) -> {replacement}")
-    with pytest.raises(RewriteLoop, match="'grow' feeds itself"):
+    with pytest.raises(RewriteLoop, match="'grow' feeds itself.*its result fails"):
         growing.apply(model(VECTOR, "y = Relu(x)"), verify=False)
 
 

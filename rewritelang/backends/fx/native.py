@@ -110,7 +110,10 @@ def _callable_named(e: Emission, name: str) -> Any:
                 if sum(type(each) is type(target) for each in modules) > 1:
                     raise Refused(f"the model has several modules of class {name}")
             return target
-    raise Refused(f"{name} is no torch operator, nor called by the model, nor registered")
+    raise Refused(
+        f"{name} is no torch operator, nor called by the model; write a neutral or an aten "
+        "operator, or pass it to rewritelang.backends.fx.register"
+    )
 
 
 def _operator_call(
