@@ -11,12 +11,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from rewritelang.authoring.absence import absence, missing_types
 from rewritelang.authoring.causes import WHOLE_MATCH, Cause, cause_of
 from rewritelang.authoring.pointer import Pointer
 from rewritelang.authoring.sites import Site, first_match
 from rewritelang.authoring.wording import Result, counted
 from rewritelang.backends.base import Backend
-from rewritelang.compile import patterns as p
 from rewritelang.compile.rule import DEFAULT_PHASE, PHASES, Rule
 from rewritelang.engine.change import Change
 from rewritelang.engine.driver import rewrite, survey
@@ -86,11 +86,12 @@ _HEADINGS = {
 
 @dataclass(frozen=True)
 class Explanation(Result):
-    """`misses` has the nearest first."""
+    """`misses` has the nearest first. `note` is about the model as a whole."""
 
     rule: str
     fired: int
     misses: list[Group]
+    note: str = ""
 
     def __str__(self) -> str:
         outcome = f"fired {counted(self.fired, 'time')}" if self.fired else "never fired"
@@ -99,7 +100,7 @@ class Explanation(Result):
         parts = [f"Rule '{self.rule}' {outcome}. {sequel}", *map(str, shown)]
         if rest := sum(group.count for group in self.misses[len(shown) :]):
             parts.append(f"At {counted(rest, 'other node')} it stopped sooner.")
-        return "\n\n".join(parts)
+        return "\n\n".join(filter(None, [*parts, self.note]))
 
 
 class _Missed(NamedTuple):
@@ -119,7 +120,11 @@ def explain(backend: Backend, rules: Sequence[Rule], name: str) -> Explanation:
     outcome = rewrite(backend, _until_last_chance(rule, rules), Options(observe=trial.observe))
     trial.look(is_over=True)
     fired, groups = outcome.counts[name], _grouped(trial.missed.values())
-    return Explanation(name, fired, groups if groups or fired else [_absence(backend, rule)])
+    if not groups and not fired:
+        wanted = outcome.wanted_opsets
+        findings = [Finding(text, 0, None) for text in absence(backend, rule, rules, wanted)]
+        groups = [Group("absent", Pointer.of(rule.written_roots[0].span), 0, findings)]
+    return Explanation(name, fired, groups, missing_types(backend) if groups else "")
 
 
 def _until_last_chance(rule: Rule, rules: Sequence[Rule]) -> Sequence[Rule]:
@@ -206,11 +211,3 @@ def _findings(members: list[_Missed]) -> list[Finding]:
     first = {each.cause.message: each for each in reversed(members)}
     order = sorted(counts, key=lambda message: (-first[message].cause.progress, -counts[message]))
     return [Finding(message, counts[message], first[message].site) for message in order]
-
-
-def _absence(backend: Backend, rule: Rule) -> Group:
-    root = rule.written_roots[0]
-    heads = [head for head in p.heads(root) if isinstance(head, p.Call | p.Native)]
-    names = dict.fromkeys(h.op.name if isinstance(h, p.Call) else h.name for h in heads)
-    message = f"this {backend.name} model has no {' or '.join(names)}; `show` lists what it has"
-    return Group("absent", Pointer.of(root.span), 0, [Finding(message, 0, None)])

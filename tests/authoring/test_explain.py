@@ -1,10 +1,13 @@
 import json
 
 import pytest
+import torch
 
+import rewritelang
 from rewritelang.authoring.explain import explain
 from rewritelang.compile.loader import rules_from_text
 from rewritelang.errors import InputError
+from tests import models
 from tests.authoring.models import fx_norm, onnx_norm, opened
 
 NORM = """\
@@ -118,3 +121,26 @@ def test_a_rule_with_nowhere_to_start_and_a_misspelt_name():
     assert "has no gelu" in nearest(onnx_norm(), "rule mine(x):\n    gelu(x) -> x")[2]
     with pytest.raises(InputError, match="did you mean 'mine'"):
         explain(onnx_norm(), rules_from_text(NORM), "mien")
+
+
+def test_an_absent_operator_is_traced_to_the_opset_that_would_let_it_be_written():
+    rules = rewritelang.parse(
+        "rule fuse(x):\n  x * tanh(softplus(x)) -> mish(x)\nrule mine(x):\n  mish(x) -> x"
+    )
+    model = models.model(VECTOR, "s = Softplus(x) t = Tanh(s) y = Mul(x, t)", opset=14)
+    assert "'fuse' would write it from opset 18" in str(rules.explain(model, "mine"))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "says"),
+    [
+        ("x * 2", 'it has operator.mul, which only call("operator.mul", ...) matches'),
+        ('call("ReLU", x)', "it has torch.relu, which relu(...) matches"),
+    ],
+)
+def test_an_absent_operator_leads_to_its_namesakes_and_to_missing_types(pattern, says):
+    traced = torch.fx.symbolic_trace(lambda x: torch.relu(x) * 2)
+    rules = rewritelang.parse(f"rule mine(x):\n  {pattern} -> x")
+    text = str(rules.explain(traced, "mine"))
+    assert says in text and "Pass example_inputs" in text
+    assert not rules.explain(traced, "mine", example_inputs=(torch.ones(2),)).note
