@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from rewritelang.fuzz.case import Case, Problem, Stage
-from rewritelang.fuzz.generate.choices import Choices, Draw
+from rewritelang.fuzz.generate.choices import SEED_KEYS, Choices, Draw
 from rewritelang.fuzz.inputs import input_sets
 from rewritelang.fuzz.report import RuleResult, Status
 from rewritelang.fuzz.search import Explorer
@@ -53,7 +53,7 @@ class _Campaign:
         self._result = result
         self._examples = examples
         self._most_cases = max(examples * _CASES_PER_EXAMPLE, _LEAST_CASES)
-        self._last_drawn: dict[str, int] = {}
+        self._drawn: list[dict[str, int]] = []
         self._obstacles: list[_Obstacle] = []
 
     def run(self, seed: int, remember: bool) -> None:
@@ -66,7 +66,11 @@ class _Campaign:
             database.delete(key, entry)
 
         def test(draw: Draw) -> None:
-            case = Case(self._problem, Choices(draw))
+            choices = Choices(draw)
+            # Hypothesis starts with many examples that are all zeros after their first draw.
+            if choices.seed and not any(choices.made[key] for key in SEED_KEYS[1:]):
+                return
+            case = Case(self._problem, choices)
             if self._is_new(case.choices) and (refuting := self._refuting_case(case)) and database:
                 database.save(key, _encoded(refuting.choices))
             if self._is_finished():
@@ -77,11 +81,11 @@ class _Campaign:
             self._conclude()
 
     def _is_new(self, choices: Choices) -> bool:
-        """Hypothesis often repeats an example with a small change, which isn't worth a model."""
-        shared = len(choices.made.items() & self._last_drawn.items())
-        if shared > _LIKENESS * len(choices.made):
-            return False
-        self._last_drawn = choices.made
+        """Hypothesis often repeats its first or last example nearly, which isn't worth a model."""
+        for other in self._drawn[:1] + self._drawn[-1:]:
+            if len(choices.made.items() & other.items()) > _LIKENESS * len(choices.made):
+                return False
+        self._drawn.append(choices.made)
         return True
 
     def _refuting_case(self, drawn: Case) -> Case | None:

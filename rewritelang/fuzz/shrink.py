@@ -16,7 +16,7 @@ from rewritelang.fuzz.trial import Failure, Trial
 from rewritelang.fuzz.writing import example_line, graph_lines, tensor_text
 from rewritelang.graph import Constant, Refused, Sym, Unknown, Value
 
-_MOST_MODELS = 60
+_MOST_MODELS = 40
 _MOST_RUNS = 80
 
 
@@ -56,7 +56,12 @@ def _with_simpler_choices(trial: Trial, failure: Failure) -> tuple[Trial, Failur
                 continue
             made = choices.made | {key: index}
             case = Case(trial.case.problem, Choices(lambda _: 0, made, choices.forced))
-            if case.reason or _bulk(case) > _bulk(trial.case) or case.write().reason:
+            if case.reason:
+                continue
+            if _outline(case) == _outline(trial.case):
+                choices.made[key] = index
+                continue
+            if _bulk(case) > _bulk(trial.case) or case.write().reason:
                 continue
             if (models := models + 1) > _MOST_MODELS:
                 return trial, failure
@@ -64,6 +69,14 @@ def _with_simpler_choices(trial: Trial, failure: Failure) -> tuple[Trial, Failur
             if simpler.fired and (found := simpler.first_failure(input_sets(case))):
                 trial, failure = simpler, found
     return trial, failure
+
+
+def _outline(case: Case) -> Any:
+    """Many choices turn out to make no difference."""
+    graph = case.sketch.graph
+    constants = [value.const.array().tobytes() for value in graph.constants() if value.const]
+    types = [str(value.type) for value in (*graph.inputs, *graph.constants())]
+    return case.sketch.variant, graph_lines(graph), types, constants
 
 
 def _bulk(case: Case) -> int:

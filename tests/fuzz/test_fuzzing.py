@@ -1,0 +1,232 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis.database import InMemoryExampleDatabase
+
+from rewritelang.compile.loader import load_rules, rules_from_text
+from rewritelang.engine.driver import rewrite
+from rewritelang.errors import CheckError, InputError
+from rewritelang.fuzz import Status, campaign, check_example, fuzz_rules, sample_models
+from rewritelang.fuzz.generate.recipes import RECIPES
+from rewritelang.ops import OPS, Kind
+
+HERE = Path(__file__).parent
+WRONG = {rule.name: rule for rule in load_rules([HERE / "wrong.rw"])}
+
+
+def fuzz(text, backends=("onnx",), **options):
+    options = {"examples": 12, "seed": 0, "jobs": 1, "remember": False} | options
+    return fuzz_rules(rules_from_text(text) if isinstance(text, str) else text, backends, **options)
+
+
+def checked(text, backend="onnx", **options):
+    (rule,) = rules_from_text(text)
+    return [check_example(rule, line, backend, **options) for line in rule.examples]
+
+
+def test_sound_rules_pass_without_an_example_line():
+    seen = []
+    report = fuzz(
+        load_rules([HERE / "sound.rw"]), ["onnx", "fx"], examples=8, jobs=2, on_result=seen.append
+    )
+    report.raise_on_failure()
+    others = {(r.rule, r.backend) for r in report.results if r.status is not Status.PASSED}
+    assert others == {("rsub_as_sub", "onnx"), ("gather_as_take", "fx")}
+    assert sorted(map(str, seen)) == sorted(map(str, report.results))
+    passed = [result for result in report.results if result.status is Status.PASSED]
+    assert sum(r.fired for r in passed) > 0.8 * sum(r.generated for r in passed)
+
+
+def test_every_operator_that_changes_shapes_has_a_recipe():
+    plain = {"softmax", "log_softmax", "cumsum", "sizes"}
+    shaped = {name for name, op in OPS.items() if not op.elementwise}
+    assert shaped - plain == RECIPES.keys()
+
+
+def test_every_operator_is_generated():
+    def rule(op):
+        call = f"{op.name}({', '.join('_' for _ in op.params)})"
+        call += "[0]" * op.multiple
+        return f"rule of_{op.name}():\n    identity(y := cast({call}, f64)) -> y\n"
+
+    operators = [op for op in OPS.values() if op.params[0].kind is not Kind.SIZES]
+    rules = rules_from_text("".join(map(rule, operators)))
+    missed = [
+        each.name
+        for each in rules
+        if not any(any(sample_models(each, backend, 1)) for backend in ("onnx", "fx"))
+    ]
+    assert missed == []
+
+
+def test_a_rule_that_never_fires_is_untested():
+    report = fuzz("rule rare(x):\n    -(-x) -> x\n    where x.size == 7919 * x.rank + 1000003")
+    (result,) = report.results
+    assert (result.status, result.fired, report.ok) == (Status.UNTESTED, 0, False)
+    with pytest.raises(CheckError, match="(?s)rare on onnx: untested.*7919.*seed 0"):
+        report.raise_on_failure()
+
+
+def test_a_replacement_that_the_engine_refuses_is_no_counterexample():
+    (result,) = fuzz("rule grows(x):\n    -x -> unsqueeze(x, [0])").results
+    assert result.status is Status.UNTESTED
+    assert "the replacement is" in result.reason
+
+
+def test_a_trusted_rule_is_listed_as_not_checked():
+    report = fuzz("rule swap(x):\n    relu(x) -> gelu(x)\n    assume trusted")
+    assert [str(result) for result in report.results] == ["swap on onnx: trusted, not checked"]
+    assert report.ok
+
+
+@pytest.mark.parametrize(
+    "line", ["aten.neg(x) -> 0 - x", '-(-x) -> x\n    where backend == "fx"', "-x -> aten.neg(x)"]
+)
+def test_a_rule_fails_if_no_backend_can_express_it(line):
+    text = f"rule torch_only(x):\n    {line}"
+    report = fuzz(text)
+    assert report.results[0].status is Status.UNSUPPORTED
+    assert (report.untestable, report.ok) == (["torch_only"], False)
+
+
+def test_guards_are_solved():
+    text = """rule narrow(x, c: number, a: integer):
+    slice(x * c, [0], [a], [0]) -> x * 0.3712
+    where c == 0.3712 and a == x.shape[0] and x.rank == 3 and x.dtype == f64
+"""
+    assert fuzz(text).results[0].status is Status.PASSED
+
+
+def test_a_result_that_does_not_run_refutes():
+    text = "rule beyond(x: float[N], i: i64[_]):\n    take(x, i) -> take(x, i + N)"
+    found = fuzz(text).results[0].counterexample
+    assert "the rewritten model doesn't run" in found.reason
+    assert found.after == []
+
+
+def test_undefined_cases_are_not_judged():
+    text = """rule halves(a: int, b):
+    -(-(a / b)) -> a / b
+
+rule there(x: float):
+    cast(-(-x), i32) -> cast(x, i32)
+"""
+    assert fuzz(text, examples=30).ok
+
+
+def test_a_seed_repeats_a_run_whatever_the_jobs():
+    def findings(seed, jobs):
+        rules = [WRONG["reassociate"], WRONG["merge_disjoint_clips"]]
+        results = fuzz(rules, examples=60, seed=seed, jobs=jobs).to_json()["results"]
+        return json.dumps([result | {"seconds": 0} for result in results])
+
+    assert findings(5, 1) == findings(5, 2) != findings(6, 1)
+
+
+def test_a_counterexample_is_shrunk():
+    found = fuzz([WRONG["times_zero"]]).results[0].counterexample
+    assert found.example in {
+        f"example x: f32[1] = {number}, opset = 23" for number in ("inf", "-inf", "nan")
+    }
+    assert (found.before, found.after) == (["f32[1] = [nan]"], ["f32[1] = [0.0]"])
+
+
+@pytest.mark.parametrize(
+    "name, backend",
+    [
+        ("equals_itself", "onnx"),
+        ("reassociate", "onnx"),
+        ("multiply_and_divide", "onnx"),
+        ("cast_there_and_back", "onnx"),
+        ("reflection_into_conv", "onnx"),
+        ("shift_before_padded_conv", "onnx"),
+        ("batch_norm_without_eps", "onnx"),
+        ("permutes_in_wrong_order", "fx"),
+        ("rsub_without_alpha", "fx"),
+    ],
+)
+def test_the_printed_example_fails_the_check(name, backend):
+    found = fuzz([WRONG[name]], [backend], examples=60).results[0].counterexample
+    (result,) = checked(f"{WRONG[name].definition.text.rstrip()}\n    {found.example}\n", backend)
+    assert result.status is Status.REFUTED
+    assert result.counterexample is not None
+
+
+def test_a_failure_is_remembered(monkeypatch):
+    database = InMemoryExampleDatabase()
+    monkeypatch.setattr(campaign, "_database", lambda: database)
+    text = "rule clamp(x: float, c: number):\n    relu(x * c) -> relu(x) * c\n    assume rounding\n"
+    first = fuzz(text, examples=60, remember=True).results[0]
+    again = fuzz(text, seed=99, remember=True).results[0]
+    assert first.generated > 1 == again.generated
+    assert again.counterexample == first.counterexample
+    assert fuzz(f"{text}    where 0 < c < inf\n", remember=True).ok
+    assert not any(database.data.values())
+
+
+def test_example_and_reject_lines():
+    text = """rule fuse(a: float[M, K], b: float[K, N], c):
+    a @ b + c -> addmm(c, a, b)
+    where broadcasts_to(c.shape, [M, N])
+    assume rounding
+    example a: f32[B, 3], b: f32[3, 4], c: f32[4]
+    example K = 5
+    example a: f32[2, 3], b: f32[3, 4], c: f32[5, 2, 4]
+    reject a: f32[2, 3], b: f32[3, 4], c: f32[5, 2, 4]
+    reject a: i64[2, 3], b: i64[3, 4], c: i64[4]
+    reject a: f32[2, 3], b: f32[3, 4]
+    reject a: f32[2, 3], b: f32[5, 4]
+"""
+    for backend in ("onnx", "fx"):
+        statuses = " ".join(result.status for result in checked(text, backend))
+        assert statuses == "passed passed refuted passed passed refuted unsupported"
+
+
+def test_a_line_may_pin_an_opset():
+    text = """rule fuse(x):
+    x * 0.5 * (1 + erf(x / sqrt(2))) -> gelu(x)
+    assume rounding
+    example x: f32[3], opset = 20
+    reject x: f32[3], opset = 17
+    reject x: f32[3], opset = 20
+"""
+    assert [result.status for result in checked(text)] == ["passed", "passed", "refuted"]
+    assert {result.status for result in checked(text, "fx")} == {Status.UNSUPPORTED}
+
+
+@pytest.mark.parametrize("backend", ["onnx", "fx"])
+def test_sampled_models_are_fresh_and_fire(backend):
+    rule = WRONG["permutes_in_wrong_order"]
+    models = list(sample_models(rule, backend, 3, seed=4))
+    assert [rewrite(model, [rule]).counts[rule.name] for model in models] == [1, 1, 1]
+
+
+def scaled_swish(x, gain=1.0):
+    return (gain * x / (1 + np.exp(-x.astype(np.float64)))).astype(x.dtype)
+
+
+@pytest.mark.parametrize(
+    "line, status",
+    [
+        ('x * sigmoid(x) * 2 -> call("my.Swish", x, gain=2.0)', Status.PASSED),
+        ('x * sigmoid(x) * 2 -> call("my.Swish", x)', Status.REFUTED),
+        ('call("my.Swish", x, gain=2.0) -> x * sigmoid(x) * 2', Status.PASSED),
+        ('-call("my.Swish", x) -> call("my.Swish", -x)', Status.REFUTED),
+    ],
+)
+def test_custom_operators(line, status):
+    text = f"rule custom(x: f32):\n    {line}\n    assume rounding\n    example x: f32[N, 2]"
+    operators = {"my.Swish": scaled_swish}
+    assert fuzz(text, operators=operators).results[0].status is status
+    assert checked(text, operators=operators)[0].status is status
+    unaided = fuzz(text)
+    assert not unaided.ok
+    assert "`operators`" in unaided.results[0].reason
+
+
+@pytest.mark.parametrize("options", [{"backends": ["onxx"]}, {"examples": 0}, {"jobs": 0}])
+def test_bad_arguments(options):
+    with pytest.raises(InputError):
+        fuzz([WRONG["times_zero"]], **options)
