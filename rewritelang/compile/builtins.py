@@ -12,15 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from rewritelang.compile.scope import Scope
-from rewritelang.compile.values import (
-    call_operator,
-    check_length,
-    data_of,
-    equal,
-    every,
-    some,
-)
+from rewritelang.compile.scope import Scope, check_length
+from rewritelang.compile.values import call_operator, data_of, equal, every, some
 from rewritelang.graph import Dim, Shape, Sym, Unknown, Value, dims, dtypes
 from rewritelang.ops import facts
 from rewritelang.ops.elementwise import broadcast_shapes
@@ -246,9 +239,9 @@ def _broadcasts_to(_: Scope, shape: Shape, target: Shape) -> bool:
 
 
 @function
-def _swapped(_: Scope, rank: int, a: int, b: int) -> tuple:
+def _swapped(scope: Scope, rank: int, a: int, b: int) -> tuple:
     """The order of `rank` axes that exchanges `a` and `b`."""
-    order = list(range(rank))
+    order = list(_range(scope, rank))
     order[a], order[b] = order[b], order[a]
     return tuple(order)
 
@@ -264,6 +257,7 @@ def _along(scope: Scope, vector: Any, axis: int, rank: int) -> Any:
     """A vector laid along one of `rank` axes, to be broadcast over the others."""
     if not isinstance(vector, Value):
         return vector
+    check_length(rank)
     shape: list[Dim] = [1] * rank
     shape[axis] = _size(vector)
     return call_operator(scope, "reshape", (vector, tuple(shape)), {})

@@ -17,6 +17,7 @@ from rewritelang.graph import Unknown, Value
 from rewritelang.ops import OPS
 from rewritelang.syntax import tree
 
+_MOST_OUTPUTS = 10_000
 _PARAMETER_NAMES = {param.name for op in OPS.values() for param in op.params}
 
 
@@ -61,7 +62,7 @@ class ExpressionCompiler:
                     return self._items(expr.items, names)
                 case tree.Comprehension():
                     questions = self._questions(expr, names)
-                    return lambda scope: tuple(question() for question in questions(scope))
+                    return lambda scope: tuple(scope.counted(ask()) for ask in questions(scope))
                 case tree.Subscript():
                     return self._subscript(expr, names)
                 case tree.Slice():
@@ -98,7 +99,7 @@ class ExpressionCompiler:
             if isinstance(value, dict):
                 return value[name]
             if isinstance(value, Value):
-                return ATTRIBUTES[name](value)
+                return scope.counted(ATTRIBUTES[name](value))
             if isinstance(value, int | float):  # an operand's default stands for a scalar
                 return {"shape": (), "rank": 0, "size": 1}[name]
             raise TypeError(f"{value!r} has no {name}")
@@ -146,8 +147,7 @@ class ExpressionCompiler:
         def code(scope: Scope) -> tuple:
             result: list[Any] = []
             for starred, part in parts:
-                (result.extend if starred else result.append)(part(scope))
-            values.check_length(len(result))
+                (result.extend if starred else result.append)(scope.counted(part(scope)))
             return tuple(result)
 
         return code
@@ -164,9 +164,7 @@ class ExpressionCompiler:
         targets = [keys[target.id] for target in expr.targets]
 
         def questions(scope: Scope) -> Iterator[Callable[[], Any]]:
-            for item in iterable(scope):
-                scope.steps += 1
-                values.check_length(scope.steps)
+            for item in scope.counted(iterable(scope)):
                 scope.bindings.update(zip(targets, item if targets[1:] else [item], strict=True))
                 if condition is None or values.truth(condition(scope)):
                     yield partial(element, scope)
@@ -198,7 +196,8 @@ class ExpressionCompiler:
         def code(scope: Scope) -> tuple:
             named = keywords(scope)
             wanted = named.pop("outputs", count(scope))
-            values.check_length(wanted)
+            if wanted > _MOST_OUTPUTS:
+                raise ValueError(f"a call may have at most {_MOST_OUTPUTS:,} outputs")
             draft = scope.draft
             return tuple(draft.backend.emit_native(draft, name, args(scope), named, wanted))
 
@@ -256,7 +255,7 @@ class ExpressionCompiler:
         args = self._items(given, names)
         if name == "known":
             return partial(_provably, args)
-        return lambda scope: function(scope, *args(scope))
+        return lambda scope: scope.counted(function(scope, *args(scope)))
 
 
 def _provably(args: Code, scope: Scope) -> bool:

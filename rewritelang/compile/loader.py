@@ -15,6 +15,8 @@ from rewritelang.sources import rule_files, standard_library
 from rewritelang.syntax import tree
 from rewritelang.syntax.parser import make_source, parse_file, parse_pattern, read_source
 
+DEEPEST_IMPORT = 100
+
 
 def load_rules(locations: Iterable[str | os.PathLike], everything: bool = False) -> list[Rule]:
     """The rules of some files and folders, by precedence; `everything` adds all optional files."""
@@ -97,7 +99,7 @@ class _Loader:
     def _error(self, span: Span, message: str) -> None:
         self.diagnostics.append(Diagnostic(span, message))
 
-    def macros_of(self, file: tree.File, path: Path | None) -> dict[str, Macro]:
+    def macros_of(self, file: tree.File, path: Path | None, depth: int = 0) -> dict[str, Macro]:
         """Own patterns are listed before imports are followed, so files may import each other."""
         if file.source in self._macros:
             return self._macros[file.source]
@@ -106,8 +108,8 @@ class _Loader:
             if isinstance(item, tree.PatternDefinition):
                 self._define(macros, item.name, Macro(item, macros))
         for item in file.items:
-            if isinstance(item, tree.Import) and (target := self._imported(item, path)):
-                offered = self.macros_of(self.parse(target), target)
+            if isinstance(item, tree.Import) and (target := self._imported(item, path, depth)):
+                offered = self.macros_of(self.parse(target), target, depth + 1)
                 for name in item.names:
                     if name.id in offered:
                         self._define(macros, name, offered[name.id])
@@ -121,21 +123,30 @@ class _Loader:
         if macros.setdefault(name.id, macro) is not macro or name.id == "call":
             self._error(name.span, f"the name '{name.id}' is taken")
 
-    def _imported(self, item: tree.Import, importer: Path | None) -> Path | None:
+    def _imported(self, item: tree.Import, importer: Path | None, depth: int) -> Path | None:
         if item.path.startswith("std/"):
-            target = standard_library() / item.path.removeprefix("std/")
+            importer = target = standard_library() / item.path.removeprefix("std/")
         elif importer is None:
             self._error(item.span, 'rules that aren\'t in a file can only import from "std/..."')
             return None
         else:
             target = importer.parent / item.path
-        if ".." in Path(item.path).parts or Path(item.path).is_absolute():
+        climbs = ".." in Path(item.path).parts or Path(item.path.removeprefix("std/")).is_absolute()
+        if climbs or (os.path.isfile(target) and _is_linked_away(target, importer)):
             self._error(item.span, 'an import stays within the file\'s folder, or "std/..."')
+        elif depth == DEEPEST_IMPORT:
+            self._error(item.span, f"imports are nested more than {DEEPEST_IMPORT} deep")
         elif target.suffix.lower() != ".rw" or not os.path.isfile(target):
             self._error(item.span, f"there is no rule file {target}")
         else:
             return target
         return None
+
+
+def _is_linked_away(target: Path, importer: Path) -> bool:
+    """An importer that is a link itself may also import from where it leads."""
+    folders = importer.parent.resolve(), importer.resolve().parent
+    return not any(map(target.resolve().is_relative_to, folders))
 
 
 def _place(diagnostic: Diagnostic) -> tuple[str, int]:

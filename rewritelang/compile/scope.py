@@ -6,18 +6,25 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rewritelang.errors import Span
-from rewritelang.graph import Refused
+from rewritelang.graph import Refused, Sym
 
 if TYPE_CHECKING:
     from rewritelang.engine.draft import Draft
 
 Code = Callable[["Scope"], Any]
+MOST_ITEMS = 1_000_000
+_NONSENSE = (ArithmeticError, LookupError, TypeError, ValueError, AttributeError, RecursionError)
+
+
+def check_length(length: int) -> None:
+    if length > MOST_ITEMS:
+        raise ValueError(f"a match may make and read at most {MOST_ITEMS:,} items of lists")
 
 
 class Scope:
     """A match's bindings. A `let` or a default is computed when it is first read."""
 
-    __slots__ = ("_draft", "bindings", "lazy", "outputs", "steps")
+    __slots__ = ("_draft", "_items", "bindings", "lazy", "outputs")
 
     def __init__(
         self,
@@ -28,7 +35,7 @@ class Scope:
         self.bindings = bindings
         self.lazy = lazy or {}
         self.outputs = 1  # how many values a replacement that is one native call has to give
-        self.steps = 0  # items that comprehensions went through
+        self._items = 0
         self._draft = draft
 
     @property
@@ -44,6 +51,19 @@ class Scope:
             self.bindings[name] = self.lazy[name].code(self)
         return self.bindings[name]
 
+    def counted(self, value: Any) -> Any:
+        """Gives the value, after charging the match for a list's items or a size's parts."""
+        if type(value) is tuple:
+            self._items += len(value)
+            check_length(self._items)
+            for item in value:
+                if type(item) is tuple:
+                    self.counted(item)
+        elif type(value) is Sym:
+            self._items += value.weight
+            check_length(self._items)
+        return value
+
     def note_comparison(self, symbol: str, a: Any, b: Any) -> None:
         """The fuzzer listens here, to solve a guard for its variables."""
 
@@ -56,5 +76,5 @@ class Expression(NamedTuple):
         """Raises `Unknown` for want of a fact, and `Refused` if it makes no sense here."""
         try:
             return self.code(scope)
-        except (ArithmeticError, LookupError, TypeError, ValueError, AttributeError) as error:
+        except _NONSENSE as error:
             raise Refused(f"`{self.span.text}` can't be evaluated here: {error}") from None

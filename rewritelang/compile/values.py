@@ -7,18 +7,17 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
-from rewritelang.compile.scope import Scope
+from rewritelang.compile.scope import Scope, check_length
 from rewritelang.graph import Number, Sym, Unknown, Value, dims
 from rewritelang.graph.constant import to_number
 from rewritelang.ops import OPS, Kind
 from rewritelang.ops.facts import sizes_in
 
-LONGEST_LIST = 1_000_000
 _LARGEST_INTEGER_BITS = 4096
 
 ARITHMETIC: dict[str, tuple[str, Callable]] = {
@@ -39,7 +38,8 @@ def call_operator(scope: Scope, name: str, args: Sequence[Any], keywords: Mappin
     op = OPS[name]
     given = op.bind(args, keywords)
     if name in ("sum", "prod") and isinstance(given[0], tuple):
-        return sum(given[0]) if name == "sum" else dims.product(given[0])
+        symbol, start = ("+", 0) if name == "sum" else ("*", 1)
+        return reduce(partial(arithmetic, scope, symbol), given[0], start)
     operands = [arg for arg, param in zip(given, op.params) if param.kind is Kind.TENSOR]
     if name == "cast" and isinstance(given[0], Number):
         return scope.draft.literal(*given)
@@ -76,13 +76,11 @@ def arithmetic(scope: Scope, symbol: str, a: Any, b: Any) -> Any:
         raise ValueError("the result isn't a real number")
     if isinstance(result, int):
         _check_bits(result.bit_length())
-    elif isinstance(result, tuple):
-        check_length(len(result))
-    return result
+    return scope.counted(result)
 
 
 def compare(scope: Scope, symbol: str, a: Any, b: Any) -> Any:
-    scope.note_comparison(symbol, a, b)
+    scope.note_comparison(symbol, scope.counted(a), scope.counted(b))
     if symbol in ("is", "is not"):
         return (a is b) == (symbol == "is")
     if symbol in ("in", "not in"):
@@ -139,7 +137,7 @@ def data_of(value: Value) -> np.ndarray:
 
 def subscript(scope: Scope, value: Any, item: Any) -> Any:
     if not isinstance(value, Value):
-        return value[item]
+        return scope.counted(value[item])
     if not isinstance(item, slice):
         return call_operator(scope, "take", (value, item), {})
     stop: dims.Dim
@@ -150,11 +148,6 @@ def subscript(scope: Scope, value: Any, item: Any) -> Any:
     start = start if item.start is None else item.start
     stop = stop if item.stop is None else item.stop
     return call_operator(scope, "slice", (value, (start,), (stop,), (0,), (item.step or 1,)), {})
-
-
-def check_length(length: int) -> None:
-    if length > LONGEST_LIST:
-        raise ValueError(f"a list may have at most {LONGEST_LIST:,} items")
 
 
 def _check_bits(bits: int) -> None:

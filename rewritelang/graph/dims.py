@@ -14,6 +14,10 @@ from typing import NamedTuple
 # No tensor has an axis this long; a slice that ends beyond it ends at the axis's end.
 LARGEST_SIZE = 2**31 - 1
 _LARGEST_COUNT = 2**61  # likewise for anything computed from sizes
+# A size past these limits becomes a new symbol, so that arithmetic on sizes stays quick.
+_HEAVIEST = 4096  # see `_weight`
+_HIGHEST_DEGREE = 12
+_LARGEST_FACTOR = 2**200  # with the degree, keeps a term's bounds within a float's range
 _serials = itertools.count()
 
 
@@ -41,12 +45,13 @@ Monomial = tuple[Atom, ...]
 class Sym:
     """A size that isn't a plain integer. Immutable; `terms` is sorted and has no zero."""
 
-    __slots__ = ("_hash", "high", "low", "order", "terms")
+    __slots__ = ("_hash", "high", "low", "order", "terms", "weight")
 
     def __init__(self, terms: Iterable[tuple[Monomial, int]]) -> None:
         self.terms = tuple(sorted(terms, key=lambda term: _monomial_order(term[0])))
         self.order: tuple = tuple((_monomial_order(atoms), k) for atoms, k in self.terms)
         self._hash = hash(self.order)
+        self.weight: int = sum(_weight(atoms) for atoms, _ in self.terms)
         ranges = [_term_range(atoms, k) for atoms, k in self.terms]
         self.low: float = sum(low for low, _ in ranges)
         self.high: float = sum(high for _, high in ranges)
@@ -65,6 +70,8 @@ class Sym:
     def __mul__(self, other: Dim) -> Dim:
         if other == 1:
             return self
+        if isinstance(other, Sym) and len(self.terms) * len(other.terms) > _HEAVIEST:
+            return unknown_integer()
         return _collect(
             (tuple(sorted(a + b, key=_atom_order)), j * k)
             for a, j in self.terms
@@ -124,7 +131,7 @@ def unknown_integer() -> Sym:
 
 
 def from_atom(atom: Atom) -> Sym:
-    return Sym([((atom,), 1)])
+    return _limited([((atom,), 1)])
 
 
 def bounds(dim: Dim) -> tuple[float, float]:
@@ -275,7 +282,21 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
         sums[atoms] = sums.get(atoms, 0) + factor
     if not any(atoms and factor for atoms, factor in sums.items()):
         return sums.get((), 0)
-    return Sym(term for term in sums.items() if term[1])
+    return _limited([term for term in sums.items() if term[1]])
+
+
+def _limited(terms: list[tuple[Monomial, int]]) -> Sym:
+    if all(len(atoms) <= _HIGHEST_DEGREE and abs(k) < _LARGEST_FACTOR for atoms, k in terms):
+        size = Sym(terms)
+        if size.weight <= _HEAVIEST:
+            return size
+    return unknown_integer()
+
+
+def _weight(atoms: Monomial) -> int:
+    """Doubles with each level of nesting, as the work of comparing two sizes can."""
+    inner = (part.weight for atom in atoms for part in atom.operands if isinstance(part, Sym))
+    return len(atoms) + 2 * sum(inner)
 
 
 def _order(dim: Dim) -> tuple:

@@ -292,7 +292,8 @@ class Matcher:
         yield
 
     def _either(self, pattern: p.Either, found: Any, place: Place) -> Ways:
-        for option in pattern.options:
+        self._steps += 1
+        for option in pattern.options if self._steps <= MOST_STEPS else ():
             yield from self._one(option, found, place)
 
     def _named(self, pattern: p.Named, found: Any, place: Place) -> Ways:

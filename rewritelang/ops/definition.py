@@ -139,7 +139,10 @@ class Op:
             if self.multiple:
                 raise
             shape = None
-        return [TensorType(dtype, one) for one in (shape if self.multiple else [shape])]
+        shapes = shape if self.multiple else [shape]
+        for size in (size for one in shapes for size in one or ()):
+            require(isinstance(size, Sym) or size < 2**63, "a size doesn't fit 64 bits")
+        return [TensorType(dtype, one) for one in shapes]
 
     def operand_dtype(self, args: Sequence[Any]) -> str | None:
         """The dtype that the operands share. Neutral operators never promote."""

@@ -167,7 +167,9 @@ def parse_file(path: Path, store: Store) -> ModelProto:
     except OSError as error:
         raise InputError(f"the file can't be read: {error.strerror}") from None
     except (DecodeError, ValueError, RuntimeError, IndexError, onnx.parser.ParseError) as error:
-        reason = " ".join(str(error).split())[:200]
+        text = error.args[0] if isinstance(error, onnx.parser.ParseError) else str(error)
+        text = text.decode(errors="replace") if isinstance(text, bytes) else text
+        reason = " ".join(text.split())[:200]
         raise InputError(f"the file is damaged, or is no ONNX model ({reason})") from None
 
 
