@@ -37,7 +37,7 @@ class Job:
         self._rules = rules
         self._model = model
         self._progress = progress
-        self._is_converted = opening.get("opset") is not None
+        self._is_converted = opening.get("opset") is not None or opening.get("inline")
         with self._stage("read model"):
             self.backend = open_model(model, **opening)
         self._verifier = None if inputs is None else Verifier(self.backend, rules, inputs, progress)

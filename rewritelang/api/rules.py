@@ -87,13 +87,15 @@ class Rules:
         verify: bool = True,
         inputs: Given | Sequence[Given] = (),
         opset: int | None = None,
+        inline: bool = False,
         example_inputs: Any = None,
         trust: bool = False,
     ) -> Result:
         """Rewrite a path, a ModelProto, an ExportedProgram or a GraphModule, leaving it as it was.
 
         Verification raises `Mismatch`. It runs on `inputs` (arrays by name, an .npz file, or a
-        list of those), or else on made-up ones. `opset` converts an ONNX model first,
+        list of those), or else on made-up ones. `opset` converts an ONNX model first, and
+        `inline` replaces the calls of its local functions by their bodies.
         `example_inputs` type a traced module, and `trust` allows a pickled one.
         """
         given = [inputs] if isinstance(inputs, str | os.PathLike | Mapping) else list(inputs)
@@ -101,7 +103,12 @@ class Rules:
             raise InputError("inputs are a dict of arrays by name, an .npz file or a list of those")
         if given and not verify:
             raise InputError("inputs are only used to verify, which is switched off")
-        opening = {"opset": opset, "example_inputs": example_inputs, "trust": trust}
+        opening = {
+            "opset": opset,
+            "inline": inline,
+            "example_inputs": example_inputs,
+            "trust": trust,
+        }
         job = Job(self._rules, model, given if verify else None, **opening)
         result = job.rewrite()
         job.finish(result)

@@ -36,7 +36,12 @@ def names_model(location: str | os.PathLike) -> bool:
 
 
 def open_model(
-    model: Any, *, opset: int | None = None, example_inputs: Any = None, trust: bool = False
+    model: Any,
+    *,
+    opset: int | None = None,
+    inline: bool = False,
+    example_inputs: Any = None,
+    trust: bool = False,
 ) -> Backend:
     """Open a path, `package.module:function`, ModelProto, ExportedProgram or GraphModule."""
     name = backend_name(model)
@@ -47,9 +52,9 @@ def open_model(
             raise InputError("example_inputs is for PyTorch models; to verify on them, use inputs")
         from rewritelang.backends.onnx import OnnxBackend
 
-        return OnnxBackend.open(model, opset=opset)
-    if opset is not None:
-        raise InputError("an opset applies to ONNX models only")
+        return OnnxBackend.open(model, opset=opset, inline=inline)
+    if opset is not None or inline:
+        raise InputError(f"{'inlining' if inline else 'an opset'} applies to ONNX models only")
     if find_spec("torch") is None:
         raise InputError(f"{model} needs PyTorch: pip install 'rewritelang[torch]'")
     from rewritelang.backends.fx import FxBackend

@@ -32,6 +32,7 @@ class Application:
     no_verify: bool
     inputs: Sequence[Path]
     opset: int | None
+    inline: bool
     trust: bool
     expect: Sequence[str]
     forbid: Sequence[str]
@@ -46,7 +47,15 @@ class Application:
         expected = [ExpectedRule(text, rules) for text in self.expect]
         with terminal.progress() as progress:
             inputs = None if self.no_verify else self.inputs
-            job = Job(list(rules), self.model, inputs, progress, opset=self.opset, trust=self.trust)
+            job = Job(
+                list(rules),
+                self.model,
+                inputs,
+                progress,
+                opset=self.opset,
+                inline=self.inline,
+                trust=self.trust,
+            )
             result = self._work(job, expected, output)
         lines = [str(result), f"Wrote {output}" if output else "Wrote no model: a dry run."]
         lines += [f"Wrote {self.report}"] if self.report else []

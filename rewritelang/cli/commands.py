@@ -63,6 +63,7 @@ _choosing = _together(
 )
 _opening = _together(
     _number("--opset", "Convert an ONNX model to this opset first.", least=1),
+    _flag("--inline", help="Inline an ONNX model's local functions first."),
     _flag("--trust", help="Allow a pickled GraphModule (.pt), which can run any code."),
 )
 _optional = _flag("--all", "optional", help="Include the optional files in subfolders.")

@@ -16,7 +16,7 @@ from onnx import GraphProto, ModelProto, TensorProto, helper
 from rewritelang.backends.base import Backend, CannotRun, NativeCall, Runner
 from rewritelang.backends.onnx import control, emitters, native, protos, readers, running, saving
 from rewritelang.backends.onnx.builder import Builder
-from rewritelang.backends.onnx.conversion import converted
+from rewritelang.backends.onnx.conversion import converted, inlined
 from rewritelang.backends.onnx.inference import Inference
 from rewritelang.backends.onnx.loading import load
 from rewritelang.backends.onnx.model import Model, Scope
@@ -38,7 +38,7 @@ class OnnxBackend(Backend):
     name = "onnx"
 
     def __init__(self, proto: ModelProto, store: Store, given: ModelProto | None = None) -> None:
-        """`given` is the model before its conversion to another opset."""
+        """`given` is the model before its conversion to another opset, or inlining."""
         self._model = Model(proto, store)
         self._given = given or proto
         self._inference = Inference(self._model)
@@ -46,16 +46,21 @@ class OnnxBackend(Backend):
         self.graphs = load(self._model)
 
     @classmethod
-    def open(cls, model: Path | ModelProto, opset: int | None = None) -> Self:
-        """Raises `InputError`. With `opset`, the graphs are those of the converted model."""
+    def open(cls, model: Path | ModelProto, opset: int | None = None, inline: bool = False) -> Self:
+        """Raises `InputError`. With `opset` or `inline`, the graphs are the converted ones."""
         try:
             proto, store = (
                 (model, Store()) if isinstance(model, ModelProto) else read_model(Path(model))
             )
             opened = cls(proto, store)
+            if inline and proto.functions:
+                opened = cls(inlined(proto), store, proto)
             if opset is None or opset == opened.opset:
                 return opened
-            return cls(converted(proto, opset, opened._lookup(), opened._model.names), store, proto)
+            current = opened._model
+            return cls(
+                converted(current.proto, opset, opened._lookup(), current.names), store, proto
+            )
         except InputError as error:
             source = "the model" if isinstance(model, ModelProto) else model
             raise InputError(f"{source}: {error}") from None

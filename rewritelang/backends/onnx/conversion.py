@@ -222,3 +222,13 @@ class _Change:
     def _refusal(self, reason: str) -> InputError:
         node = f"{self.node.op_type} '{self.node.name}'" if self.node.name else self.node.op_type
         return InputError(f"can't convert {node} to opset {self.target}: {reason}")
+
+
+def inlined(proto: ModelProto) -> ModelProto:
+    """A copy in which each call of a local function is its body."""
+    from onnx import checker, inliner
+
+    try:
+        return inliner.inline_local_functions(proto)
+    except (RuntimeError, checker.ValidationError) as error:
+        raise InputError(f"its functions can't be inlined: {error}") from None
