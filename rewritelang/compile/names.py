@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
 from rewritelang.compile.builtins import CONSTANTS, FUNCTIONS, SETTINGS
@@ -44,10 +45,11 @@ class Macro(NamedTuple):
 
 
 class Argument(NamedTuple):
-    """What a named pattern's parameter stands for."""
+    """What a named pattern's parameter stands for. With a `key`, its uses match one value."""
 
     expr: tree.Expr
     names: Names
+    key: str | None = None
 
 
 @dataclass
@@ -63,7 +65,7 @@ class Names:
         """The expression that a macro's parameter stands for; any other as it is."""
         names = self
         while isinstance(expr, tree.Name) and isinstance(to := names.local.get(expr.id), Argument):
-            expr, names = to
+            expr, names, _ = to
         return expr, names
 
 
@@ -125,7 +127,10 @@ class Context:
         elif call.rest or count != len(wanted) or given.keys() != set(wanted):
             self.error(call.span, f"pattern '{name}' takes ({', '.join(wanted)})")
         else:
-            local: dict[str, str | Argument] = {n: Argument(e, names) for n, e in given.items()}
+            local: dict[str, str | Argument] = {
+                n: Argument(e, names, self.private(n) if _uses(definition.body, n) > 1 else None)
+                for n, e in given.items()
+            }
             for inner in given_names(definition.body):
                 local.setdefault(inner.id, self.private(inner.id))
             return definition.body, Names(macros, local, (*names.inside, name))
@@ -190,6 +195,16 @@ def parameters_key(operator_variable: str) -> str:
 
 def is_native(call: tree.Call) -> bool:
     return not isinstance(call.function, tree.Name) or call.function.id == "call"
+
+
+@lru_cache(maxsize=1 << 10)
+def _uses(syntax: tuple, name: str) -> int:
+    """How often one alternative mentions the name, at most."""
+    if isinstance(syntax, tree.Name):
+        return int(syntax.id == name)
+    if isinstance(syntax, tree.Alternatives):
+        return max(_uses(option, name) for option in syntax.options)
+    return sum(_uses(p, name) for p in syntax if isinstance(p, tuple) and not isinstance(p, Span))
 
 
 def parts_of(syntax: tuple) -> list[tuple]:

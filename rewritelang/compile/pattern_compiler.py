@@ -10,7 +10,7 @@ from decimal import Decimal
 from rewritelang.compile import patterns as p
 from rewritelang.compile.builtins import CONSTANTS, FUNCTIONS
 from rewritelang.compile.expression_compiler import ExpressionCompiler
-from rewritelang.compile.names import Context, Names, is_native, parameters_key
+from rewritelang.compile.names import Argument, Context, Names, is_native, parameters_key
 from rewritelang.compile.rule import Variable
 from rewritelang.compile.values import ARITHMETIC, COMPARISONS
 from rewritelang.errors import Span
@@ -46,7 +46,13 @@ class PatternCompiler:
         self.expressions = ExpressionCompiler(context)
 
     def compile(self, expr: tree.Expr, names: Names, place: Kind | None) -> p.Pattern:
-        expr, names = names.resolve(expr)
+        given = names.local.get(expr.id) if isinstance(expr, tree.Name) else None
+        if isinstance(given, Argument):
+            inner = self.compile(given.expr, given.names, place)
+            is_one_value = isinstance(inner, p.Capture | p.Exact | p.Computed)
+            return (
+                p.Named(inner.span, given.key, inner) if given.key and not is_one_value else inner
+            )
         with self.context:
             match expr:
                 case tree.Name(id="_"):

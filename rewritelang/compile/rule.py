@@ -76,5 +76,10 @@ class Rule:
     def precedence(self) -> tuple[int, int, int, str]:
         return PHASES.index(self.phase), -self.priority, -self.size, self.name
 
+    @property
+    def regroups(self) -> bool:
+        """Whether its chains match in any grouping, which changes how they round."""
+        return not self.assumptions.isdisjoint(("rounding", "trusted"))
+
     def __repr__(self) -> str:
         return f"<rule {self.name}>"

@@ -104,7 +104,7 @@ class _RuleCompiler:
         if len(self.context.diagnostics) == errors_before:
             self._check_bindings(rule, rewrite)
         rule.examples = tuple(map(self._example, self._clauses(tree.Example)))
-        if "rounding" in rule.assumptions:
+        if rule.regroups and len(self.context.diagnostics) == errors_before:
             rule.roots = tuple(map(regrouped, roots))
         rule.size, rule.depth = sum(map(p.size, roots)), max(map(p.depth, roots))
         rule.emits, rule.definition = self.context.emits, self.definition.span

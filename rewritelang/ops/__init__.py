@@ -14,6 +14,8 @@ FAMILIES: dict[str, list[Op]] = {
 }
 OPS: dict[str, Op] = {op.name: op for family in FAMILIES.values() for op in family}
 
+# torch's vectorized kernels for these give NaN for huge quotients, and its scalar ones don't.
+_LAYOUT_DEPENDENT = ("floor_divide", "remainder", "fmod")
 # What an operator variable may stand for. Members start with the same parameters.
 GROUPS: dict[str, tuple[Op, ...]] = {
     "unary": tuple(
@@ -21,7 +23,11 @@ GROUPS: dict[str, tuple[Op, ...]] = {
         for op in elementwise.OPS
         if op.name != "identity" and [p.kind for p in op.params].count(Kind.TENSOR) == 1
     ),
-    "binary": tuple(op for op in elementwise.OPS if op.params[0].name == "a"),
+    "binary": tuple(
+        op
+        for op in elementwise.OPS
+        if op.params[0].name == "a" and op.name not in _LAYOUT_DEPENDENT
+    ),
     "reduction": tuple(op for op in reductions.OPS if op.params[1].name == "axes"),
 }
 

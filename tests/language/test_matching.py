@@ -45,8 +45,10 @@ def test_a_failed_guard_tries_the_other_order():
         assert fires(rule, body, "float[3] c = {1,2,3}") == 1
 
 
-@pytest.mark.parametrize(("assume", "count"), [("", 0), ("assume rounding", 1)])
-def test_chains_regroup_only_under_rounding(assume, count):
+@pytest.mark.parametrize(
+    ("assume", "count"), [("", 0), ("assume rounding", 1), ("assume trusted", 1)]
+)
+def test_chains_regroup_only_where_rounding_may_change(assume, count):
     rule = f"rule r(x):\n  (x * 2) * tanh(x) -> x\n  {assume}"
     assert fires(rule, "t = Tanh(x) m = Mul(c, t) y = Mul(m, x)", "float c = {2}") == count
 
@@ -99,6 +101,13 @@ def test_an_operator_variable_keeps_its_parameters():
     rule = rules("rule r(x, f: unary):\n  f(transpose(x, 0, 1)) -> transpose(f(x), 0, 1)")
     graph = model("(float[2,3] x) => (float[3,2] y)", "t = Transpose(x) y = Elu<alpha=0.3>(t)")
     assert op_types(rule.apply(graph)) == ["Elu", "Transpose"]
+
+
+@pytest.mark.parametrize("argument", ["_", "abs(_) | -_"])
+@pytest.mark.parametrize(("second", "count"), [("a", 1), ("b", 0)])
+def test_a_parameter_used_twice_is_one_value(argument, second, count):
+    rule = f"pattern squared(v) = v * v\nrule r():\n  squared({argument}) -> 1"
+    assert fires(rule, f"a = Abs(x) b = Neg(x) y = Mul(a, {second})") == count
 
 
 def test_several_roots():

@@ -1,0 +1,34 @@
+"""What every rule of the library has. `rewritelang check` runs the examples themselves."""
+
+import rewritelang
+from tests.models import model
+
+LIBRARY = list(rewritelang.load("std", optional=True))
+
+
+def test_every_rule_is_described():
+    assert [rule.name for rule in LIBRARY if not rule.description] == []
+
+
+def test_every_guarded_rule_has_a_reject():
+    guarded = [rule for rule in LIBRARY if rule.guards]
+    without = [rule.name for rule in guarded if all(each.fires for each in rule.examples)]
+    assert without == ["merge_concats"]  # no example can give a second reader; see below
+
+
+def test_a_concatenation_that_others_read_is_not_merged():
+    body = "z = Concat<axis=0>(x, x) y = Concat<axis=0>(z, x)"
+    merge = rewritelang.load("std").select("merge_concats")
+    assert merge.apply(model("(float[2] x) => (float[6] y)", body)).counts == {"merge_concats": 1}
+    assert merge.apply(model("(float[2] x) => (float[6] y, float[4] z)", body)).counts == {}
+
+
+def test_only_attention_assumes_more_than_rounding_by_default():
+    beyond = {rule.name: rule.assumptions - {"rounding"} for rule in rewritelang.load("std")}
+    assert {name for name, levels in beyond.items() if levels} == {
+        "fuse_attention",
+        "fuse_causal_attention",
+        "fuse_filled_attention",
+        "fuse_safe_attention",
+    }
+    assert set().union(*beyond.values()) == {"finite"}
