@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from rewritelang.authoring.absence import absence, missing_types
@@ -17,6 +17,7 @@ from rewritelang.authoring.pointer import Pointer
 from rewritelang.authoring.sites import Site, first_match
 from rewritelang.authoring.wording import Result, counted
 from rewritelang.backends.base import Backend
+from rewritelang.compile.regroup import regrouped
 from rewritelang.compile.rule import DEFAULT_PHASE, PHASES, Rule
 from rewritelang.engine.change import Change
 from rewritelang.engine.driver import rewrite, survey
@@ -86,7 +87,7 @@ _HEADINGS = {
 
 @dataclass(frozen=True)
 class Explanation(Result):
-    """`misses` has the nearest first. `note` is about the model as a whole."""
+    """`misses` has the nearest first. `note` is advice that belongs to no one miss."""
 
     rule: str
     fired: int
@@ -117,6 +118,7 @@ def explain(backend: Backend, rules: Sequence[Rule], name: str) -> Explanation:
     rewrite(backend, [])
     trial = _Trial(backend, rule)
     trial.look(is_over=False)
+    note = missing_types(backend) or _other_groupings(backend, rule)
     outcome = rewrite(backend, _until_last_chance(rule, rules), Options(observe=trial.observe))
     trial.look(is_over=True)
     fired, groups = outcome.counts[name], _grouped(trial.missed.values())
@@ -124,7 +126,22 @@ def explain(backend: Backend, rules: Sequence[Rule], name: str) -> Explanation:
         wanted = outcome.wanted_opsets
         findings = [Finding(text, 0, None) for text in absence(backend, rule, rules, wanted)]
         groups = [Group("absent", Pointer.of(rule.written_roots[0].span), 0, findings)]
-    return Explanation(name, fired, groups, missing_types(backend) if groups else "")
+    return Explanation(name, fired, groups, note if groups else "")
+
+
+def _other_groupings(backend: Backend, rule: Rule) -> str:
+    if rule.regroups:
+        return ""
+    exact, loose = (
+        sum(attempt.match is not None for attempt in survey(backend, each))
+        for each in (rule, replace(rule, roots=tuple(map(regrouped, rule.roots))))
+    )
+    if loose <= exact:
+        return ""
+    return (
+        f"At {counted(loose - exact, 'node')} a sum or product is grouped otherwise; "
+        "`assume rounding` matches any grouping."
+    )
 
 
 def _until_last_chance(rule: Rule, rules: Sequence[Rule]) -> Sequence[Rule]:

@@ -188,6 +188,8 @@ class Draft:
         for index, (param, arg) in enumerate(zip(op.params, args)):
             if param.default is None and arg == _NEUTRAL_OPERANDS.get(param.name):
                 args[index] = None
+            elif arg is None and param.kind is Kind.TENSOR and param.default is not None:
+                raise Refused(f"{op.name} is given None; declare another default, such as `= 0`")
             elif param.kind is Kind.TENSOR and isinstance(arg, Number):
                 numbers.append(index)
             elif isinstance(arg, Value) and not param.accepts:

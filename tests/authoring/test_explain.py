@@ -144,3 +144,17 @@ def test_an_absent_operator_leads_to_its_namesakes_and_to_missing_types(pattern,
     text = str(rules.explain(traced, "mine"))
     assert says in text and "Pass example_inputs" in text
     assert not rules.explain(traced, "mine", example_inputs=(torch.ones(2),)).note
+
+
+def test_another_grouping_is_pointed_out():
+    exact = NORM.replace("    assume rounding\n", "")
+    assert not explained(onnx_norm(), exact.replace("** 2", "** 3")).note
+    regrouped = exact.replace("w * (x * rsqrt", "w * x * (rsqrt")
+    assert "`assume rounding` matches any grouping" in str(explained(onnx_norm(), regrouped))
+
+
+def test_a_left_out_operand_in_arithmetic_is_named():
+    text = "rule mine(x, b = None):\n  layer_norm(x, _, b) -> x + b"
+    body = "y = LayerNormalization(x, x)"
+    missed = rewritelang.parse(text).explain(models.model(VECTOR, body), "mine")
+    assert "add is given None; declare another default" in str(missed)
