@@ -1,0 +1,133 @@
+"""How time, memory, latency and equivalence are measured, for every section alike."""
+
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+LONGEST_PROCESS = 75
+_REPEAT_SECONDS = 2
+_MOST_REPEATS = 5
+_LEAST_ROUNDS = 5
+_WANTED_NOISE = 0.01
+_TOLERANCE = 2e-3
+# A small process starts each command, because a child's peak memory starts at its parent's.
+_LAUNCHER = """
+import json, resource, subprocess, sys, time
+start = time.perf_counter()
+try:
+    code = subprocess.run(sys.argv[2:], stdout=sys.stderr, timeout=float(sys.argv[1])).returncode
+    failure = "crash" if code else None
+except subprocess.TimeoutExpired:
+    failure = "timeout"
+peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+peak >>= 20 if sys.platform == "darwin" else 10
+print(json.dumps([failure, time.perf_counter() - start, peak]))
+"""
+
+
+@dataclass
+class Setting:
+    """`scale` shrinks the generated models. `deadline` is when the whole run should end."""
+
+    folder: Path
+    names: list[str]
+    scale: float
+    deadline: float
+
+    def models(self, suffix):
+        paths = (self.folder / name / f"model{suffix}" for name in self.names)
+        return [path for path in paths if path.exists()]
+
+    def scratch(self):
+        """On the corpus's disk, since the system's temporary folder may be memory."""
+        return TemporaryDirectory(prefix="scratch-", dir=self.folder)
+
+    def seconds_left(self):
+        return self.deadline - time.time()
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "rewritelang", *arguments]
+
+
+def script(code, *arguments):
+    return [sys.executable, "-c", code, *arguments]
+
+
+def measure(arguments, output_folder=None):
+    """The fastest of a few runs of a process; a slow one is run once. `failure` may be set."""
+    runs = []
+    while len(runs) < _MOST_REPEATS and sum(run["seconds"] for run in runs) < _REPEAT_SECONDS:
+        for file in output_folder.iterdir() if output_folder else ():
+            file.unlink()
+        launch = script(_LAUNCHER, str(LONGEST_PROCESS), *map(str, arguments))
+        done = subprocess.run(launch, capture_output=True, text=True, errors="replace")
+        failure, seconds, peak = json.loads(done.stdout)
+        if failure:
+            return {"failure": failure, "why": done.stderr.strip()[-300:]}
+        runs.append({"seconds": seconds, "peak_mb": peak})
+    return min(runs, key=lambda run: run["seconds"])
+
+
+def seconds_of(work):
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def speedups(original, others, seconds):
+    """For each of `others`, the median of paired ratios to `original`, and its standard error."""
+    runs = [original, *others]
+    for run in runs:
+        run()
+    end = time.perf_counter() + seconds
+    rounds = []
+    while True:
+        # The order rotates, so that none always finds the caches as the same other left them.
+        order = np.roll(range(len(runs)), len(rounds))
+        rounds.append({int(place): seconds_of(runs[place]) for place in order})
+        if len(rounds) < _LEAST_ROUNDS:
+            continue
+        found = [_median([r[0] / r[place] for r in rounds]) for place in range(1, len(runs))]
+        is_settled = len(rounds) >= 2 * _LEAST_ROUNDS and all(
+            each["noise"] <= _WANTED_NOISE for each in found
+        )
+        if is_settled or time.perf_counter() > end:
+            milliseconds = 1000 * statistics.median(r[0] for r in rounds)
+            return [each | {"original_ms": milliseconds, "rounds": len(rounds)} for each in found]
+
+
+def _median(ratios):
+    middle = statistics.median(ratios)
+    deviation = statistics.median(abs(ratio - middle) for ratio in ratios)
+    # For normal noise, sigma is 1.48 such deviations, and a median errs 1.25 times as a mean does.
+    return {"speedup": middle, "noise": 1.48 * 1.25 * deviation / math.sqrt(len(ratios))}
+
+
+def judge(run, cases):
+    """Whether `run` gives the expected outputs for each (inputs, outputs)."""
+    try:
+        error = float(np.max([_worst_error(run(feeds), expected) for feeds, expected in cases]))
+    except Exception as failure:  # the runtimes' errors have no common base
+        return {"failure": "invalid", "why": str(failure)[:300]}
+    return {"error": error} | ({} if error < _TOLERANCE else {"failure": "wrong"})
+
+
+def _worst_error(found, expected):
+    """The largest difference, relative to the largest magnitude in the same output."""
+    if [(a.shape, a.dtype) for a in found] != [(a.shape, a.dtype) for a in expected]:
+        return math.inf
+    return np.max([np.abs(a - b).max() / (np.abs(b).max() or 1) for a, b in zip(found, expected)])
+
+
+def bytes_in(folder, pattern="*"):
+    return sum(map(os.path.getsize, folder.glob(pattern)))

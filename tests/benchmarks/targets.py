@@ -1,0 +1,134 @@
+"""What the project aims at, held against the results."""
+
+import statistics
+
+from tests.benchmarks.tables import best_peer, by_model, growth_factor, ratio, table, times, value
+
+_TRANSFORMERS = ("minilm", "vit", "whisper-encoder", "distilgpt2", "smollm2")
+
+
+def targets(results):
+    lines = [
+        line for name, aims in _AIMS.items() if results.get(name) for line in aims(results[name])
+    ]
+    return table(["Measure", "Aim", "Measured", "Met"], lines)
+
+
+def _line(what, bound, limit, found, form=times):
+    """`found` is a number, or numbers by name, of which the worst counts. None is a failed run."""
+    found = found if isinstance(found, dict) else {"": found}
+    sign = {"at most": 1, "at least": -1}[bound]
+    missed = [name for name, n in found.items() if n is None or sign * n > sign * limit]
+    worst = max(found, key=lambda name: (found[name] is None, sign * (found[name] or 0)))
+    text = "no result" if found[worst] is None else form(found[worst])
+    verdict = "**no**" + (f": {', '.join(missed)}" if missed[1:] else "") if missed else "yes"
+    return [what, f"{bound} {form(limit)}", f"{text} ({worst})" if worst else text, verdict]
+
+
+def _mean(found):
+    return statistics.geometric_mean(found.values()) if found and all(found.values()) else None
+
+
+def _tools(rows):
+    models = by_model(rows)
+
+    def against(key, other=None, tool="rewritelang"):
+        """Ours over another tool's, or over the best peer's."""
+        return {
+            name: ratio(
+                value(tools.get(tool), key),
+                value(tools.get(other), key) if other else best_peer(tools, key),
+            )
+            for name, tools in models.items()
+        }
+
+    speed = {name: ratio(1, share) for name, share in against("seconds").items()}
+    yield _line("ONNX: speed against the fastest peer, each model", "at least", 1, speed)
+    yield _line("The same, geometric mean", "at least", 2.5, _mean(speed))
+    if "smollm2" in speed:
+        yield _line("The same, smollm2", "at least", 8, speed["smollm2"])
+    verified = _mean(against("seconds", tool="verified"))
+    yield _line("Verified time against the fastest peer, geometric mean", "at most", 1, verified)
+    yield _line("Peak memory against onnxscript", "at most", 1, against("peak_mb", "onnxscript"))
+    yield _line("Nodes against the best peer, each model", "at most", 1, against("nodes"))
+    yield _line("The same, geometric mean", "at most", 0.75, _mean(against("nodes")))
+    yield _line("File size against the original", "at most", 1.01, against("bytes", "original"))
+
+
+def _within_noise(row):
+    return value(row, "speedup") and row["speedup"] + 2 * row["noise"]
+
+
+def _latency(rows):
+    def label(row):
+        return f"{row['model']} `{row['variant']}` {row.get('optimizations', '')}".strip()
+
+    each = {label(row): _within_noise(row) for row in rows}
+    yield _line("onnxruntime: speed-up plus two standard errors, each result", "at least", 1, each)
+    tuned = [row for row in rows if row.get("optimizations") == "on"]
+    best = {
+        name: max(row["speedup"] for row in variants.values())
+        for name, variants in by_model(tuned, label).items()
+        if name in _TRANSFORMERS
+    }
+    what = "Speed-up of transformers with optimizations on, best rule set, geometric mean"
+    yield _line(what, "at least", 1.1, _mean(best))
+
+
+def _programs(rows):
+    models = by_model(rows)
+    ours = {name: tools.get("rewritelang") for name, tools in models.items()}
+    time = {
+        name: ratio(value(row, "seconds"), value(models[name]["floor"], "seconds"))
+        for name, row in ours.items()
+    }
+    yield _line("`.pt2`: time against load and save", "at most", 1.3, time)
+    kept = {n: ratio(value(row, "nodes"), value(row, "nodes_before")) for n, row in ours.items()}
+    yield _line("Calls against the original", "at most", 0.7, kept)
+    each = {name: _within_noise(row) for name, row in ours.items()}
+    yield _line("Eager torch: speed-up plus two standard errors, each result", "at least", 1, each)
+    speedups = {name: value(row, "speedup") for name, row in ours.items()}
+    yield _line("Speed-up in eager torch, geometric mean", "at least", 1.15, _mean(speedups))
+
+
+def _step(rows):
+    for row in rows:
+        if row["part"] == "rewrite":
+            speed = row["peer_seconds"] / row["seconds"]
+            yield _line(f"Speed of the rewrite step against `{row['peer']}`", "at least", 5, speed)
+
+
+def _growth(rows):
+    for what, key in (("Time", "seconds"), ("Memory", "peak_mb")):
+        factors = {row["form"]: growth_factor(row, key) for row in rows}
+        yield _line(f"{what} for ten times the nodes", "at most", 12, factors)
+
+
+def _rules(rows):
+    factor = rows[-1]["seconds"] / rows[0]["seconds"] if rows[1:] else None
+    yield _line("Matching time for ten times the rules", "at most", 2, factor)
+
+
+def _weights(rows):
+    what = f"Peak memory for {rows[0]['bytes'] / 2**30:.0f} GiB of external weights"
+    yield _line(what, "at most", 400, value(rows[0], "peak_mb"), "{} MB".format)
+
+
+def _startup(rows):
+    for row in rows:
+        if "aim" in row:
+            yield _line(
+                row["what"], "at most", row["aim"], value(row, "seconds"), "{:.2f} s".format
+            )
+
+
+_AIMS = {
+    "tools": _tools,
+    "latency": _latency,
+    "programs": _programs,
+    "step": _step,
+    "growth": _growth,
+    "rules": _rules,
+    "weights": _weights,
+    "startup": _startup,
+}
