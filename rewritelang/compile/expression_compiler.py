@@ -92,6 +92,8 @@ class ExpressionCompiler:
         owner, name = self.compile(expr.value, names), expr.name
         if name not in ATTRIBUTES and name not in _PARAMETER_NAMES:
             hint = suggestion({"ndim": "rank", "numel": "size"}.get(name, name), ATTRIBUTES)
+            if name in ("T", "mT"):
+                hint = f"; write transpose({expr.value.span.text}, -2, -1)"
             self.context.error(expr.span, f"there is no attribute '{name}'{hint}")
 
         def code(scope: Scope) -> Any:

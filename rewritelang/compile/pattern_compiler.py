@@ -82,6 +82,12 @@ class PatternCompiler:
                     return p.Either(expr.span, options)
                 case tree.ListOf():
                     return self.listing(expr.span, expr.items, names, place)
+            if place is Kind.TENSOR and (call := self._extreme_of_tensor(expr, names)):
+                word = call.function.span.text
+                hint = f"for tensors write {word}imum(a, b), a{word}(x, axes) or aten.{word}"
+                self.context.error(expr.span, f"{word} takes declared numbers or sizes; {hint}")
+                arguments = self.listing(call.span, call.arguments, names, None).items
+                return p.Native(expr.span, word, arguments, {})
             if place in (Kind.TENSOR, Kind.TENSORS, None) and not _is_computed(expr, names):
                 return self._operator(expr, names, place)
             if isinstance(expr, tree.Call) and getattr(expr.function, "id", "") in names.macros:
@@ -106,6 +112,18 @@ class PatternCompiler:
 
     def _is_named_size(self, name: tree.Name, names: Names) -> bool:
         return name.id in names.sizes and name.id not in self.variables
+
+    def _extreme_of_tensor(self, expr: tree.Expr, names: Names) -> tree.Call | None:
+        """`max(x, 0)` would be computed from the bindings, and so never match."""
+        call = expr.value if isinstance(expr, tree.Subscript) else expr
+        if not isinstance(call, tree.Call) or call.function.span.text not in ("min", "max"):
+            return None
+        for argument, owner in map(names.resolve, call.arguments):
+            key = owner.local.get(argument.id) if isinstance(argument, tree.Name) else None
+            variable = self.variables.get(key) if isinstance(key, str) else None
+            if variable and variable.kind in (None, Kind.TENSOR):
+                return call
+        return None
 
     def _check_place(self, name: tree.Name, key: str, place: Kind | None) -> None:
         kind = self.variables[key].kind if key in self.variables else None
