@@ -7,7 +7,7 @@ import time
 import zlib
 from collections import Counter
 from collections.abc import Callable
-from functools import cache
+from random import Random
 from typing import Any, NamedTuple
 
 from rewritelang.fuzz.case import Case, Problem, Stage
@@ -20,8 +20,7 @@ from rewritelang.fuzz.writing import is_literal
 
 _CASES_PER_EXAMPLE = 2
 _LEAST_CASES = 30
-_DRAWS_PER_CASE = 8
-_LIKENESS = 0.6
+_DRAWS_PER_CASE = 2
 # A rule has to fire in this share of the wanted cases to count as tested.
 _LEAST_SHARE = 0.25
 _REFUSALS_TO_GIVE_UP = 6
@@ -53,7 +52,6 @@ class _Campaign:
         self._result = result
         self._examples = examples
         self._most_cases = max(examples * _CASES_PER_EXAMPLE, _LEAST_CASES)
-        self._drawn: list[dict[str, int]] = []
         self._obstacles: list[_Obstacle] = []
 
     def run(self, seed: int, remember: bool) -> None:
@@ -71,7 +69,7 @@ class _Campaign:
             if choices.seed and not any(choices.made[key] for key in SEED_KEYS[1:]):
                 return
             case = Case(self._problem, choices)
-            if self._is_new(case.choices) and (refuting := self._refuting_case(case)) and database:
+            if (refuting := self._refuting_case(case)) and database:
                 database.save(key, _encoded(refuting.choices))
             if self._is_finished():
                 raise _Finished
@@ -79,14 +77,6 @@ class _Campaign:
         _explore(test, self._most_cases * _DRAWS_PER_CASE, zlib.crc32(key) + (seed << 32))
         if result.counterexample is None:
             self._conclude()
-
-    def _is_new(self, choices: Choices) -> bool:
-        """Hypothesis often repeats its first or last example nearly, which isn't worth a model."""
-        for other in self._drawn[:1] + self._drawn[-1:]:
-            if len(choices.made.items() & other.items()) > _LIKENESS * len(choices.made):
-                return False
-        self._drawn.append(choices.made)
-        return True
 
     def _refuting_case(self, drawn: Case) -> Case | None:
         result = self._result
@@ -141,8 +131,6 @@ def _explore(test: Callable[[Draw], None], count: int, seed: int) -> None:
     import hypothesis
     from hypothesis import strategies
 
-    below = cache(lambda limit: strategies.integers(0, limit - 1))
-
     # Shrinking is ours: it has to know which choice is which, and each step builds a model.
     @hypothesis.seed(seed)
     @hypothesis.settings(
@@ -154,9 +142,9 @@ def _explore(test: Callable[[Draw], None], count: int, seed: int) -> None:
         suppress_health_check=list(hypothesis.HealthCheck),
         verbosity=hypothesis.Verbosity.quiet,
     )
-    @hypothesis.given(strategies.data())
-    def explore(data: Any) -> None:
-        test(lambda limit: data.draw(below(limit)))
+    @hypothesis.given(strategies.randoms(use_true_random=False))
+    def explore(drawn: Random) -> None:
+        test(drawn.randrange)
 
     try:
         explore()

@@ -53,7 +53,9 @@ class Explorer:
 
     def _relative(self, drawn: Choices, rng: random.Random) -> Case | None:
         if self._examples:
-            choices = Choices(rng.randrange, forced=self._examples.pop(0))
+            example = self._examples.pop(0)
+            self._examples += [] if self._ancestors else [example]
+            choices = Choices(rng.randrange, forced=example)
             return repaired(Case(self._problem, choices), rng, ATTEMPTS)
         if self._ancestors:
             return repaired(_varied(rng.choice(self._ancestors), drawn, rng), rng, _STEPS)
@@ -86,7 +88,7 @@ def _changed(case: Case, rng: random.Random) -> Choices:
     _release(choices, rng)
     keys = case.blamed if case.blamed and rng.random() < 0.7 else case.choices.asked
     # Alternatives are seldom given up, or the hard ones would never be tested.
-    if not case.backend_at_fault and rng.random() < 0.7:
+    if not case.backend_at_fault and rng.random() < (0.7 if case.stage else 0.4):
         keys = [key for key in keys if not key.endswith("option")] or keys
     simplest = rng.random() < 0.15
     for key in rng.choices(keys, k=rng.choice((1, 1, 2, 3, 6))) if keys else ():

@@ -18,6 +18,7 @@ _WHOLE = (1, 0, 2, -1, 3, 4, -2, 6, 7, -3)
 _FRACTIONS = (0.5, 0.1, 1e-3, -2.5, 1e-5, 0.3, 1.5, -0.25)
 _NOT_FINITE = (math.inf, -math.inf, math.nan)
 _MOST_LITERALS = 8
+_MODERATE_DIGITS = 4
 
 
 class Palette:
@@ -66,6 +67,8 @@ class Palette:
 
     def _specials(self, dtype: str) -> np.ndarray:
         numbers = self.numbers(dtype)
+        if self._moderate and dtype in dtypes.FLOATS:
+            numbers = tuple(n for n in numbers if not 10**_MODERATE_DIGITS < abs(n) < math.inf)
         edges = numbers[-2:] if dtype not in dtypes.FLOATS else () if self._finite else _NOT_FINITE
         return as_dtype([*numbers, *(0, *edges) * (len(numbers) // 5)], dtype)
 
@@ -80,7 +83,9 @@ class Palette:
         if style != "wide":
             return data
         largest = math.log10(dtypes.limits(dtype)[1]) - 1
-        reach = min(largest / 2, 4) if self._moderate or rng.random() < 0.5 else largest
+        reach = (
+            min(largest / 2, _MODERATE_DIGITS) if self._moderate or rng.random() < 0.5 else largest
+        )
         return data * 10 ** rng.uniform(-reach, reach, count)
 
 
