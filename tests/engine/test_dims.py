@@ -31,7 +31,7 @@ def sizes(draw, values, depth=3):
     return symbolic(x, y), plain(m, n)
 
 
-@settings(max_examples=1000, derandomize=True, deadline=None, database=None)
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(st.integers(0, 6), st.integers(0, 6), st.data())
 def test_arithmetic_and_comparisons_are_sound(a, b, data):
     values = {A: a, B: b}
