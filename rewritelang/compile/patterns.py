@@ -114,6 +114,7 @@ Pattern = (
 _once_each = lru_cache(maxsize=1 << 16)
 
 
+@_once_each
 def children(pattern: Pattern) -> tuple[Pattern, ...]:
     match pattern:
         case Named() | Star():
@@ -173,6 +174,7 @@ def depth(pattern: Pattern) -> int:
     return isinstance(pattern, Call | Native) + max(map(depth, children(pattern)), default=0)
 
 
+@_once_each
 def heads(pattern: Pattern) -> list[Pattern]:
     """What may stand at the top of the pattern, names and alternatives aside."""
     if isinstance(pattern, Named | Either):

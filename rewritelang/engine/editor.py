@@ -15,10 +15,6 @@ from rewritelang.graph import Constant, Effect, Graph, Node, Value, depends_on
 from rewritelang.match.transparency import behind
 from rewritelang.ops import tensors_in
 
-_NO_MERGE, _NO_FOLD, _NO_REMOVE = (
-    effect.value for effect in (Effect.NO_MERGE, Effect.NO_FOLD, Effect.NO_REMOVE)
-)
-
 
 def _data_read(node: Node) -> list[Value]:
     """Without an input that gives only a dtype or known sizes, as CastLike's second does."""
@@ -66,11 +62,10 @@ class Editor:
                 return
             self._enter_bodies(node)
         read(self.backend, self.graph, node)
-        effects = node.effects._value_
         if node.bodies or node.is_unread():
             pass
-        elif (not effects & _NO_FOLD and self._fold(node)) or (
-            not effects & _NO_MERGE and self._merge(node)
+        elif (not node.effects & Effect.NO_FOLD and self._fold(node)) or (
+            not node.effects & Effect.NO_MERGE and self._merge(node)
         ):
             return
         self.index.add(node)
@@ -111,7 +106,7 @@ class Editor:
         stack, forced = list(nodes), set(even)
         while stack:
             node = stack.pop()
-            removable = not node.effects._value_ & _NO_REMOVE or node in forced
+            removable = not node.effects & Effect.NO_REMOVE or node in forced
             if node.live and removable and node.is_unread():
                 self.graph.remove(node)
                 for value in node.operands():

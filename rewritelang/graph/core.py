@@ -49,13 +49,16 @@ class Effect(enum.IntFlag):
     OPAQUE = NO_MERGE | NO_FOLD
     FROZEN = NO_MERGE | NO_FOLD | NO_REMOVE | NO_MATCH
 
+    __and__ = int.__and__  # type: ignore[assignment]  # a flag's own is twenty times slower
+
 
 class Value:
     """A tensor, or anything else that flows along an edge (then dtype and shape are None).
 
     `contents` holds the elements of a small integer or boolean tensor that depends on dynamic
     sizes, as an object array of `Dim`. `is_tensor` is false for a Python-level integer, whose
-    `contents` are tracked likewise. `native` and `name` belong to the backend.
+    `contents` are tracked likewise. `readers` has the places among each reader's inputs.
+    `native` and `name` belong to the backend.
     """
 
     __slots__ = (
@@ -78,7 +81,7 @@ class Value:
         self.const: Constant | None = None
         self.contents: np.ndarray | None = None
         self.producer: Node | None = None
-        self.readers: dict[Node, None] = {}
+        self.readers: dict[Node, list[int]] = {}
         self.replacement: Value | None = None
 
     @classmethod
@@ -211,32 +214,27 @@ class Graph:
     def insert(self, node: Node) -> None:
         node.live = True
         self.nodes[node] = None
-        for value in node.inputs:
-            if value is not None:
-                value.readers[node] = None
+        _link(node)
 
     def remove(self, node: Node) -> None:
         node.live = False
         del self.nodes[node]
-        for value in node.inputs:
-            if value is not None:
-                value.readers.pop(node, None)
+        _unlink(node)
 
     def set_inputs(self, node: Node, inputs: Sequence[Value | None]) -> None:
-        for value in node.operands():
-            value.readers.pop(node, None)
+        _unlink(node)
         node.inputs = list(inputs)
         node.stale = True
-        for value in node.operands():
-            value.readers[node] = None
+        _link(node)
 
     def redirect(self, old: Value, new: Value) -> None:
         """Make every reader of `old` read `new`."""
-        for reader in old.readers:
-            reader.inputs = [new if value is old else value for value in reader.inputs]
+        readers, old.readers = old.readers, {}
+        for reader, places in readers.items():
+            for place in places:
+                reader.inputs[place] = new
             reader.stale = True
-        new.readers.update(old.readers)
-        old.readers = {}
+            new.readers.setdefault(reader, []).extend(places)
         old.replacement = new
 
     def ordered(self) -> list[Node]:
@@ -257,6 +255,18 @@ class Graph:
         for node in self.nodes:
             for body in node.bodies:
                 yield from body.walk()
+
+
+def _link(node: Node) -> None:
+    for place, value in enumerate(node.inputs):
+        if value is not None:
+            value.readers.setdefault(node, []).append(place)
+
+
+def _unlink(node: Node) -> None:
+    for value in node.inputs:
+        if value is not None:
+            value.readers.pop(node, None)
 
 
 def in_running_order(nodes: Iterable[Node]) -> list[Node]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 # No tensor has an axis this long; a slice that ends beyond it ends at the axis's end.
@@ -19,6 +20,8 @@ _HEAVIEST = 4096  # see `_weight`
 _HIGHEST_DEGREE = 12
 _LARGEST_FACTOR = 2**200  # with the degree, keeps a term's bounds within a float's range
 _serials = itertools.count()
+# A model asks the same few questions of the same few sizes in every layer.
+_remembered = lru_cache(maxsize=1 << 12)
 
 
 class Atom(NamedTuple):
@@ -64,9 +67,11 @@ class Sym:
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Sym) and self.order == other.order)
 
+    @_remembered
     def __add__(self, other: Dim) -> Dim:
         return self if other == 0 else _collect([*self.terms, *_terms(other)])
 
+    @_remembered
     def __mul__(self, other: Dim) -> Dim:
         if other == 1:
             return self
@@ -152,6 +157,7 @@ def product(shape: Iterable[Dim]) -> Dim:
     return math.prod(symbolic, start=1) * factor
 
 
+@_remembered
 def at_most(a: Dim, b: Dim) -> bool | None:
     if _provably_at_most(a, b):
         return True
@@ -198,6 +204,7 @@ def broadcast(a: Dim, b: Dim) -> Dim:
     return from_atom(Atom("broadcast", tuple(sorted(kept, key=_order)), min(lows), max(highs)))
 
 
+@_remembered
 def floor_divide(a: Dim, b: Dim) -> Dim:
     if not isinstance(a, Sym) and not isinstance(b, Sym):
         return a // b
@@ -325,6 +332,7 @@ def _operands(dim: Dim, kind: str) -> tuple[Dim, ...]:
     return atom.operands if atom and atom.kind == kind else ()
 
 
+@_remembered
 def _provably_at_most(a: Dim, b: Dim) -> bool:
     return (
         bounds(a)[1] <= bounds(b)[0]

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 # Bounds that keep a node's cost constant, whatever the rule and the graph's fan-out.
 MOST_STEPS = 200_000
 MOST_SIBLINGS = 256
+_ITEMS_PER_STEP = 8
 Ways = Iterator[None]
 _NOWHERE = Place()
 
@@ -133,8 +134,11 @@ class Matcher:
     def _root(self, pattern: p.Pattern, node: Node) -> Iterator[tuple[Value, ...]]:
         match pattern:
             case p.Either():
+                self._refresh(node)
                 for option in pattern.options:
-                    yield from self._root(option, node)
+                    # An operator variable has dozens of options, of which one can fit.
+                    if self._on_miss or type(option) is not p.Call or option.op is node.op:
+                        yield from self._root(option, node)
             case p.Named():
                 for outputs in self._root(pattern.inner, node):
                     named = outputs if node.op and node.op.multiple and outputs[1:] else outputs[0]
@@ -349,7 +353,7 @@ class Matcher:
                 yield
                 continue
             for length in range(spare + 1) if stars[1:] else (spare,):
-                self._steps += 1
+                self._steps += 1 + len(items) // _ITEMS_PER_STEP
                 if self._steps > MOST_STEPS:
                     break
                 end = lead + length

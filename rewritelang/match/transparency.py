@@ -7,11 +7,10 @@ from rewritelang.ops import OPS
 
 _IDENTITY, _CAST = OPS["identity"], OPS["cast"]
 TRANSPARENT_OPS = (_IDENTITY, _CAST)
-_NO_MATCH = Effect.NO_MATCH.value
 
 
 def is_matchable(node: Node) -> bool:
-    return not node.effects._value_ & _NO_MATCH and not node.bodies
+    return not node.effects & Effect.NO_MATCH and not node.bodies
 
 
 def is_no_op(node: Node) -> bool:
