@@ -19,6 +19,34 @@ saving._write = lambda *given: (write(*given), os.kill(os.getpid(), {}))
 signal.signal(signal.SIGINT, signal.default_int_handler)
 """
 LITTLE_ROOM = "resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))"
+SAVE_A_PROGRAM = f"""
+import torch, rewritelang
+from rewritelang.backends.fx import saving
+program = torch.export.export(torch.nn.Linear(200, 200), (torch.ones(1, 200),))
+result = rewritelang.load("right.rw").apply(program)
+write = saving._QuietFile.write
+def interrupted(file, data):
+    if len(data) > 100_000:
+        os.kill(os.getpid(), signal.SIGINT)
+    return write(file, data)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+{LITTLE_ROOM}
+for saving._QuietFile.write in (write, interrupted):
+    try:
+        result.save("out.pt2")
+    except (rewritelang.InputError, KeyboardInterrupt) as error:
+        print(repr(error))
+"""
+
+
+def python(code, folder, *arguments):
+    return subprocess.run(
+        [sys.executable, "-B", "-c", f"import os, resource, signal\n{code}", *arguments],
+        cwd=folder,
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+    )
 
 
 @pytest.mark.parametrize(
@@ -39,15 +67,18 @@ def test_the_input_and_an_earlier_output_stay(tmp_path, setup, status, message):
         onnx.save(proto, tmp_path / name, save_as_external_data=True, location=f"{name}.data")
     (tmp_path / "right.rw").write_text(RIGHT)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    code = f"import os, resource, signal\n{setup}\nimport rewritelang.__main__"
-    ran = subprocess.run(
-        [sys.executable, "-B", "-c", code, "apply", "right.rw", "in.onnx", "-o", "out.onnx"],
-        cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(ROOT)},
-        capture_output=True,
-        text=True,
-    )
+    code = f"{setup}\nimport rewritelang.__main__"
+    ran = python(code, tmp_path, "apply", "right.rw", "in.onnx", "-o", "out.onnx")
     assert (ran.returncode, ran.stderr.strip()) == (status, message)
     assert {path: path.read_bytes() for path in before} == before
     left = [path.name for path in tmp_path.iterdir() if path not in before]
     assert all(name.startswith(".partial-") for name in left) if status < 0 else not left
+
+
+def test_torchs_writer_survives_a_full_disk_and_ctrl_c(tmp_path):
+    (tmp_path / "right.rw").write_text(RIGHT)
+    ran = python(SAVE_A_PROGRAM, tmp_path)
+    assert (ran.returncode, ran.stderr) == (0, "")
+    full, interrupted = ran.stdout.splitlines()
+    assert "can't write out.pt2: File too large" in full and interrupted == "KeyboardInterrupt()"
+    assert os.listdir(tmp_path) == ["right.rw"]

@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-import torch
 
 from rewritelang.backends.base import Backend, NativeCall, Runner
 from rewritelang.backends.files import replacing
-from rewritelang.backends.fx import emitters, names, native, planning, readers, running
+from rewritelang.backends.fx import emitters, names, native, planning, readers, running, saving
 from rewritelang.backends.fx.calls import Call
 from rewritelang.backends.fx.emission import Emission
 from rewritelang.backends.fx.loading import COND, Model
@@ -179,12 +178,7 @@ class FxBackend(Backend):
     def save(self, path: Path, check: Callable[[Path], None] | None = None) -> None:
         model = self.export()
         with replacing(path) as temporary:
-            # Through a file object, a full disk is an OSError and the name's suffix is free.
-            with temporary.open("wb") as file:
-                if isinstance(model, torch.fx.GraphModule):
-                    torch.save(model, file)
-                else:
-                    torch.export.save(model, file, extra_files=dict(self.source.extra_files))
+            saving.save(model, temporary, self.source.extra_files)
             if check is not None:
                 check(temporary)
 
