@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +17,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
     A symbolic link at `path` is replaced, never written through.
     """
-    temporary = path.with_name(f".partial-{secrets.token_hex(6)}{path.suffix}")
+    temporary = path.with_name(f".partial-{os.urandom(6).hex()}{path.suffix}")
     try:
         if path.exists() and not path.is_file():
             raise InputError(f"can't write {path}: it isn't a regular file")

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from rewritelang.api.rules import Rules
-from rewritelang.authoring.natives import backend_of, native_operators, native_parameters
 from rewritelang.authoring.sites import Site, all_nodes
 from rewritelang.authoring.wording import counted
 from rewritelang.backends.base import Backend
@@ -33,19 +32,22 @@ class ForbiddenOperators:
     def __init__(self, names: Sequence[str], backend: Backend) -> None:
         self._names = names
         self._backend = backend
-        kinds = {node.kind for _, node in all_nodes(backend)} if names else ()
-        present = {name for kind in kinds for name in backend.native_names(kind)}
         for name in names:
-            if name not in OPS and name not in present and not self._may_be_native(name):
-                known = [*OPS, *present, *native_operators(backend.name)]
-                raise InputError(
-                    f"--forbid: there is no operator '{name}'{suggestion(name, known)}"
-                )
+            if name not in OPS:
+                self._check_native(name)
 
-    def _may_be_native(self, name: str) -> bool:
-        if backend_of(name) == self._backend.name:
-            return native_parameters(self._backend.name, name) is not None
-        return "." in name
+    def _check_native(self, name: str) -> None:
+        # Imported late, since it brings in the fuzzer.
+        from rewritelang.authoring.natives import backend_of, native_operators, native_parameters
+
+        backend = self._backend
+        kinds = {node.kind for _, node in all_nodes(backend)}
+        present = {each for kind in kinds for each in backend.native_names(kind)}
+        is_ours = backend_of(name) == backend.name
+        may_exist = native_parameters(backend.name, name) is not None if is_ours else "." in name
+        if name not in present and not may_exist:
+            known = [*OPS, *present, *native_operators(backend.name)]
+            raise InputError(f"--forbid: there is no operator '{name}'{suggestion(name, known)}")
 
     def failures(self) -> Iterator[str]:
         for name in self._names:

@@ -13,7 +13,13 @@ from rewritelang.compile.rule_compiler import checked_phase, compile_query, comp
 from rewritelang.errors import Diagnostic, InputError, RuleError, Source, Span, suggestion
 from rewritelang.sources import rule_files, standard_library
 from rewritelang.syntax import tree
-from rewritelang.syntax.parser import make_source, parse_file, parse_pattern, read_source
+from rewritelang.syntax.parser import (
+    is_optional,
+    make_source,
+    parse_file,
+    parse_pattern,
+    read_source,
+)
 
 DEEPEST_IMPORT = 100
 
@@ -24,7 +30,7 @@ def load_rules(locations: Iterable[str | os.PathLike], everything: bool = False)
     loader = _Loader()
     files = rule_files(locations)
     for path, named in files.items():
-        if named or everything or not loader.parse(path).optional:
+        if named or everything or not is_optional(read_source(path)):
             loader.add_rules(loader.parse(path), path)
     if not loader.rules and not loader.diagnostics:
         raise InputError(f"there is no rule in {', '.join(map(str, locations))}")

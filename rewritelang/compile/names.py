@@ -216,6 +216,7 @@ def parts_of(syntax: tuple) -> list[tuple]:
     return found
 
 
+@lru_cache(maxsize=1 << 10)
 def given_names(syntax: tuple) -> list[tree.Name]:
     """The names that `:=` and `**rest` introduce within a piece of syntax."""
     parts = parts_of(syntax)

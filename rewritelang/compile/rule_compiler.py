@@ -203,7 +203,8 @@ class _RuleCompiler:
             shapes = [v.shape for v in self.variables.values() if v.name in bound and v.shape]
             return bound | p.names_in(*shapes)
 
-        possible = with_sizes(p.names_in(*rule.roots))
+        parts = list(p.walk(*rule.roots))
+        possible = with_sizes(set().union(*map(p.own_names, parts)))
         certain = with_sizes(set().union(*map(p.always_bound, rule.roots))) | rule.lazy.keys()
         for variable in self.variables.values():
             name = variable.name
@@ -212,8 +213,9 @@ class _RuleCompiler:
             elif name not in certain and name in self.context.reads:
                 message = f"not every alternative binds '{name}'; give it a default in the header"
                 self.context.error(self.context.reads[name], message)
-        for pattern in p.walk(*rule.roots):
-            if isinstance(pattern, p.Capture) and pattern.name in rule.lazy.keys() - self.variables:
+        lets = rule.lazy.keys() - self.variables
+        for pattern in parts:
+            if isinstance(pattern, p.Capture) and pattern.name in lets:
                 self.context.error(pattern.span, "a `let` can't be matched; compare it in `where`")
         count, wanted = len(rewrite.replacements), len(rule.roots)
         if wanted > 1 and count not in (1, wanted):

@@ -10,7 +10,7 @@ from rewritelang.errors import Diagnostic, InputError, RuleError, Source, Span
 from rewritelang.syntax import tree
 from rewritelang.syntax.automaton import END, Automaton
 from rewritelang.syntax.builder import OptionalMark
-from rewritelang.syntax.lexer import SOFT_KEYWORDS, Line, has_arrow, logical_lines
+from rewritelang.syntax.lexer import SOFT_KEYWORDS, Line, has_arrow, logical_lines, physical_lines
 from rewritelang.syntax.limits import (
     MAX_CHARACTERS,
     MAX_DEPTH,
@@ -40,6 +40,12 @@ def read_source(path: Path) -> Source:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise InputError(f"cannot read {path}: it is not UTF-8 text ({error.reason})") from error
+
+
+def is_optional(source: Source) -> bool:
+    """Whether the first word is `optional`, without reading on."""
+    firsts = (line.tokens[0] for line in physical_lines(source))
+    return next((token.text for token in firsts if token.type != "COMMENT"), "") == "optional"
 
 
 def parse_file(source: Source) -> tuple[tree.File, list[Diagnostic]]:

@@ -75,7 +75,7 @@ def main():
 
 def _in_own_process(function, *arguments):
     """So that no section inherits another's heap or threads, or ends with it in a crash."""
-    process = get_context("spawn").Process(target=function, args=arguments)
+    process = get_context("fork").Process(target=function, args=arguments)
     process.start()
     process.join()
     return process.exitcode == 0

@@ -6,14 +6,14 @@ In between, a tensor's `raw_data` is a short token that stands for its payload.
 from __future__ import annotations
 
 import io
-import secrets
+import os
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, TypeVar
 
 LARGE = 1 << 14
 RAW_DATA, FLOAT_DATA = 9, 4
 # Random, so that no file can hold a token by chance or design. It is never written out.
-TOKEN_PREFIX = secrets.token_bytes(16)
+TOKEN_PREFIX = os.urandom(16)
 
 # For each message, the fields that lead to tensors.
 _ROUTES = {
