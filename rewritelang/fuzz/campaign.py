@@ -56,7 +56,7 @@ class _Campaign:
 
     def run(self, seed: int, remember: bool) -> None:
         result = self._result
-        database = _database() if remember else None
+        database: Any = _database() if remember else None
         key = f"rewritelang {result.rule} {result.backend}".encode()
         for entry in list(database.fetch(key)) if database else ():
             if self._refuting_case(Case(self._problem, _decoded(entry))):

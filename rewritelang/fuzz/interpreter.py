@@ -144,6 +144,8 @@ def reference_errors() -> Iterator[None]:
 def _require_defined(node: Node, args: tuple) -> None:
     assert node.op is not None
     name, first = node.op.name, args[0]
+    if name == "einsum" and not all(each.size for each in args[1]):
+        raise Unspecified("an einsum of an empty tensor kills onnxruntime")
     if not isinstance(first, Constant):
         return
     x = first.array()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -21,7 +22,7 @@ _MOST_RUNS = 80
 
 
 def shrunk(trial: Trial, failure: Failure) -> Counterexample:
-    trial, failure = _with_simpler_choices(trial, failure)
+    trial, failure = _with_simpler_choices(trial, _with_plainer_inputs(trial, failure))
     trial, failure = _with_plainer_constants(trial, failure)
     return counterexample(trial.case, _with_plainer_inputs(trial, failure))
 
@@ -66,9 +67,21 @@ def _with_simpler_choices(trial: Trial, failure: Failure) -> tuple[Trial, Failur
             if (models := models + 1) > _MOST_MODELS:
                 return trial, failure
             simpler = Trial(case, case.model)
-            if simpler.fired and (found := simpler.first_failure(input_sets(case))):
+            sets = itertools.chain([_carried_over(failure.inputs, case)], input_sets(case))
+            if simpler.fired and (found := simpler.first_failure(sets)):
                 trial, failure = simpler, found
     return trial, failure
+
+
+def _carried_over(inputs: Arrays, case: Case) -> Arrays:
+    """The numbers that failed, from the first that isn't 0, in the shapes of another case."""
+    arrays = next(input_sets(case))
+    for index, old in enumerate(inputs[: len(arrays)]):
+        if old.size:
+            numbers = np.roll(old.reshape(-1), -np.argmax(old != 0))
+            with np.errstate(all="ignore"):
+                arrays[index] = np.resize(numbers, arrays[index].shape).astype(arrays[index].dtype)
+    return arrays
 
 
 def _outline(case: Case) -> Any:

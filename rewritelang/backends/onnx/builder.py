@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from rewritelang.engine.draft import Draft
 
 Inputs = Sequence[Value | None]
-_NEED_ELEMENTS = ("Normalization", "Attention", "RotaryEmbedding")
+_NEED_ELEMENTS = ("Normalization", "Attention", "RotaryEmbedding", "Einsum")
 
 
 class Builder:

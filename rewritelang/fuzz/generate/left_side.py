@@ -26,6 +26,7 @@ from rewritelang.ops import Kind
 
 # bfloat16 is left out, as onnxruntime computes nothing in it.
 DTYPES = ("f32", "i64", "f16", "f32", "f64", "i32", "f32", "bool", "f32", "u8", "i8", "f32")
+_MOST_BYTES = 1 << 20
 WishForItem = Callable[[int, int, list[Value]], Wish]
 
 
@@ -175,7 +176,10 @@ class LeftSide:
             args = site.finish()
             self.sketch.hold([n for arg in args for n in (arg if type(arg) is tuple else [arg])])
             results = self.sketch.draft.apply(call.op.name, *args)
-            if _is_folded((results[0] if call.op.multiple else results).producer):
+            first = results[0] if call.op.multiple else results
+            if not self._pinned and (folding.static_bytes(first.type) or 0) > _MOST_BYTES:
+                raise Refused(f"{call.span}: this would be too large to test")
+            if _is_folded(first.producer):
                 raise Refused(f"{call.span}: this is constant, so it is folded before rules run")
             if not call.op.multiple:
                 return results
@@ -247,7 +251,7 @@ class LeftSide:
     def _suggested_list(self, wish: Wish, key: str) -> tuple[int, ...]:
         length = wish.shape[-1] if wish.shape and isinstance(wish.shape[-1], int) else 1
         options = (*range(wish.indices), -1) if wish.indices else (0, 1, 2, -1, 3)
-        return tuple(self.choices.pick(f"{key}.item{i}", options) for i in range(length))
+        return tuple(self.choices.pick(f"{key}.item{i}", options) for i in range(min(length, 8)))
 
     def _declared_tensor(self, name: str, wish: Wish) -> Value:
         variable = self.rule.variables[name]
