@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,9 +13,10 @@ import numpy as np
 from rewritelang.graph import Number, Shape, Unknown, Value, dims, dtypes
 from rewritelang.ops.definition import Op, has_symbolic_parameter, tensors_in
 
+Range = tuple[float, float]
 TRACKED_DTYPES = ("i64", "i32", "bool")
 TRACKED_ELEMENTS = 32
-_RANGE_DEPTH = 12
+_RANGE_VISITS = 64  # nodes that one question about a range may look at
 
 
 def is_tracked(dtype: str | None, shape: Shape | None) -> bool:
@@ -86,8 +89,18 @@ def uniform_value(value: Value) -> Number | None:
     return value.const.uniform()
 
 
-def value_range(value: Value, depth: int = _RANGE_DEPTH) -> tuple[float, float]:
+def value_range(value: Value) -> Range:
     """Bounds on the elements that aren't NaN; infinite where a float may be."""
+    visits = itertools.count()
+
+    @cache
+    def range_of(each: Value) -> Range:
+        return _range(each, range_of if next(visits) < _RANGE_VISITS else None)
+
+    return range_of(value)
+
+
+def _range(value: Value, range_of: Callable[[Value], Range] | None) -> Range:
     dtype = value.dtype
     if dtype not in dtypes.COMPUTABLE:
         return -math.inf, math.inf
@@ -98,9 +111,9 @@ def value_range(value: Value, depth: int = _RANGE_DEPTH) -> tuple[float, float]:
         data = data[~np.isnan(data)]
         return (float(data.min()), float(data.max())) if data.size else anything
     node = value.producer
-    if node is None or node.op is None or not depth:
+    if node is None or node.op is None or range_of is None:
         return anything
-    found = _computed_range(node.op, node.args, depth - 1)
+    found = _computed_range(node.op, node.args, range_of)
     if found is None or math.isnan(found[0]) or math.isnan(found[1]):
         return anything
     low, high = found
@@ -111,7 +124,9 @@ def value_range(value: Value, depth: int = _RANGE_DEPTH) -> tuple[float, float]:
     return (math.floor(low), math.ceil(high)) if least <= low and high <= most else anything
 
 
-def _computed_range(op: Op, args: Sequence[Any], depth: int) -> tuple[float, float] | None:
+def _computed_range(
+    op: Op, args: Sequence[Any], range_of: Callable[[Value], Range]
+) -> Range | None:
     name = op.name
     if name == "full":
         return args[1], args[1]
@@ -122,15 +137,15 @@ def _computed_range(op: Op, args: Sequence[Any], depth: int) -> tuple[float, flo
         return _FIXED_RANGES[name]
     if op.rearranges or name in ("cast", "where"):
         sources = tensors_in(args[1:] if name == "where" else args[:1])
-        lows, highs = zip(*(value_range(s, depth // len(sources)) for s in sources))
+        lows, highs = zip(*map(range_of, sources))
         return min(lows), max(highs)
     if name in ("add", "sub", "mul", "maximum", "minimum"):
-        a, b = (np.array(value_range(arg, depth - 1), np.float64) for arg in args)
+        a, b = (np.array(range_of(arg), np.float64) for arg in args)
         with np.errstate(all="ignore"):
             corners = op.reference(a[:, None], b)
         return corners.min(), corners.max()
     if name in ("clip", "relu"):
-        return tuple(op.reference(np.array(value_range(args[0], depth), np.float64), *args[1:]))
+        return tuple(op.reference(np.array(range_of(args[0]), np.float64), *args[1:]))
     return None
 
 
