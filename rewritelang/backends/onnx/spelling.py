@@ -16,6 +16,7 @@ from rewritelang.backends.onnx.builder import Builder
 from rewritelang.backends.onnx.dialect import OPEN_END
 from rewritelang.graph import Dim, Refused, Shape, Sym, Value, dims
 from rewritelang.ops.facts import sizes_in
+from rewritelang.ops.layout import with_size
 
 
 def scalar(b: Builder, size: Dim) -> Value:
@@ -48,6 +49,7 @@ def vector(b: Builder, sizes: Sequence[Dim]) -> Value:
 def reshape(b: Builder, x: Value, shape: Shape) -> Value:
     """In a constant shape 0 copies a size and -1 takes the rest."""
     have = x.shape or ()
+    shape = _with_quotient_inferred(have, shape)
     copied = [axis < len(have) and have[axis] == size for axis, size in enumerate(shape)]
     spelt = [0 if copy and isinstance(size, Sym) else size for copy, size in zip(copied, shape)]
     free = [axis for axis, size in enumerate(spelt) if isinstance(size, Sym) or size == -1]
@@ -91,6 +93,16 @@ def slice_bound(bound: Dim, size: Dim | None) -> Dim:
     if offset >= 0:
         return OPEN_END
     return offset if offset == -1 or dims.at_most(0, bound) else bound
+
+
+def _with_quotient_inferred(have: Shape, shape: Shape) -> Shape:
+    """A size that only a division by the other sizes gives is -1, so nothing divides by 0."""
+    for axis, size in enumerate(shape):
+        if isinstance(size, Sym) and size.atom and size.atom.kind == "floordiv":
+            others = dims.product((*shape[:axis], *shape[axis + 1 :]))
+            if isinstance(others, Sym) and size.atom.operands == (dims.product(have), others):
+                return with_size(shape, axis, -1)
+    return shape
 
 
 def _beyond(have: Dim, wanted: Dim) -> Dim:
