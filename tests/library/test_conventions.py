@@ -23,12 +23,5 @@ def test_a_concatenation_that_others_read_is_not_merged():
     assert merge.apply(model("(float[2] x) => (float[6] y, float[4] z)", body)).counts == {}
 
 
-def test_only_attention_assumes_more_than_rounding_by_default():
-    beyond = {rule.name: rule.assumptions - {"rounding"} for rule in rewritelang.load("std")}
-    assert {name for name, levels in beyond.items() if levels} == {
-        "fuse_attention",
-        "fuse_causal_attention",
-        "fuse_filled_attention",
-        "fuse_safe_attention",
-    }
-    assert set().union(*beyond.values()) == {"finite"}
+def test_default_rules_assume_at_most_rounding():
+    assert {level for rule in rewritelang.load("std") for level in rule.assumptions} == {"rounding"}
