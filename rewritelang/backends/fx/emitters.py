@@ -149,6 +149,7 @@ def _reduction(e: Emission, name: str, x: Value, axes: Ints | None, keepdim: boo
     if axes == () and x.shape != ():
         return e.aten("clone", x)
     if name in ("amax", "amin"):
+        _need(x.shape is None or all(x.shape[axis] != 0 for axis in axes or ()), f"empty {name}")
         return e.aten(name, x, axes or [], keepdim)
     if name != "prod":
         overload = "sum.dim_IntList" if name == "sum" else "mean.dim"

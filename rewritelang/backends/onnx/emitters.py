@@ -101,6 +101,8 @@ def _floor_divide(b: Builder, _: str, x: Value, y: Value) -> Value:
 @emits("clip")
 def _clip(b: Builder, _: str, x: Value, low: Number, high: Number) -> Value:
     bounds = [None if n == d else n for n, d in zip((low, high), dialect.clip_defaults(x.dtype))]
+    if x.dtype == "f16":  # onnxruntime may clip it as float32, with that dtype's defaults
+        bounds = [low, high]
     if x.dtype != "f32" or low > high:
         b.needs(11, "this Clip")
     if b.opset < 11:
