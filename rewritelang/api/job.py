@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -38,14 +39,14 @@ class Job:
         self._model = model
         self._progress = progress
         self._is_converted = opening.get("opset") is not None or opening.get("inline")
-        with self._stage("read model"):
+        with self._stage("read model"), _collector_paused():
             self.backend = open_model(model, **opening)
         self._verifier = None if inputs is None else Verifier(self.backend, rules, inputs, progress)
 
     def rewrite(
         self, observe: Callable[[Change], None] | None = None, profile: bool = False
     ) -> Result:
-        with self._stage("rewrite"):
+        with self._stage("rewrite"), _collector_paused():
             before = self.backend.node_count()
             options = Options(observe=observe, progress=self._progress, profile=profile)
             self.outcome = rewrite(self.backend, self._rules, options)
@@ -82,3 +83,15 @@ class Job:
         start = time.perf_counter()
         yield
         self.seconds[name] = time.perf_counter() - start
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A graph is many objects and little garbage, and each full collection visits all of torch."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

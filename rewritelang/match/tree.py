@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from rewritelang.compile import patterns as p
@@ -44,20 +45,30 @@ class _Sight(NamedTuple):
 
 
 class _State:
-    __slots__ = ("bounds", "edges", "literals", "path", "rows", "rules")
+    """`asks` has each head that a row allows at `path`, with the rest of that row. `others` are
+    the rows that ask nothing there."""
+
+    __slots__ = ("asks", "bounds", "edges", "literals", "others", "path", "rules")
 
     def __init__(self, rows: Iterable[_Row], rules: Sequence[Rule]) -> None:
-        self.rows = _without_needless(rows)
-        paths = {path for row in self.rows for path, _ in row.demands}
+        rows = _without_needless(rows)
+        paths = {path for row in rows for path, _ in row.demands}
         self.path = min(paths, key=lambda path: (len(path), path), default=None)
-        self.rules = [rules[index] for index in sorted({row.rule for row in self.rows})]
+        self.rules = [rules[index] for index in sorted({row.rule for row in rows})]
         self.edges: dict[Hashable, _State] = {}
+        self.asks: list[tuple[p.Pattern, _Row]] = []
+        self.others: list[_Row] = []
+        for row in rows:
+            demands = dict(row.demands)
+            if self.path in demands:
+                pattern = demands.pop(self.path)
+                rest = _Row(row.rule, tuple(demands.items()))
+                self.asks += [(head, rest) for head in p.heads(pattern)]
+            else:
+                self.others.append(row)
         self.literals = {
             (head.value, head.tolerance)
-            for row in self.rows
-            for path, pattern in row.demands
-            if path == self.path
-            for head in p.heads(pattern)
+            for head, _ in self.asks
             if isinstance(head, p.Exact) and _is_comparable(head.value)
         }
         self.bounds: dict[str | None, list[float]] = {}
@@ -100,22 +111,20 @@ class DecisionTree:
                 names = names_of(below.kind) if below else ()
                 number = number if interval else None
                 sight = _Sight(names, op, const, skipped, number, dtype)
-                rows = (new for row in state.rows for new in self._advanced(row, path, sight))
-                state.edges[key] = _State(rows, self.rules)
+                state.edges[key] = _State(self._advanced(state, path, sight), self.rules)
             state = state.edges[key]
         return state.rules
 
-    def _advanced(self, row: _Row, path: Path, sight: _Sight) -> Iterator[_Row]:
-        pattern = next((pattern for at, pattern in row.demands if at == path), None)
-        if pattern is None:
-            yield row
-            return
-        others = tuple(demand for demand in row.demands if demand[0] != path)
-        rule = self.rules[row.rule]
-        for head in p.heads(pattern):
+    def _advanced(self, state: _State, path: Path, sight: _Sight) -> Iterator[_Row]:
+        yield from state.others
+        for head, rest in state.asks:
+            if type(head) is p.Call and head.op is not sight.op and not sight.behind_no_op:
+                continue  # the usual case, told quickly
+            rule = self.rules[rest.rule]
             for operands in _operand_orders(head, sight, rule):
-                below = (((*path, index), arg) for index, arg in operands if _demands(arg, rule))
-                yield _Row(row.rule, (*others, *below) if len(path) < _DEEPEST_LOOK else others)
+                below = [((*path, index), arg) for index, arg in operands if _demands(arg, rule)]
+                is_deepest = len(path) >= _DEEPEST_LOOK
+                yield rest if is_deepest else _Row(rest.rule, (*rest.demands, *below))
 
 
 def _operand_orders(
@@ -155,6 +164,7 @@ def _needs_constant(head: p.Pattern, rule: Rule) -> bool:
     )
 
 
+@lru_cache(maxsize=1 << 12)
 def _demands(pattern: p.Pattern, rule: Rule) -> bool:
     """Whether looking at the operand can rule the pattern out."""
     return all(

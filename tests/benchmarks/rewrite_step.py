@@ -1,7 +1,8 @@
-"""The same four rules in rewritelang, torch.fx.subgraph_rewriter and onnxscript.rewriter."""
+"""The same rules in rewritelang, torch.fx.subgraph_rewriter and onnxscript.rewriter."""
 
 import copy
 import gc
+import itertools
 import statistics
 import time
 from functools import partial
@@ -16,8 +17,9 @@ from rewritelang.backends import open_model
 from rewritelang.engine.driver import rewrite
 from tests.benchmarks.graphs import WIDTH, Builder
 
-LAYERS = 120
-_REPEATS = 5
+LAYERS = 60
+_REPEATS = 3
+_ABSENT = ("sin", "cos", "exp", "log", "tanh", "relu")
 RULES = """
 rule rms_norm_with_weight(x: float[..., N], w: float[N]):
     x / sqrt(mean(x ** 2, [-1], True) + 1e-5) * w -> rms_norm(x, w, eps=1e-5)
@@ -83,64 +85,81 @@ def _onnx_layers(count):
     return b.model(x)
 
 
-def step(setting):
-    layers = max(2, round(LAYERS * setting.scale))
-    rules = rewritelang.parse(RULES)
+def _idle_rules(count):
+    """`f(g(x)) -> x` in all three forms, for operators that the layers lack."""
+    pairs = list(itertools.product(_ABSENT, repeat=2))[:count]
 
-    def engine(backend):
-        return rewrite(backend, list(rules)).counts.total()
+    def in_torch(f, g):
+        return lambda x: getattr(aten, f).default(getattr(aten, g).default(x)), lambda x: x
+
+    def in_onnx(f, g):
+        return lambda op, x: getattr(op, f.title())(getattr(op, g.title())(x)), lambda op, x: x
+
+    text = "".join(f"rule {f}_of_{g}(x):\n    {f}({g}(x)) -> x\n" for f, g in pairs)
+    return text, [in_torch(*pair) for pair in pairs], [in_onnx(*pair) for pair in pairs]
+
+
+def _onnxscript(rules):
+    """How it opens a model, rewrites what it opened, and goes from model to model."""
+    rule_set = rewriter.RewriteRuleSet([rewriter.RewriteRule(*rule) for rule in rules])
 
     def whole(model):
-        return sum(rules.apply(model, verify=False).counts.values())
-
-    def rows(peer, model, peer_step, peer_whole):
-        """Each timing is a preparation, which isn't counted, and the work on what that gives."""
-        parts = {
-            "rewrite": (partial(open_model, model), engine, *peer_step),
-            "model to model": (lambda: model, whole, lambda: model, peer_whole),
-        }
-        for part, (our_start, ours, their_start, theirs) in parts.items():
-            runs = [(_timed(our_start, ours), _timed(their_start, theirs)) for _ in range(_REPEATS)]
-            matches = {count for pair in runs for _, count in pair}
-            assert matches == {len(rules) * layers}, f"{peer} and we match differently: {matches}"
-            seconds, peer_seconds = (statistics.median(s for s, _ in side) for side in zip(*runs))
-            yield {
-                "peer": peer,
-                "part": part,
-                "matches": matches.pop(),
-                "seconds": seconds,
-                "peer_seconds": peer_seconds,
-            }
-
-    rule_set = rewriter.RewriteRuleSet([rewriter.RewriteRule(*rule) for rule in ONNX_RULES])
-    proto = _onnx_layers(layers)
-
-    def onnxscript_whole(model):
-        count = rule_set.apply_to_model(graph := ir.from_proto(model))
-        ir.to_proto(graph)
+        count = rule_set.apply_to_model(opened := ir.from_proto(model))
+        ir.to_proto(opened)
         return count
 
-    peer_step = partial(ir.from_proto, proto), rule_set.apply_to_model
-    yield from rows("onnxscript.rewriter", proto, peer_step, onnxscript_whole)
+    return ir.from_proto, rule_set.apply_to_model, whole
 
-    traced = [tuple(map(torch.fx.symbolic_trace, rule)) for rule in TORCH_RULES]
+
+def _subgraph_rewriter(rules):
+    traced = [tuple(map(torch.fx.symbolic_trace, rule)) for rule in rules]
+
+    def copied(program):
+        return torch.fx.GraphModule(program.graph_module, copy.deepcopy(program.graph))
+
+    def replace(module):
+        return sum(len(subgraph_rewriter.replace_pattern(module, *rule)) for rule in traced)
+
+    return copied, replace, lambda program: replace(copied(program))
+
+
+def _rewritelang(text):
+    rules = rewritelang.parse(text)
+    return (
+        open_model,
+        lambda backend: rewrite(backend, list(rules)).counts.total(),
+        lambda model: sum(rules.apply(model, verify=False).counts.values()),
+    )
+
+
+def step(setting):
+    layers = max(2, round(LAYERS * setting.scale))
     module = torch.nn.Sequential(*(_Layer() for _ in range(layers))).eval()
     program = torch.export.export(module, (torch.randn(2, 3, WIDTH),))
+    proto, matches = _onnx_layers(layers), len(ONNX_RULES) * layers
+    for idle in (0, len(_ABSENT) ** 2):
+        text, in_torch, in_onnx = _idle_rules(idle)
+        ours = _rewritelang(RULES + text)
+        for peer, model, theirs in (
+            ("onnxscript.rewriter", proto, _onnxscript(ONNX_RULES + in_onnx)),
+            ("torch.fx.subgraph_rewriter", program, _subgraph_rewriter(TORCH_RULES + in_torch)),
+        ):
+            for part in ("rewrite", "model to model"):
+                runs = [
+                    [_timed(tool, part, model, matches) for tool in (ours, theirs)]
+                    for _ in range(_REPEATS)
+                ]
+                seconds, peer_seconds = map(statistics.median, zip(*runs))
+                row = {"peer": peer, "part": part, "rules": len(ONNX_RULES) + idle}
+                yield row | {"matches": matches, "seconds": seconds, "peer_seconds": peer_seconds}
 
-    def graph_of(model):
-        return torch.fx.GraphModule(model.graph_module, copy.deepcopy(model.graph))
 
-    def replace(graph):
-        return sum(len(subgraph_rewriter.replace_pattern(graph, *rule)) for rule in traced)
-
-    peer_step = partial(graph_of, program), replace
-    peer = "torch.fx.subgraph_rewriter"
-    yield from rows(peer, program, peer_step, lambda model: replace(graph_of(model)))
-
-
-def _timed(prepare, work):
-    subject = prepare()
+def _timed(tool, part, model, matches):
+    opened, rewritten, whole = tool
+    work = partial(rewritten, opened(model)) if part == "rewrite" else partial(whole, model)
     gc.collect()
     start = time.perf_counter()
-    count = work(subject)
-    return time.perf_counter() - start, count
+    count = work()
+    seconds = time.perf_counter() - start
+    assert count == matches, f"a tool found {count} matches, not {matches}"
+    return seconds

@@ -51,7 +51,7 @@ def growth(setting):
 
 def rules(setting):
     """Near misses of what the model has, so that more rules don't mean more rewrites."""
-    model = graphs.generated(graphs.stacked_layers, round(NODES[0] * setting.scale / 4))
+    model = graphs.generated(graphs.stacked_layers, round(NODES[0] * setting.scale))
     for count in RULE_COUNTS:
         text = "\n".join(map(_near_miss, range(count)))
         seconds = []

@@ -106,13 +106,16 @@ def _step(rows):
     lines = (
         [
             f"`{row['peer']}`, {row['part']}",
+            row["rules"],
             row["matches"],
             *(f"{1000 * row[key]:.0f}" for key in ("peer_seconds", "seconds")),
             times(row["peer_seconds"] / row["seconds"]),
         ]
         for row in rows
     )
-    return table(["Against", "Matches", "Peer, ms", "rewritelang, ms", "Peer / ours"], lines)
+    return table(
+        ["Against", "Rules", "Matches", "Peer, ms", "rewritelang, ms", "Peer / ours"], lines
+    )
 
 
 def growth_factor(row, key):

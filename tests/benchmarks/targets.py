@@ -95,7 +95,8 @@ def _step(rows):
     for row in rows:
         if row["part"] == "rewrite":
             speed = row["peer_seconds"] / row["seconds"]
-            yield _line(f"Speed of the rewrite step against `{row['peer']}`", "at least", 5, speed)
+            what = f"Speed of the rewrite step against `{row['peer']}`, {row['rules']} rules"
+            yield _line(what, "at least", 5, speed)
 
 
 def _growth(rows):

@@ -77,7 +77,7 @@ def rule_named(name):
 
 def test_an_optional_file_is_used_when_it_or_its_folder_is_named(tmp_path):
     write(tmp_path, "main.rw", rule_named("always"))
-    write(tmp_path, "extra/more.rw", "optional\n" + rule_named("on_request"))
+    write(tmp_path, "extra/more.rw", "# Why.\n\noptional\n" + rule_named("on_request"))
     assert rewritelang.load(tmp_path).names == ["always"]
     assert rewritelang.load(tmp_path, tmp_path / "extra").names == ["always", "on_request"]
     assert rewritelang.load(tmp_path / "extra/more.rw").names == ["on_request"]

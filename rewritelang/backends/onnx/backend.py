@@ -129,7 +129,9 @@ class OnnxBackend(Backend):
     def objection(self, graph: Graph, old: Value, new: Value) -> str | None:
         if old in self._model.annotated and (new.name or new.readers):
             return "the value has a quantization annotation of its own"
-        if graph.result in old.readers:
+        # Such a value just takes the output's name, which spares counting over all the outputs.
+        is_free = new.producer and graph.result not in new.readers and new not in graph.native.fixed
+        if graph.result in old.readers and not is_free:
             is_identity = old.producer is not None and old.producer.kind == "onnx.Identity"
             # Before opset 16 Identity takes only tensors.
             if is_identity or (old.dtype is None and self.opset < 16):
