@@ -81,7 +81,8 @@ class Interpreter:
                 _require_defined(node, args)
                 dtype = node.outputs[0].dtype
                 with reference_errors():
-                    results = node.op.compute(args, dtype or args[0].dtype)
+                    dtype = dtype or args[0].dtype
+                    results = node.op.compute(_plain(args) if node.op.elementwise else args, dtype)
             seen = (*results, *map(array_of, tensors_in(node.args))) if finite else ()
             if not all(np.isfinite(each).all() for each in seen):
                 raise Undefined("a value isn't finite")
@@ -126,6 +127,17 @@ class Interpreter:
         if not all(isinstance(each, np.ndarray) for each in results):
             raise CannotRun(f"{node.kind} gives something other than tensors")
         return results
+
+
+def _plain(args: tuple) -> tuple:
+    """Float operands as full float64 arrays, since NumPy rounds otherwise on its fast paths."""
+    shape = np.broadcast_shapes(*(arg.shape for arg in args if isinstance(arg, Constant)))
+    return tuple(
+        Constant.of(np.broadcast_to(arg.array(), shape).astype(np.float64, order="C"))
+        if isinstance(arg, Constant) and arg.dtype in dtypes.FLOATS
+        else arg
+        for arg in args
+    )
 
 
 def _is_sequence(value: Value) -> bool:
