@@ -46,8 +46,6 @@ class Judge:
         except Undefined as fault:
             return f"the rewritten model has no defined result: {fault}"
         loose = self._rounding or self._differ_in_kernels_only(inputs, typed)
-        if loose and self._overflowed_in_folding():
-            return None
         values = [v for node in self._original.nodes for v in (*node.operands(), *node.outputs)]
         coarsest = max(epsilon(value.dtype) for value in values)
         reference = Reference(self._original, inputs, self._slack, coarsest)
@@ -74,15 +72,6 @@ class Judge:
             return False
         pairs = zip(self._original.as_typed(inputs), typed)
         return all(a.shape == b.shape and _same(a, b).all() for a, b in pairs)
-
-    def _overflowed_in_folding(self) -> bool:
-        """Float16 has so little range that any product of constants may leave it."""
-
-        def has_infinity(interpreter: Interpreter) -> bool:
-            constants = (value.const for value in interpreter.graph.constants())
-            return any(c and c.dtype == "f16" and np.isinf(c.array()).any() for c in constants)
-
-        return has_infinity(self._rewritten) and not has_infinity(self._original)
 
     def _message(self, index: int, place: tuple[int, ...], old: np.ndarray, new: np.ndarray) -> str:
         where = f"result {index}" if self._original.graph.outputs[1:] else "the result"

@@ -67,8 +67,6 @@ class Palette:
 
     def _specials(self, dtype: str) -> np.ndarray:
         numbers = self.numbers(dtype)
-        if self._moderate and dtype in dtypes.FLOATS:
-            numbers = tuple(n for n in numbers if not 10**_MODERATE_DIGITS < abs(n) < math.inf)
         edges = numbers[-2:] if dtype not in dtypes.FLOATS else () if self._finite else _NOT_FINITE
         return as_dtype([*numbers, *(0, *edges) * (len(numbers) // 5)], dtype)
 
@@ -83,9 +81,8 @@ class Palette:
         if style != "wide":
             return data
         largest = math.log10(dtypes.limits(dtype)[1]) - 1
-        reach = (
-            min(largest / 2, _MODERATE_DIGITS) if self._moderate or rng.random() < 0.5 else largest
-        )
+        furthest = largest / 2 if self._moderate else largest  # so that a product stays finite
+        reach = min(largest / 2, _MODERATE_DIGITS) if rng.random() < 0.5 else furthest
         return data * 10 ** rng.uniform(-reach, reach, count)
 
 

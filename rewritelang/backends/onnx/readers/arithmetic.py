@@ -77,6 +77,7 @@ def _dropout(at: Site, x: Value, *_: Value, ratio: float = 0, seed: int = 0) -> 
 def _clip(_: Site, x: Value, min: Any = None, max: Any = None) -> tuple:
     """A bound that is left out is the largest finite number, so it does clip an infinity."""
     need(x.dtype in dtypes.COMPUTABLE)
+    need(x.dtype != "f16" or None not in (min, max))  # onnxruntime may use float32's defaults
     defaults = dialect.clip_defaults(x.dtype)
     low, high = (d if b is None else number_in(b) for b, d in zip((min, max), defaults))
     need(not math.isnan(low) and not math.isnan(high))
