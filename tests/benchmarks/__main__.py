@@ -33,7 +33,6 @@ SECTIONS = {
     "latency": "onnx_models",
 }
 _NEED_CORPUS = {"tools", "programs", "latency"}
-_SECONDS = 14.5 * 60
 _PACKAGES = (
     "onnx", "onnxruntime", "torch", "numpy", "ml_dtypes", "onnxscript", "onnxslim", "onnxsim",
     "onnxoptimizer",
@@ -49,6 +48,7 @@ def main():
     parser.add_argument(
         "--scale", type=float, default=1, help="a trial on smaller generated models"
     )
+    parser.add_argument("--minutes", type=float, default=15, help="start nothing new after this")
     args = parser.parse_args()
     if unknown := set(args.sections) - {*SECTIONS, "page"}:
         parser.error(f"there is no section {min(unknown)}")
@@ -62,7 +62,7 @@ def main():
     if _NEED_CORPUS & set(sections) and not _in_own_process(corpus.build_missing, folder, names):
         sys.exit("the corpus couldn't be built")
     compileall.compile_dir(Path(rewritelang.__file__).parent, quiet=1)  # as pip does
-    setting = Setting(folder, names, args.scale, time.time() + _SECONDS)
+    setting = Setting(folder, names, args.scale, time.time() + 60 * args.minutes)
     if sections:
         _store(results, "machine", _machine())
     failed = [name for name in sections if not _in_own_process(_measure, name, setting, results)]
@@ -70,7 +70,7 @@ def main():
     from tests.benchmarks.page import DOCS, write_page
 
     write_page(json.loads(results.read_text()), output if is_trial else DOCS)
-    sys.exit(f"these sections failed: {', '.join(failed)}" if failed else 0)
+    sys.exit(f"Incomplete; run these sections again: {' '.join(failed)}" if failed else 0)
 
 
 def _in_own_process(function, *arguments):
@@ -82,12 +82,18 @@ def _in_own_process(function, *arguments):
 
 
 def _measure(section, setting, results):
+    def check_time():
+        if setting.seconds_left() < 0:
+            sys.exit(f"{section}: out of time")
+
+    check_time()
     rows, start = [], time.time()
     _store(results, section, rows)
     for row in getattr(import_module(f"tests.benchmarks.{SECTIONS[section]}"), section)(setting):
         rows.append(row)
         _store(results, section, rows)
         print(f"{section} {time.time() - start:4.0f} s", json.dumps(row), flush=True)
+        check_time()
 
 
 def _store(results, key, value):

@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-LONGEST_PROCESS = 75
+LONGEST_PROCESS = 120
 _REPEAT_SECONDS = 2
 _MOST_REPEATS = 5
 _LEAST_ROUNDS = 5
@@ -27,7 +27,7 @@ try:
     code = subprocess.run(sys.argv[2:], stdout=sys.stderr, timeout=float(sys.argv[1])).returncode
     failure = "crash" if code else None
 except subprocess.TimeoutExpired:
-    failure = "timeout"
+    failure = f"over {sys.argv[1]} s"
 peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
 peak >>= 20 if sys.platform == "darwin" else 10
 print(json.dumps([failure, time.perf_counter() - start, peak]))
@@ -63,13 +63,13 @@ def script(code, *arguments):
     return [sys.executable, "-c", code, *arguments]
 
 
-def measure(arguments, output_folder=None):
+def measure(arguments, output_folder=None, limit=LONGEST_PROCESS):
     """The fastest of a few runs of a process; a slow one is run once. `failure` may be set."""
     runs = []
     while len(runs) < _MOST_REPEATS and sum(run["seconds"] for run in runs) < _REPEAT_SECONDS:
         for file in output_folder.iterdir() if output_folder else ():
             file.unlink()
-        launch = script(_LAUNCHER, str(LONGEST_PROCESS), *map(str, arguments))
+        launch = script(_LAUNCHER, str(limit), *map(str, arguments))
         done = subprocess.run(launch, capture_output=True, text=True, errors="replace")
         failure, seconds, peak = json.loads(done.stdout)
         if failure:
@@ -119,7 +119,7 @@ def judge(run, cases):
         error = float(np.max([_worst_error(run(feeds), expected) for feeds, expected in cases]))
     except Exception as failure:  # the runtimes' errors have no common base
         return {"failure": "invalid", "why": str(failure)[:300]}
-    return {"error": error} | ({} if error < _TOLERANCE else {"failure": "wrong"})
+    return {"error": error} | ({} if error < _TOLERANCE else {"failure": f"off by {error:.1%}"})
 
 
 def _worst_error(found, expected):

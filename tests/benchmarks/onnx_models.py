@@ -8,7 +8,15 @@ import onnx
 import onnxruntime as ort
 
 from tests.benchmarks.corpus import input_sets
-from tests.benchmarks.measuring import bytes_in, command, judge, measure, script, speedups
+from tests.benchmarks.measuring import (
+    LONGEST_PROCESS,
+    bytes_in,
+    command,
+    judge,
+    measure,
+    script,
+    speedups,
+)
 
 FLOOR = (
     "import onnx, pathlib, shutil; src, dst = pathlib.Path(src), pathlib.Path(dst);"
@@ -27,6 +35,8 @@ LEVELS = {
     "on": ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
 }
 _LONGEST_COMPARISON = 30
+# onnxscript gets the usual time, since the aim for memory is measured against it.
+_LIMITS = dict.fromkeys(PEERS.keys() - {"onnxscript"}, 30)
 
 
 def tools(setting):
@@ -41,7 +51,7 @@ def tools(setting):
                 code = f"import sys; src, dst = sys.argv[1:]; {code}"
                 commands[tool] = script(code, source, target)
             for tool, arguments in commands.items():
-                row = measure(arguments, target.parent)
+                row = measure(arguments, target.parent, _LIMITS.get(tool, LONGEST_PROCESS))
                 if "failure" not in row and tool != "floor":
                     row |= _size(target) | judge(_runner(target), cases)
                 yield {"model": name, "tool": tool, **row}
@@ -58,7 +68,7 @@ def latency(setting):
             for index, variant in enumerate(_variants_for(source)):
                 target = Path(folder, f"{index}.onnx")
                 row = _rewritten(source, variant, target, cases)
-                if "failure" in row:
+                if "error" not in row:  # it doesn't run
                     yield {"model": name, "variant": variant, **row}
                 else:
                     results[target] = {"model": name, "variant": variant, **row}

@@ -1,6 +1,5 @@
 """Each section's rows as Markdown. A measurement that failed shows why in place of a figure."""
 
-from tests.benchmarks.measuring import LONGEST_PROCESS
 from tests.benchmarks.onnx_models import LEVELS, PEERS, VARIANTS
 
 LABELS = {"rewritelang": "rewritelang", "verified": "rewritelang, verified"}
@@ -39,7 +38,7 @@ def times(number):
 def cell(row, key, form="{:,}", unit=1):
     failure = (row or {}).get("failure")
     if not row or key not in row:
-        return f"over {LONGEST_PROCESS} s" if failure == "timeout" else failure or "-"
+        return failure or "-"
     text = form.format(row[key] if unit == 1 else row[key] / unit)
     return f"{text} ({failure})" if failure else text
 

@@ -65,7 +65,7 @@ def _latency(rows):
 
     each = {label(row): _within_noise(row) for row in rows}
     yield _line("onnxruntime: speed-up plus two standard errors, each result", "at least", 1, each)
-    tuned = [row for row in rows if row.get("optimizations") == "on"]
+    tuned = [row for row in rows if value(row, "optimizations") == "on"]
     best = {
         name: max(row["speedup"] for row in variants.values())
         for name, variants in by_model(tuned, label).items()

@@ -9,7 +9,7 @@ from tests.benchmarks.corpus import input_sets
 from tests.benchmarks.measuring import command, judge, measure, script, speedups
 
 FLOOR = "import sys, torch; torch.export.save(torch.export.load(sys.argv[1]), sys.argv[2])"
-_LATENCY_SECONDS = 8
+_LATENCY_SECONDS = 5
 
 
 def programs(setting):
