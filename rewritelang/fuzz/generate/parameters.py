@@ -110,7 +110,15 @@ class Parameters:
             chosen = self.bindings.get(name) or self.pinned.get(name, "")
             if same := [each for each in options if getattr(each, "op", None) is OPS.get(chosen)]:
                 return same[0]
+        if self.pinned:  # an example is about the alternatives that have what it gives
+            fits = [self._fit_with_example(each) for each in options]
+            options = tuple(each for each, fit in zip(options, fits) if fit == max(fits))
         return self.choices.pick(f"{key}.{pattern.span.start}.{len(options)}.option", options)
+
+    def _fit_with_example(self, option: p.Pattern) -> int:
+        given = {name for name, value in self.pinned.items() if value is not None}
+        absent = self.pinned.keys() - given
+        return len(given & p.names_in(option)) - len(absent & p.always_bound(option))
 
     def variable(self, name: str, suggested: Any) -> Any:
         if name not in self.bindings:
