@@ -126,8 +126,7 @@ class Draft:
 
     def shared(self, value: Value) -> Value:
         """The graph's own copy of a constant, if it has one."""
-        key = self.backend.sharing_key(value)
-        return value if key is None else self._index.shared(value, key)
+        return self._index.shared(value, self.backend)
 
     def with_contents(self, sizes: Dim | Sequence[Dim], is_tensor: bool = True) -> Value | None:
         """An i64 scalar or vector, usable here, that holds these sizes."""
@@ -155,8 +154,7 @@ class Draft:
     def assume_type(self, value: Value, expected: TensorType) -> None:
         """Fill in what isn't known of a new value's type."""
         if value.producer in self.nodes:
-            value.dtype = value.dtype or expected.dtype
-            value.shape = expected.shape if value.shape is None else value.shape
+            value.learn_type(expected)
 
     def needed_for(self, results: Sequence[Value]) -> list[Node]:
         """The new nodes that these values come from, in running order."""

@@ -122,8 +122,7 @@ class Editor:
             self.worklist.push(node)
 
     def shared(self, value: Value) -> Value:
-        key = self.backend.sharing_key(value)
-        return value if key is None else self.index.shared(value, key)
+        return self.index.shared(value, self.backend)
 
     def _replace(self, name: str, node: Node, values: Sequence[Value]) -> bool:
         """Replace the node's first outputs, if no later one is read and nothing objects."""
@@ -193,21 +192,20 @@ class Editor:
             return
         for body in node.bodies:
             for stand_in, outer in zip(body.captures, captured):
-                stand_in.dtype = stand_in.dtype or outer.dtype
-                stand_in.shape = outer.shape if stand_in.shape is None else stand_in.shape
+                stand_in.learn_type(outer.type)
                 stand_in.const, stand_in.contents = outer.const, outer.contents
         self.backend.enter_bodies(node)
         for body in node.bodies:
             self._rewrite_body(body)
         places = range(len(captured))
-        read = [i for i in places if any(body.captures[i].readers for body in node.bodies)]
-        if len(read) < len(captured):
+        kept = [i for i in places if any(body.captures[i].readers for body in node.bodies)]
+        if len(kept) < len(captured):
             for body in node.bodies:
-                body.captures = [body.captures[i] for i in read]
+                body.captures = [body.captures[i] for i in kept]
             own = node.inputs[: len(node.inputs) - len(captured)]
-            self.graph.set_inputs(node, [*own, *(captured[i] for i in read)])
+            self.graph.set_inputs(node, [*own, *(captured[i] for i in kept)])
             self.remove_unread(value.producer for value in captured if value.producer)
-        self._constants_entered[node] = sum(captured[i].const is not None for i in read)
+        self._constants_entered[node] = sum(captured[i].const is not None for i in kept)
 
     def _inline_branch(self, node: Node) -> bool:
         body = self.backend.taken_branch(node)

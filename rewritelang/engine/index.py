@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rewritelang.graph import Constant, Effect, Node, Sym, Value
 from rewritelang.graph.constant import KEPT_BYTES
+
+if TYPE_CHECKING:
+    from rewritelang.backends.base import Backend
 
 
 def call_key(node: Node) -> Hashable:
@@ -68,8 +72,10 @@ class Index:
             else:
                 del values[index]
 
-    def shared(self, value: Value, sharing_key: Hashable) -> Value:
-        """The first constant seen with the same bits as this one."""
+    def shared(self, value: Value, backend: Backend) -> Value:
+        """The first constant seen with the same bits as this one, if they may be merged."""
+        if (sharing_key := backend.sharing_key(value)) is None:
+            return value
         constant = value.const
         assert constant is not None
         if constant.nbytes > KEPT_BYTES and constant.sources:

@@ -13,7 +13,6 @@ if TYPE_CHECKING:
 
 
 def read(backend: Backend, graph: Graph, node: Node) -> None:
-    """Types that are known already stay, since other values' shapes share their symbols."""
     node.stale = False
     node.op, node.args = None, ()
     try:
@@ -25,9 +24,8 @@ def read(backend: Backend, graph: Graph, node: Node) -> None:
     except (Unknown, IllTyped):
         pass
     if node.op is not None:
-        for value, (dtype, shape) in zip(node.outputs, types):
-            value.dtype = value.dtype or dtype
-            value.shape = shape if value.shape is None else value.shape
+        for value, derived in zip(node.outputs, types):
+            value.learn_type(derived)
         if node.outputs[0].contents is None and all(is_tracked(*each) for each in types):
             for value, contents in zip(node.outputs, derive_contents(op, args) or ()):
                 value.contents = contents

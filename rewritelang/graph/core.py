@@ -105,6 +105,12 @@ class Value:
             raise Unknown(f"the rank of {self.name or 'a value'} is unknown")
         return self.shape
 
+    def learn_type(self, found: TensorType) -> None:
+        """Fill in what is unknown. What is known stays, since other shapes share its symbols."""
+        self.dtype = self.dtype or found.dtype
+        if self.shape is None:
+            self.shape = found.shape
+
     def current(self) -> Value:
         """The value that stands in this one's place after all rewrites so far."""
         value = self
