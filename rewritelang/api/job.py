@@ -6,6 +6,7 @@ import gc
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +20,6 @@ from rewritelang.verify import Verification, Verifier
 
 if TYPE_CHECKING:
     from rewritelang.verify.inputs import Given
-    from rewritelang.verify.verifier import Progress
 
 
 class Job:
@@ -30,25 +30,23 @@ class Job:
         rules: Sequence[Rule],
         model: Any,
         inputs: Sequence[Given] | None,
-        progress: Progress | None = None,
+        options: Options,
         **opening: Any,
     ) -> None:
         self.seconds: dict[str, float] = {}
         self.outcome = Outcome()
         self._rules = rules
         self._model = model
-        self._progress = progress
+        self._options = options
         self._is_converted = opening.get("opset") is not None or opening.get("inline")
         with self._stage("read model"), _collector_paused():
             self.backend = open_model(model, **opening)
-        self._verifier = None if inputs is None else Verifier(self.backend, rules, inputs, progress)
+        self._verifier = None if inputs is None else Verifier(self.backend, rules, inputs, options)
 
-    def rewrite(
-        self, observe: Callable[[Change], None] | None = None, profile: bool = False
-    ) -> Result:
+    def rewrite(self, observe: Callable[[Change], None] | None = None) -> Result:
         with self._stage("rewrite"), _collector_paused():
             before = self.backend.node_count()
-            options = Options(observe=observe, progress=self._progress, profile=profile)
+            options = replace(self._options, observe=observe)
             self.outcome = rewrite(self.backend, self._rules, options)
             return Result(self._model, self.backend, before, self.outcome)
 
@@ -78,8 +76,8 @@ class Job:
 
     @contextmanager
     def _stage(self, name: str) -> Iterator[None]:
-        if self._progress:
-            self._progress(name, 0, 0)
+        if self._options.progress:
+            self._options.progress(name, 0, 0)
         start = time.perf_counter()
         yield
         self.seconds[name] = time.perf_counter() - start

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 class Result:
     """`counts` says how often each rule fired, and `cleanups` each step of the engine's own.
 
-    `wanted_opsets` says, by rule and opset, at how many nodes only the opset was in the way.
+    `wanted_opsets` says, by rule and opset, at how many nodes only the opset was in the way, and
+    `held_for_quantizers`, by rule, at how many only a later quantizer was.
     `verification` is None if it was switched off.
     """
 
@@ -31,6 +32,7 @@ class Result:
         self.counts: dict[str, int] = _commonest_first(outcome.counts)
         self.cleanups: dict[str, int] = _commonest_first(outcome.cleanups)
         self.wanted_opsets: dict[tuple[str, int], int] = _commonest_first(outcome.wanted_opsets)
+        self.held_for_quantizers: dict[str, int] = _commonest_first(outcome.held_for_quantizers)
         self.nodes_before = nodes_before
         self.nodes_after = backend.node_count()
         self.verification: Verification | None = None
@@ -70,6 +72,7 @@ class Result:
             "nodes_after": self.nodes_after,
             "operators": _commonest_first(self.operators),
             "wanted_opsets": [{"rule": r, "opset": n, "nodes": count} for (r, n), count in wanted],
+            "held_for_quantizers": self.held_for_quantizers,
             "verification": self.verification and self.verification.to_json(),
         }
 
@@ -83,6 +86,8 @@ class Result:
         for opset in sorted({opset for _, opset in self.wanted_opsets}):
             rules = {rule: count for (rule, n), count in self.wanted_opsets.items() if n == opset}
             parts.append(_section(f"With --opset {opset}, these would fire too", _tally(rules)))
+        noisy = "With --allow-quantization-noise, these would fire too"
+        parts.append(_section(noisy, _tally(self.held_for_quantizers)))
         found = self.verification
         parts.append(_section(found.verdict, found.lines()) if found else "Not verified.")
         parts.append(f"Nodes: {self.nodes_before:,} -> {self.nodes_after:,}")

@@ -12,6 +12,7 @@ from rewritelang.api.result import Result
 from rewritelang.backends import is_location, open_model
 from rewritelang.compile.loader import load_rules, rules_from_text
 from rewritelang.engine.driver import rewrite
+from rewritelang.engine.run import Options
 from rewritelang.errors import InputError, suggestion
 
 if TYPE_CHECKING:
@@ -90,6 +91,7 @@ class Rules:
         inline: bool = False,
         example_inputs: Any = None,
         trust: bool = False,
+        allow_quantization_noise: bool = False,
     ) -> Result:
         """Rewrite a path, a ModelProto, an ExportedProgram or a GraphModule, leaving it as it was.
 
@@ -97,6 +99,7 @@ class Rules:
         list of those), or else on made-up ones. `opset` converts an ONNX model first, and
         `inline` replaces the calls of its local functions by their bodies.
         `example_inputs` type a traced module, and `trust` allows a pickled one.
+        `allow_quantization_noise` lets rules change rounding ahead of a quantizer.
         """
         given = [inputs] if isinstance(inputs, str | os.PathLike | Mapping) else list(inputs)
         if not all(isinstance(each, str | os.PathLike | Mapping) for each in given):
@@ -109,7 +112,8 @@ class Rules:
             "example_inputs": example_inputs,
             "trust": trust,
         }
-        job = Job(self._rules, model, given if verify else None, **opening)
+        options = Options(allow_quantization_noise=allow_quantization_noise)
+        job = Job(self._rules, model, given if verify else None, options, **opening)
         result = job.rewrite()
         job.finish(result)
         if not is_location(model):
@@ -155,11 +159,11 @@ class Rules:
         examples = DEFAULT_EXAMPLES if examples is None else examples
         return fuzz_rules(self, backends, examples, seed, jobs, on_result, remember, operators)
 
-    def backend(self) -> Callable[..., Any]:
+    def backend(self, *, allow_quantization_noise: bool = False) -> Callable[..., Any]:
         """A backend for `torch.compile` that applies these rules, unverified, to each graph."""
         from rewritelang.backends.fx.compiler import compile_backend
 
         def apply(graphs: Backend) -> None:
-            rewrite(graphs, self._rules)
+            rewrite(graphs, self._rules, Options(allow_quantization_noise=allow_quantization_noise))
 
         return compile_backend(apply)

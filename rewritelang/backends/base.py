@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from rewritelang.engine.draft import Draft
 
 Runner = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
+_QUANTIZER_KIND = re.compile(r"(?<!de)quantize(?!d)|quantized.*dynamic|_fq_", re.IGNORECASE)
 
 
 class CannotRun(Exception):
@@ -69,6 +71,11 @@ class Backend(ABC):
 
     def enter_bodies(self, node: Node) -> None:  # noqa: B027
         """Type the inputs of the node's bodies, now that its own inputs are typed."""
+
+    def quantizers(self, graph: Graph) -> list[Node]:
+        """The nodes that round an operand to a few levels."""
+        kinds = set(filter(_QUANTIZER_KIND.search, {node.kind for node in graph.nodes}))
+        return [node for node in graph.nodes if node.kind in kinds]
 
     @abstractmethod
     def native_names(self, kind: str) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ from rewritelang.authoring.wording import table
 from rewritelang.backends import backend_name
 from rewritelang.cli.expectations import ExpectedRule, ForbiddenOperators
 from rewritelang.cli.terminal import Terminal
+from rewritelang.engine.run import Options
 from rewritelang.errors import CheckError, InputError
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ class Application:
     opset: int | None
     inline: bool
     trust: bool
+    allow_quantization_noise: bool
     expect: Sequence[str]
     forbid: Sequence[str]
     report: Path | None
@@ -51,7 +53,11 @@ class Application:
                 list(rules),
                 self.model,
                 inputs,
-                progress,
+                Options(
+                    progress=progress,
+                    profile=self.profile,
+                    allow_quantization_noise=self.allow_quantization_noise,
+                ),
                 opset=self.opset,
                 inline=self.inline,
                 trust=self.trust,
@@ -85,7 +91,7 @@ class Application:
     def _work(self, job: Job, expected: Sequence[ExpectedRule], output: Path | None) -> Result:
         forbidden = ForbiddenOperators(self.forbid, job.backend)
         recorder = self._recorder(job)
-        result = job.rewrite(recorder, self.profile)
+        result = job.rewrite(recorder)
         unmet = [failure for each in expected for failure in each.failures(result.counts)]
         if unmet := [*unmet, *forbidden.failures()]:
             self._write_report(recorder, None, "\n".join(unmet))

@@ -120,6 +120,7 @@ def commands() -> None:
 @click.option("--inputs", multiple=True, type=_FILE, help="Verify on this .npz file. Repeatable.")
 @_choosing
 @_opening
+@_flag("--allow-quantization-noise", help="Let rules change rounding ahead of a quantizer.")
 @_names("--expect", "RULE[=N]", "Fail unless the rule fired (N times).")
 @_names("--forbid", "OPERATOR", "Fail if this operator, neutral or native, remains.")
 @click.option("--report", type=_FILE, help="Write an HTML page that shows the changes.")

@@ -15,6 +15,7 @@ from rewritelang.engine.change import Change
 from rewritelang.engine.editor import Editor
 from rewritelang.engine.folding import Allowance
 from rewritelang.engine.proposal import OtherReader, propose
+from rewritelang.engine.quantizers import AheadOfQuantizer, Quantizers
 from rewritelang.engine.run import Options, Outcome, RewriteLoop, Run, StepLimitReached
 from rewritelang.graph import Graph, Node, Refused, Unknown
 from rewritelang.match.matcher import Match, Matcher, Miss
@@ -25,6 +26,7 @@ MOST_GENERATIONS = 500
 MOST_REWRITES_PER_NODE = 100
 _LEAST_REWRITE_LIMIT = 10_000
 _PROGRESS_INTERVAL = 512
+_MAY_BE_LIFTED = (OtherReader, NeedsOpset, AheadOfQuantizer)
 
 
 class Phase(NamedTuple):
@@ -79,7 +81,7 @@ def survey(backend: Backend, rule: Rule) -> Iterator[Attempt]:
 def _new_run(backend: Backend, options: Options) -> Run:
     graphs = (inner for top in backend.graphs for inner in top.walk())
     weights = sum(v.const.nbytes for graph in graphs for v in graph.constants() if v.const)
-    return Run(backend, options, Allowance(weights))
+    return Run(backend, options, Allowance(weights), Quantizers(backend))
 
 
 @lru_cache(maxsize=8)
@@ -107,11 +109,13 @@ def _first_change(
     ):
         try:
             change = propose(match)
+            if editor.run.magnifies(match):
+                raise AheadOfQuantizer
             if not editor.affords(change):
                 raise OtherReader("the new constants would enlarge the model, as the old ones stay")
             return match, change
         except (Refused, Unknown) as refusal:
-            if refused[1] is None or isinstance(refusal, OtherReader | NeedsOpset):
+            if refused[1] is None or isinstance(refusal, _MAY_BE_LIFTED):
                 refused = match, refusal
     return refused
 
@@ -127,6 +131,7 @@ class _GraphRewriter:
         self._recent: deque[str] = deque(maxlen=100)
         self._blocked: dict[Node, None] = {}
         self._wanted_opsets: dict[Node, tuple[str, int]] = {}
+        self._held: dict[Node, str] = {}
 
     def rewrite(self) -> None:
         editor, outcome = self._editor, self._run.outcome
@@ -145,6 +150,7 @@ class _GraphRewriter:
                     self._drain(phase.name, phase.all)
                     waiting, self._blocked = list(self._blocked), {}
         outcome.wanted_opsets.update(w for node, w in self._wanted_opsets.items() if node.live)
+        outcome.held_for_quantizers.update(name for node, name in self._held.items() if node.live)
 
     @contextlib.contextmanager
     def _timed(self, phase: str) -> Iterator[None]:
@@ -174,7 +180,7 @@ class _GraphRewriter:
 
     def _apply(self, rule: Rule, node: Node) -> bool:
         start = time.perf_counter()
-        _, result = _first_change(self._editor, rule, node)
+        match, result = _first_change(self._editor, rule, node)
         if isinstance(result, Change):
             self._recent.append(rule.name)
             self._rewrites_left -= 1
@@ -185,7 +191,9 @@ class _GraphRewriter:
                 self._editor.worklist.push(node)
         elif isinstance(result, OtherReader):
             self._blocked[node] = None
-        elif isinstance(result, NeedsOpset):
+        elif isinstance(result, AheadOfQuantizer):
+            self._held.setdefault(node, rule.name)
+        elif match and isinstance(result, NeedsOpset) and not self._run.magnifies(match):
             self._wanted_opsets.setdefault(node, (rule.name, result.opset))
         if self._run.options.profile:
             outcome = self._run.outcome

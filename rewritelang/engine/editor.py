@@ -82,16 +82,21 @@ class Editor:
             len(change.added) >= len(change.dying) if change.added else 0
         )
         for node in change.added:
-            if change.rule:
-                node.rule, node.origin, node.generation = change.name, root.origin, generation
-            node.stale = True
-            self.graph.insert(node)
-            self.worklist.push(node, self.reach)
+            node.rule, node.origin, node.generation = change.name, root.origin, generation
         for old, new in zip(change.old, change.new):
             if new.producer in change.added:
                 new.dtype = old.dtype or new.dtype
                 new.shape = new.shape if old.shape is None else old.shape
                 new.contents = new.contents if old.contents is None else old.contents
+        self._swap_in(change)
+
+    def _swap_in(self, change: Change) -> None:
+        for node in change.added:
+            node.stale = True
+            self.graph.insert(node)
+            self.worklist.push(node, self.reach)
+        for old, new in zip(change.old, change.new):
+            self.run.quantizers.note_replacement(old, new)
             self.revisit_readers(old, self.reach)
             self.graph.redirect(old, new)
         self.remove_unread(change.matched, even=change.matched)
@@ -215,18 +220,13 @@ class Editor:
         pairs = [(old, outer.get(new, new)) for old, new in zip(node.outputs, body.outputs)]
         if any(self.backend.objection(self.graph, old, new) for old, new in pairs):
             return False
-        nodes = body.ordered()
         old, new = zip(*pairs)
-        self.run.announce(Change(BRANCHING, self.graph, old, new, (node,), nodes))
+        change = Change(BRANCHING, self.graph, old, new, (node,), body.ordered())
+        self.run.announce(change)
         body.set_outputs([])
         for stand_in, value in outer.items():
             body.redirect(stand_in, value)
-        for inner in nodes:
-            inner.position, inner.stale = node.position, True
-            self.graph.insert(inner)
-            self.worklist.push(inner, self.reach)
-        for before, after in pairs:
-            self.revisit_readers(before, self.reach)
-            self.graph.redirect(before, after)
-        self.remove_unread([node], even=[node])
+        for inner in change.added:
+            inner.position = node.position
+        self._swap_in(change)
         return True

@@ -9,8 +9,10 @@ from dataclasses import dataclass, field
 from rewritelang.backends.base import Backend
 from rewritelang.engine.change import Change
 from rewritelang.engine.folding import Allowance
+from rewritelang.engine.quantizers import Quantizers
 from rewritelang.errors import CheckError
 from rewritelang.graph import Node
+from rewritelang.match.matcher import Match
 
 
 class RewriteLoop(CheckError):
@@ -48,13 +50,15 @@ class Options:
     observe: Callable[[Change], None] | None = None
     progress: Callable[[str, int, int], None] | None = None
     profile: bool = False
+    allow_quantization_noise: bool = False
 
 
 @dataclass
 class Outcome:
     """`counts` is by rule and `cleanups` by the engine's own steps.
 
-    `wanted_opsets` says, by rule and opset, at how many nodes only the opset was in the way.
+    `wanted_opsets` says, by rule and opset, at how many nodes only the opset was in the way, and
+    `held_for_quantizers`, by rule, at how many only a later quantizer was.
     `attempts` and `seconds` (by rule, and by phase) are filled when profiling.
     """
 
@@ -62,6 +66,7 @@ class Outcome:
     cleanups: Counter[str] = field(default_factory=Counter)
     steps: int = 0
     wanted_opsets: Counter[tuple[str, int]] = field(default_factory=Counter)
+    held_for_quantizers: Counter[str] = field(default_factory=Counter)
     attempts: Counter[str] = field(default_factory=Counter)
     seconds: dict[str, float] = field(default_factory=dict)
     phase_seconds: dict[str, float] = field(default_factory=dict)
@@ -72,7 +77,15 @@ class Run:
     backend: Backend
     options: Options
     allowance: Allowance
+    quantizers: Quantizers
     outcome: Outcome = field(default_factory=Outcome)
+
+    def magnifies(self, match: Match) -> bool:
+        """Whether a quantizer could turn the rule's rounding into more than rounding."""
+        if "rounding" not in match.rule.assumptions or self.options.allow_quantization_noise:
+            return False
+        draft = match.scope.draft
+        return any(self.quantizers.follow(draft.graph, root) for root in draft.roots)
 
     def announce(self, change: Change) -> None:
         """Count a change that is about to be made, unless a limit forbids it."""

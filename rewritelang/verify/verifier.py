@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from rewritelang.authoring.sites import all_nodes
 from rewritelang.backends import open_model
@@ -43,12 +45,13 @@ class Verifier:
         backend: Backend,
         rules: Sequence[Rule],
         inputs: Sequence[Given] = (),
-        progress: Progress | None = None,
+        options: Options | None = None,
     ) -> None:
         self._backend = backend
         self._rules = rules
         self._given = [given_arrays(each, backend.graphs[0].inputs) for each in inputs]
-        self._progress = progress or (lambda *_: None)
+        self._options = options or Options()
+        self._progress = self._options.progress or (lambda *_: None)
 
     def verify(self, outcome: Outcome, written: Path | None = None) -> Verification:
         """`written` holds the rewritten graphs. Raises `Mismatch`."""
@@ -74,6 +77,9 @@ class Verifier:
         elif trusted:
             self._check_sites(outcome, found, cases[0].inputs, only_trusted=True)
         return found
+
+    def _replay(self, backend: Backend, **settings: Any) -> None:
+        rewrite(backend, self._rules, replace(self._options, progress=None, **settings))
 
     def _runner(self, written: Path | None) -> Runner:
         if written is None:
@@ -102,7 +108,7 @@ class Verifier:
             self._progress("checking each rewrite", checker.steps, outcome.steps)
             checker.observe(change)
 
-        rewrite(backend, self._rules, Options(observe=observe))
+        self._replay(backend, observe=observe)
         return checker
 
     def _account_for(self, case: Case, trial: Trial, outcome: Outcome, found: Verification) -> None:
@@ -140,7 +146,7 @@ class Verifier:
         def is_bad(limit: int) -> bool:
             self._progress("bisecting", next(rounds), (steps + 1).bit_length())
             backend = self._backend.reopen()
-            rewrite(backend, self._rules, Options(step_limit=limit))
+            self._replay(backend, step_limit=limit)
             (trial,) = _trials(backend.runner, [case])
             return isinstance(trial, CannotRun) if must_run_only else not _agrees(trial)
 
@@ -149,7 +155,7 @@ class Verifier:
     def _blame_step(self, step: int, what: str) -> Mismatch:
         backend = self._backend.reopen()
         changes: list[Change] = []
-        rewrite(backend, self._rules, Options(step_limit=step, observe=changes.append))
+        self._replay(backend, step_limit=step, observe=changes.append)
         return blame(backend, changes[-1], what)
 
 

@@ -101,6 +101,11 @@ class OnnxBackend(Backend):
     def enter_bodies(self, node: Node) -> None:
         control.enter_bodies(self._model, node)
 
+    def quantizers(self, graph: Graph) -> list[Node]:
+        packed = (node for node in graph.nodes if node.kind == "com.microsoft.MatMulNBits")
+        in_int8 = [node for node in packed if ("accuracy_level", 4) in node.attrs]
+        return super().quantizers(graph) + in_int8
+
     def native_names(self, kind: str) -> tuple[str, ...]:
         spellings = [f"ai.{kind}"] if kind.startswith("onnx.") else []
         return tuple(dict.fromkeys([kind, kind.partition(":")[0], *spellings]))

@@ -1,0 +1,45 @@
+"""Finds the nodes whose rounding a quantizer would magnify to a whole quantization step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from rewritelang.backends.base import Backend
+from rewritelang.graph import Graph, Node, Refused, Value
+
+
+class AheadOfQuantizer(Refused):
+    def __init__(self) -> None:
+        super().__init__(
+            "a quantizer would magnify its rounding; --allow-quantization-noise permits that"
+        )
+
+
+class Quantizers:
+    """Only the main graph is traced. What a body or a function gives may reach any quantizer."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._main = backend.graphs[0]
+        graphs = [inner for top in backend.graphs for inner in top.walk()]
+        found = [node for graph in graphs for node in backend.quantizers(graph)]
+        self._exist = bool(found)
+        self._are_traceable = all(node in self._main.nodes for node in found)
+        self._ahead: set[Node] = set()
+        self._mark(value for node in found for value in node.operands())
+
+    def follow(self, graph: Graph, node: Node) -> bool:
+        """Whether a quantizer may read something that depends on the node."""
+        is_traced = self._are_traceable and graph is self._main
+        return self._exist and (node in self._ahead or not is_traced)
+
+    def note_replacement(self, old: Value, new: Value) -> None:
+        if old.producer in self._ahead:
+            self._mark([new])
+
+    def _mark(self, values: Iterable[Value]) -> None:
+        stack = list(values)
+        while stack:
+            node = stack.pop().producer
+            if node is not None and node not in self._ahead:
+                self._ahead.add(node)
+                stack += node.operands()
