@@ -406,7 +406,7 @@ def _take_along_axis(e: Emission, _: str, x: Value, indices: Value, axis: int) -
 @emits("full")
 def _full(e: Emission, name: str, shape: Shape, value: float, dtype: str) -> Value:
     fill = _scalar(e, value, dtype)
-    if not e.model.source.exact:
+    if not e.model.source.exact and len(e.model.devices) < 2:
         # A traced module runs on whichever device its inputs are on.
         for neighbour in e.draft.graph.inputs:
             if neighbour.dtype:

@@ -13,6 +13,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 
 from rewritelang.backends.fx import behaviour, traced
 from rewritelang.backends.fx.calls import Call, aten_call, make_call, schema_of
+from rewritelang.backends.fx.devices import Devices
 from rewritelang.backends.fx.layouts import Placements
 from rewritelang.backends.fx.mutation import freeze_mutation
 from rewritelang.backends.fx.names import kind_of
@@ -20,7 +21,6 @@ from rewritelang.backends.fx.source import Frame, Loaded, Source, attribute, ori
 from rewritelang.backends.fx.spellings import as_aten
 from rewritelang.backends.fx.symbols import Symbols
 from rewritelang.backends.fx.tensors import (
-    CPU,
     axis_order,
     dtype_name,
     has_data,
@@ -56,16 +56,14 @@ class Model:
         self.mutated: set[Value] = set()
         self.orders: dict[Value, Any] = {}
         self.placements = Placements(self.orders, {})
-        self.devices: dict[torch.device, None] = {}
+        self.devices = Devices(source.module)
 
     @property
     def device(self) -> torch.device:
-        """Where most of the work is done."""
-        return next((device for device in self.devices if device != CPU), CPU)
+        return self.devices.main
 
     def note_layout(self, value: Value, tensor: Any) -> None:
         if isinstance(tensor, torch.Tensor):
-            self.devices[tensor.device] = None
             if has_data(tensor) and tensor.is_contiguous():
                 self.orders[value] = ()
             elif is_dense(tensor):
@@ -118,6 +116,8 @@ class _Loader:
         value = Value(name=node.name if node else "", native=node)
         if self.source.exact and (example is not None or (node and "val" in node.meta)):
             self.model.symbols.describe(value, example)
+        seen = self.source.examples.get(node) if node and not self.source.exact else example
+        self.model.devices.note_example(value, seen)
         return value
 
     def _capture(self, node: fx.Node) -> Value:
@@ -132,6 +132,7 @@ class _Loader:
         model.placeholders.append(value)
         if node.name in self.source.lifted:
             model.stored[value] = example = self.source.lifted[node.name]
+            model.devices.note(value, example)
         else:
             if not self.source.exact:
                 example = traced.describe_input(value, node, self.source.examples)
@@ -151,6 +152,7 @@ class _Loader:
             if value.is_tensor and not torch.nn.parameter.is_lazy(held):
                 value.dtype, value.shape = dtype_name(held.dtype), tuple(held.shape)
                 self.model.note_layout(value, held)
+                self.model.devices.note(value, held)
             self.model.stored[value], self.model.paths[value] = held, path
         return self.state[id(held)]
 
@@ -194,6 +196,7 @@ class _Loader:
             self.writers.add(node)
         if not self.source.exact:
             traced.describe_call(node, self.source.examples, lambda: self.read(self.graph, node))
+            self.model.devices.follow(node)
 
     def _arguments(
         self, source: fx.Node, target: Any, has_bodies: bool

@@ -74,11 +74,15 @@ def objection(model: Model, graph: Graph, old: Value, new: Value) -> str | None:
         return "the value is in memory that the model mutates"
     if old.is_tensor != new.is_tensor:
         return "a Python number and a tensor can't stand for each other"
+    if reason := model.devices.objection(old, new):
+        return reason
     node, leaves = old.producer, graph.result in old.readers
     if node is None:
         return "the constant is an output" if leaves else None
     if leaves and new.const is not None and not any(v.is_tensor for v in node.operands()):
         return "the output would have to be a copy of the constant"
+    if new.const and not model.source.exact and node.op and node.op.name == "full":
+        return "a traced module makes this tensor on whichever device its inputs are on"
     if node.attrs.name not in _COPIES or (new.producer and new.producer.attrs.name in _COPIES):
         return None
     # The plan would only put this copy back.

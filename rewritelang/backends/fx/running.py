@@ -13,12 +13,12 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from rewritelang.backends.base import CannotRun, Runner
-from rewritelang.backends.fx.emission import device_of
+from rewritelang.backends.fx.devices import holds_data, repeatable
 from rewritelang.backends.fx.loading import Model
 from rewritelang.backends.fx.modules import write_graph
 from rewritelang.backends.fx.planning import Plan
 from rewritelang.backends.fx.source import Source, attribute
-from rewritelang.backends.fx.tensors import inverse_order, to_array, to_tensor
+from rewritelang.backends.fx.tensors import CPU, inverse_order, to_array, to_tensor
 from rewritelang.backends.fx.writing import Writer, outside_values
 from rewritelang.errors import InputError
 from rewritelang.graph import Value
@@ -27,11 +27,14 @@ from rewritelang.graph import Value
 class _Run(fx.Interpreter):
     """One seeded run, on copies of the tensors in `changing`."""
 
-    def __init__(self, graph: fx.Graph, fetch: Callable[[str], Any], changing: Iterable[Any]):
+    def __init__(
+        self, model: Model, graph: fx.Graph, fetch: Callable[[str], Any], changing: Iterable[Any]
+    ) -> None:
         super().__init__(torch.nn.Module(), graph=graph)
         self.extra_traceback = False
         self.copies = {id(tensor): tensor.detach().clone() for tensor in changing}
         self._fetch = fetch
+        self._devices = list(model.devices)
 
     def own(self, held: Any) -> Any:
         return self.copies.get(id(held), held)
@@ -48,19 +51,20 @@ class _Run(fx.Interpreter):
         return module(*args, **kwargs)
 
     def __call__(self, arguments: Sequence[Any]) -> Any:
+        given = [each.device for each in arguments if isinstance(each, torch.Tensor)]
         try:
-            with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(0)
+            with torch.no_grad(), repeatable({*self._devices, *given}):
                 return self.run(*map(self.own, arguments), enable_io_processing=False)
         except Exception as failure:  # the model's own code may raise anything
             raise CannotRun(_first_line(failure)) from None
 
 
 class _ExampleRun(_Run):
-    """Notes each result's dtype and rank, and which calls alter their arguments."""
+    """Notes each result's dtype, rank and device, and which calls alter their arguments."""
 
-    def __init__(self, module: fx.GraphModule, changing: Iterable[Any]) -> None:
-        super().__init__(module.graph, partial(attribute, module), changing)
+    def __init__(self, model: Model, module: fx.GraphModule) -> None:
+        changing = [*_changing_state(model), *module.buffers()]
+        super().__init__(model, module.graph, partial(attribute, module), changing)
         self.examples: dict[fx.Node, Any] = {}
         self.writing: set[fx.Node] = set()
 
@@ -77,7 +81,7 @@ class _ExampleRun(_Run):
 
 def _without_data(result: Any) -> Any:
     if isinstance(result, torch.Tensor):
-        return torch.empty((0,) * result.ndim, dtype=result.dtype, device="meta")
+        return torch.empty((0,) * result.ndim, dtype=result.dtype, device=result.device)
     is_sequence = isinstance(result, tuple | list) and not isinstance(result, torch.Size)
     return [_without_data(item) for item in result] if is_sequence else None
 
@@ -88,7 +92,7 @@ def with_examples(model: Model, example_inputs: Any) -> Source:
     assert module is not None
     given = example_inputs if isinstance(example_inputs, tuple | list) else (example_inputs,)
     samples = list(module.graph.process_inputs(*given))
-    run = _ExampleRun(module, [*_changing_state(model), *module.buffers()])
+    run = _ExampleRun(model, module)
     try:
         run(pytree.tree_map_only(torch.Tensor, torch.clone, samples))
     except CannotRun as failure:
@@ -102,6 +106,8 @@ def original_runner(model: Model) -> Runner:
     module = model.source.module
     if module is None:
         return lambda _: []
+    if empty := [device for device in model.devices if not holds_data(device)]:
+        raise CannotRun(f"it is on the {empty[0]} device, which holds no data here")
     return _runner(model, module.graph, partial(attribute, module), model.placeholders)
 
 
@@ -119,14 +125,14 @@ def fragment_runner(model: Model, inputs: Sequence[Value], plan: Plan) -> Runner
     try:
         for value, device in outside_values(model, plan).items():
             if value.const is not None or value in model.stored:
-                writer.hold(value, device)
+                writer.hold(value, _with_data(device))
         writer.write(plan)
     except KeyError as missing:
         raise CannotRun(f"the nodes also read {missing}") from None
 
     def run(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         arguments = [_argument(model, *pair) for pair in zip(inputs, arrays)]
-        once = _Run(writer.graph, writer.attributes.__getitem__, _changing_state(model))
+        once = _Run(model, writer.graph, writer.attributes.__getitem__, _changing_state(model))
         return _arrays(once(arguments))
 
     return run
@@ -142,7 +148,7 @@ def _runner(
             raise CannotRun(f"the model takes {len(inputs)} inputs, not {len(arrays)}")
         given = {value: _argument(model, value, array) for value, array in zip(inputs, arrays)}
         known = model.stored | model.fixed | given
-        once = _Run(graph, fetch, state)
+        once = _Run(model, graph, fetch, state)
         results = once([known[value] for value in placeholders])
         changed = [given[value] for value in inputs if value in model.mutated]
         return _arrays([results, changed, [once.own(held) for held in state]])
@@ -155,11 +161,16 @@ def _changing_state(model: Model) -> list[torch.Tensor]:
     return [each for each in held if isinstance(each, torch.Tensor)]
 
 
+def _with_data(device: torch.device) -> torch.device:
+    """The CPU stands in for the meta device, which serves for sites without weights."""
+    return device if holds_data(device) else CPU
+
+
 def _argument(model: Model, value: Value, array: np.ndarray) -> Any:
     """A copy, laid out like the example that the graph was traced with."""
     if not value.is_tensor:
         return np.asarray(array).tolist()
-    device, order = device_of(value, model), model.orders.get(value)
+    device, order = _with_data(model.devices.of(value)), model.orders.get(value)
     if order and len(order) == array.ndim:
         return to_tensor(array.transpose(order), device).permute(inverse_order(order))
     return to_tensor(array, device)

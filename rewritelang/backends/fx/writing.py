@@ -10,7 +10,6 @@ import torch
 from torch import fx
 
 from rewritelang.backends.fx.behaviour import Sharing, sharing
-from rewritelang.backends.fx.emission import device_of
 from rewritelang.backends.fx.loading import COND, Model
 from rewritelang.backends.fx.planning import Plan, Step
 from rewritelang.backends.fx.source import attribute, first_inputs, original_target
@@ -28,7 +27,7 @@ def outside_values(model: Model, plan: Plan) -> dict[Value, torch.device]:
     def note(values: Iterable[Value], firsts: Iterable[Value], neighbour: Value | None) -> None:
         for value, first in zip(values, firsts):
             if value.producer is None and value not in found:
-                found[value] = device_of(neighbour if first is value else first, model)
+                found[value] = model.devices.of(neighbour if first is value else first)
 
     for step in plan.steps:
         firsts = first_inputs(step.node) if step.verbatim else step.inputs
@@ -208,7 +207,7 @@ class Writer:
         symbols = self.model.symbols
         operands = [self._node_of(value).meta.get("val") for value in step.inputs]
         is_view = sharing(step.call, step.inputs, step.outputs[0]) is Sharing.STRIDED
-        device = device_of(next(iter(step.node.origin.outputs), None), self.model)
+        device = self.model.devices.of(next(iter(step.node.origin.outputs), None))
         try:
             if not is_view or any(operand is None for operand in operands):
                 examples = [symbols.fake(value, device) for value in step.outputs]
