@@ -26,7 +26,7 @@ from rewritelang.backends.fx.archive_code import Unsafe, check_quotable, shown
 from rewritelang.backends.fx.archive_explain import HOW_TO_EXPORT, explain_unusable
 from rewritelang.backends.fx.archive_schema import SchemaReader
 from rewritelang.backends.fx.archive_trees import StandIn, container_classes, loadable_spec
-from rewritelang.backends.fx.devices import holds_data
+from rewritelang.backends.fx.devices import is_absent
 from rewritelang.errors import InputError
 
 __all__ = ["explain_unusable", "load_archive", "load_pickled"]
@@ -190,7 +190,7 @@ def _read_tensors(
         offset = serialize.deserialize_storage_offset(meta.storage_offset)
         if len(sizes) != len(strides) or min((offset, *sizes, *strides)) < 0:
             raise ValueError(f"{shown(name)} has impossible sizes or strides")
-        if device.type != "meta" and not holds_data(device):
+        if is_absent(device):
             raise Unsafe(
                 f"its weights are on {device}, which this machine lacks; open it on one that has "
                 "that device, or export the model from the CPU"

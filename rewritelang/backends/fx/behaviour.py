@@ -63,12 +63,18 @@ def is_pure_python(target: Any) -> bool:
 def is_foreign(target: Any) -> bool:
     """Whether the target runs Python code from outside torch, which may keep what it is given."""
     if isinstance(target, torch.nn.Module):
-        if any(each._forward_hooks or each._forward_pre_hooks for each in target.modules()):
+        if any(map(_is_patched, target.modules())):
             return True
         target = type(target)
     if isinstance(target, str | OpOverload | HigherOrderOperator) or is_pure_python(target):
         return False
     return (getattr(target, "__module__", None) or "").split(".")[0] not in ("torch", "_operator")
+
+
+def _is_patched(module: torch.nn.Module) -> bool:
+    """By a hook, or by a method set on the instance, as offloading and adapter libraries do."""
+    replaced = any(callable(getattr(type(module), name, None)) for name in vars(module))
+    return replaced or bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def effects(call: Call) -> Effect:

@@ -64,10 +64,15 @@ class Devices:
 
     def objection(self, old: Value, new: Value) -> str | None:
         """Torch lets indices and scalars come from the CPU, but not in every operator."""
-        home, sources = self._home(old), [new] if len(self) > 1 else []
+        home = self._home(old)
+        if home is None or (len(self) == 1 and not is_absent(home)):
+            return None
+        sources = [new]
         for value in sources:
-            if value.is_tensor and home and self._home(value) not in (None, home):
+            if value.is_tensor and self._home(value) not in (None, home):
                 return "the replacement reads a tensor on another device"
+            if value.const and value.const.native is None and is_absent(home):
+                return f"a new constant can't be made on {home}, which this machine lacks"
             if value.is_tensor and value.producer and not value.producer.live:
                 sources += [each for each in value.producer.operands() if each not in sources]
         return None
@@ -103,6 +108,10 @@ def holds_data(device: torch.device) -> bool:
     except Exception:  # each kind of device has its own way to fail
         return False
     return True
+
+
+def is_absent(device: torch.device) -> bool:
+    return device.type != "meta" and not holds_data(device)
 
 
 @contextmanager

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
+from rewritelang.backends.forms import OPEN_END, registrar
 from rewritelang.backends.fx.calls import aten_call
 from rewritelang.backends.fx.emission import Emission, as_number
-from rewritelang.backends.fx.table import COMPARISONS, DIRECT, OPEN_END, PAD_MODES
+from rewritelang.backends.fx.table import COMPARISONS, DIRECT, PAD_MODES, SUMMED_AS_THEY_ARE
 from rewritelang.backends.fx.tensors import TORCH_DTYPES
 from rewritelang.graph import Dim, Refused, Shape, Sym, Value, dims, dtypes
 from rewritelang.ops import Op, tensors_in
@@ -19,6 +20,7 @@ from rewritelang.ops.facts import value_range
 Ints = tuple[int, ...]
 Emitter = Callable[..., Any]  # takes the emission, the operator's name and its arguments
 EMITTERS: dict[str, Emitter] = {}
+emits = registrar(EMITTERS)
 # Torch stores these dtypes, but has almost no kernels for them.
 _STORAGE_ONLY = ("u16", "u32", "u64")
 _ON_ANY_DTYPE = (
@@ -35,14 +37,6 @@ def emit(e: Emission, op: Op, args: tuple[Any, ...]) -> Sequence[Value]:
         _need(runs or op.name in _ON_ANY_DTYPE, f"{op.name} on {dtype}")
     results = EMITTERS[op.name](e, op.name, *args)
     return results if op.multiple else [results]
-
-
-def emits(*names: str) -> Callable[[Emitter], Emitter]:
-    def register(emitter: Emitter) -> Emitter:
-        EMITTERS.update(dict.fromkeys(names, emitter))
-        return emitter
-
-    return register
 
 
 def _need(condition: object, what: str) -> None:
@@ -214,6 +208,12 @@ def _matmul(e: Emission, name: str, a: Value, b: Value) -> Value:
     if e.core and a.shape and b.shape and a.rank == b.rank and a.shape[:-2] == b.shape[:-2]:
         name = {2: "mm", 3: "bmm"}.get(a.rank, name)
     return e.aten(name, a, b)
+
+
+@emits("einsum")
+def _einsum(e: Emission, name: str, equation: str, operands: Sequence[Value]) -> Value:
+    _need(operands[0].dtype in SUMMED_AS_THEY_ARE, f"{name} that gives {operands[0].dtype}")
+    return e.aten(name, equation, operands)
 
 
 @emits("attention")

@@ -17,7 +17,14 @@ from rewritelang.backends.fx.devices import Devices
 from rewritelang.backends.fx.layouts import Placements
 from rewritelang.backends.fx.mutation import freeze_mutation
 from rewritelang.backends.fx.names import kind_of
-from rewritelang.backends.fx.source import Frame, Loaded, Source, attribute, original_target
+from rewritelang.backends.fx.source import (
+    Frame,
+    Loaded,
+    Source,
+    attribute,
+    nested_nodes,
+    original_target,
+)
 from rewritelang.backends.fx.spellings import as_aten
 from rewritelang.backends.fx.symbols import Symbols
 from rewritelang.backends.fx.tensors import (
@@ -320,8 +327,7 @@ def _body_effects(bodies: list[Graph]) -> Effect:
 
 
 def _mutates(module: fx.GraphModule) -> bool:
-    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
-    targets = (node.target for graph in graphs for node in graph.nodes)
+    targets = (node.target for node in nested_nodes(module))
     return any(isinstance(each, OpOverload) and schema_of(each).written for each in targets)
 
 

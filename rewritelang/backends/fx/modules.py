@@ -19,7 +19,7 @@ def module_source(module: fx.GraphModule) -> Source:
     """Sizes in the metadata are an example's, unless an exported program guarantees them."""
     ranges = getattr(module, "range_constraints", None)
     if ranges is not None:
-        return Source(module, trained=has_training_calls(module.graph), ranges=ranges)
+        return Source(module, trained=has_training_calls(module), ranges=ranges)
     examples = {
         node: node.meta[key]
         for node in module.graph.nodes

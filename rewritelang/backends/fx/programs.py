@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 from rewritelang.backends.fx.calls import schema_of
 from rewritelang.backends.fx.loading import Model
 from rewritelang.backends.fx.planning import Plan
-from rewritelang.backends.fx.source import Source
+from rewritelang.backends.fx.source import Source, nested_nodes
 from rewritelang.backends.fx.writing import Writer, outside_values, tensor_of
 from rewritelang.graph import Value
 
@@ -28,6 +28,7 @@ _BESIDE_CORE = (
     "item", "linear", "matmul", "einsum", "scaled_dot_product_attention", "rms_norm",
     "instance_norm", "max_pool1d", "pad",
 )  # fmt: skip
+_MODE_ARGUMENTS = {"train", "training", "use_input_stats", "dropout_p"}
 _BEFORE_NEW_BUFFERS = (InputKind.TOKEN, InputKind.PARAMETER, InputKind.BUFFER)
 
 
@@ -47,7 +48,7 @@ def program_source(program: ExportedProgram, extra_files: Mapping[str, Any]) -> 
     return Source(
         program.graph_module,
         dialect=_dialect(program),
-        trained=learns or has_training_calls(program.graph),
+        trained=learns or has_training_calls(program.graph_module),
         program=program,
         extra_files=extra_files,
         lifted={spec.arg.name: state[spec.target] for spec in lifted},
@@ -57,14 +58,16 @@ def program_source(program: ExportedProgram, extra_files: Mapping[str, Any]) -> 
     )
 
 
-def has_training_calls(graph: fx.Graph) -> bool:
-    """An export doesn't record its module's mode, but active dropout or batch norm shows it."""
-    for node in graph.nodes:
+def has_training_calls(module: fx.GraphModule) -> bool:
+    """An export doesn't record its module's mode, but dropout or a norm's update shows it."""
+    for node in nested_nodes(module):
         if isinstance(node.target, torch._ops.OpOverload):
             schema = schema_of(node.target)
-            if "train" in schema.names or "training" in schema.names:
+            if not _MODE_ARGUMENTS.isdisjoint(schema.names):
                 given = dict(zip(schema.names, schema.arranged(node.args, node.kwargs) or ()))
-                if given.get("train") or (given.get("training") and given.get("running_mean")):
+                # A norm without running statistics is the same in either mode.
+                tells = "momentum" not in given or given.get("running_mean")
+                if tells and any(map(given.get, _MODE_ARGUMENTS)):
                     return True
     return False
 

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
+from rewritelang.backends.forms import OPEN_END, is_plain_equation, registrar
 from rewritelang.backends.fx.arguments import Arguments, number, require
 from rewritelang.backends.fx.behaviour import DROPOUTS
 from rewritelang.backends.fx.source import Source
-from rewritelang.backends.fx.table import COMPARISONS, DIRECT, OPEN_END, PAD_MODES
+from rewritelang.backends.fx.table import COMPARISONS, DIRECT, PAD_MODES, SUMMED_AS_THEY_ARE
 from rewritelang.backends.fx.tensors import dtype_name
 from rewritelang.graph import Dim, Graph, Node, Sym, Unknown, Value, dims, dtypes
 from rewritelang.ops import OPS, Op, tensors_in
@@ -20,6 +21,7 @@ from rewritelang.ops.definition import normalized_axis
 Reading = tuple[Any, ...]  # the operator's name, then its arguments
 Reader = Callable[[Arguments], Reading]
 READERS: dict[str, Reader] = {}
+reads = registrar(READERS)
 # Torch gives these the dtype of their operands, or fails; others need to know it not to promote.
 _NEVER_PROMOTE = {
     "identity", "cast", "neg", "abs", "relu", "gelu", "silu", "mish", "elu", "leaky_relu",
@@ -43,14 +45,6 @@ def read(node: Node, graph: Graph, source: Source) -> tuple[Op, Sequence[Any]] |
         listed = [tuple(arg) if isinstance(arg, list) else arg for arg in args]
         require(all(value.dtype for value in tensors_in(listed)))
     return (OPS[name], args) if arguments.all_understood() else None
-
-
-def reads(*names: str) -> Callable[[Reader], Reader]:
-    def register(reader: Reader) -> Reader:
-        READERS.update(dict.fromkeys(names, reader))
-        return reader
-
-    return register
 
 
 def _direct(name: str) -> Reader:
@@ -157,7 +151,7 @@ def _unwidened(a: Arguments) -> Value:
     if given is not None:
         require(dtype_name(given) == x.dtype)
     elif a.name in ("sum", "prod", "cumsum"):
-        require(x.dtype in (*dtypes.FLOATS, "i64"))
+        require(x.dtype in SUMMED_AS_THEY_ARE)
     return x
 
 
@@ -245,6 +239,12 @@ def _attention(a: Arguments) -> Reading:
     require(q.rank == k.rank == v.rank == 4 and k.dims[:2] == v.dims[:2])
     require(q.dims[0] == k.dims[0] or 1 not in (q.dims[0], k.dims[0]))  # no broadcasting
     return "attention", q, k, v, a["attn_mask"], a["scale"], a["is_causal"]
+
+
+@reads("einsum")
+def _einsum(a: Arguments) -> Reading:
+    require(is_plain_equation(a["equation"]) and a["tensors"][0].dtype in SUMMED_AS_THEY_ARE)
+    return "einsum", a["equation"], a["tensors"]
 
 
 @reads("convolution", *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)))

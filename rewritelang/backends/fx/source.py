@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -92,6 +92,13 @@ def original_target(node: fx.Node) -> Any:
     if node.op == "call_module":
         return attribute(node.graph.owning_module, str(node.target))
     return node.target
+
+
+def nested_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
+    """Those of its graph, and of the bodies that it holds."""
+    for each in module.modules():
+        if isinstance(each, fx.GraphModule):
+            yield from each.graph.nodes
 
 
 def attribute(module: torch.nn.Module | None, path: str) -> Any:

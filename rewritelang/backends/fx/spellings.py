@@ -70,11 +70,13 @@ def _norm_with_statistics(name: str) -> Callable[..., Spelling]:
     return lambda x, mean, var, weight, bias, *rest: (name, x, weight, bias, mean, var, *rest, True)
 
 
-_ACTIVATIONS = ("relu", "relu6", "silu", "mish", "hardswish", "hardsigmoid")
+_ACTIVATIONS = (
+    "relu", "relu6", "silu", "mish", "hardswish", "hardsigmoid", "leaky_relu", "elu", "hardtanh",
+)  # fmt: skip
 _SPATIAL = ("1d", "2d", "3d")
 # Torch's functions that are written in Python. Each is given all its arguments by position.
 _FUNCTIONS: dict[Any, Callable[..., Spelling]] = {
-    **{getattr(F, n): _activation(n) for n in (*_ACTIVATIONS, "leaky_relu", "elu", "hardtanh")},
+    **{getattr(F, n): _activation(n) for n in _ACTIVATIONS},
     **{getattr(F, n): _dropout(n) for n in ("dropout", "alpha_dropout")},
     **{getattr(F, f"dropout{d}"): _dropout("feature_dropout") for d in _SPATIAL},
     **{getattr(F, n): _softmax(n) for n in ("softmax", "log_softmax")},
@@ -160,14 +162,15 @@ _MODULES: dict[type, Callable[..., Spelling]] = {
         ),
     ),
     **{
-        kind: _by_attributes(_activation(name), "inplace")
-        for kind, name in zip(
-            (nn.ReLU, nn.ReLU6, nn.SiLU, nn.Mish, nn.Hardswish, nn.Hardsigmoid), _ACTIVATIONS
-        )
+        kind: _by_attributes(_activation(kind.__name__.lower()), "inplace")
+        for kind in (nn.ReLU, nn.SiLU, nn.Mish, nn.Hardswish, nn.Hardsigmoid)
     },
     nn.LeakyReLU: _by_attributes(_activation("leaky_relu"), "negative_slope", "inplace"),
     nn.ELU: _by_attributes(_activation("elu"), "alpha", "inplace"),
-    nn.Hardtanh: _by_attributes(_activation("hardtanh"), "min_val", "max_val", "inplace"),
+    **dict.fromkeys(
+        (nn.Hardtanh, nn.ReLU6),
+        _by_attributes(_activation("hardtanh"), "min_val", "max_val", "inplace"),
+    ),
     nn.GELU: lambda m, x: ("gelu", x, {"approximate": m.approximate}),
     nn.Sigmoid: _direct("sigmoid"),
     nn.Tanh: _direct("tanh"),

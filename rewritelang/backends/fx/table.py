@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from rewritelang.graph import dtypes
+
 _UNARY = (
     "neg", "abs", "sqrt", "rsqrt", "reciprocal", "exp", "log", "sin", "cos", "tanh", "erf", "floor",
     "ceil", "round", "isnan", "isinf", "logical_not", "relu", "sigmoid", "silu", "softplus", "mish",
@@ -18,11 +20,11 @@ DIRECT: dict[str, tuple[str, ...]] = {
     "gelu": ("self", "approximate"),
     "addmm": ("self", "mat1", "mat2", "beta", "alpha"),
     "linear": ("input", "weight", "bias"),
-    "einsum": ("equation", "tensors"),
     "permute": ("self", "dims"),
     "tril": ("self", "diagonal"),
     "triu": ("self", "diagonal"),
 }
 COMPARISONS = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}  # mirrored
 PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
-OPEN_END = 2**63 - 1
+# Torch sums narrower integers in an i64.
+SUMMED_AS_THEY_ARE = (*dtypes.FLOATS, "i64")

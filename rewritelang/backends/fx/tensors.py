@@ -31,7 +31,9 @@ def torch_dtype(name: str) -> torch.dtype | None:
 def to_array(tensor: torch.Tensor) -> np.ndarray:
     """Shares the memory of a CPU tensor."""
     if tensor.dtype == torch.bfloat16:
-        return to_array(tensor.detach().view(torch.int16)).view(dtypes.to_numpy("bf16"))
+        return to_array(tensor.detach().resolve_neg().view(torch.int16)).view(
+            dtypes.to_numpy("bf16")
+        )
     return tensor.numpy(force=True)
 
 

@@ -5,7 +5,7 @@ ONNX's own converter rebuilds the whole model and drops functions and metadata o
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -133,6 +133,9 @@ class _Change:
     def _crosses(self, version: int) -> bool:
         return self.version < version <= self.target
 
+    def _is_read(self, names: Sequence[str]) -> bool:
+        return any(self.lookup(name).readers for name in names if name)
+
     def _keep_meaning(self, old: Signature, attributes: dict[str, Any]) -> None:
         node, name = self.node, self.node.op_type
         if name in _SOFTMAXES and self._crosses(13):
@@ -150,6 +153,8 @@ class _Change:
             attributes.setdefault("axis", 1)
         elif name == "BatchNormalization" and self._crosses(14) and any(node.output[1:]):
             raise self._refusal("its training outputs changed on the way")
+        elif name == "Dropout" and self._crosses(10) and self._is_read(node.output[1:]):
+            raise self._refusal("its mask has another dtype by then")
         elif "is_test" in old.attribute_types and not attributes.get("is_test"):
             raise self._refusal("it is in training mode")
         if "broadcast" in old.attribute_types:  # the same as NumPy's way, unless an axis is given

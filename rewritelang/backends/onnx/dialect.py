@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-import re
 from typing import Any
 
+from rewritelang.backends.forms import OPEN_END
 from rewritelang.backends.onnx.protos import CODES
 from rewritelang.graph import Shape, Unknown, Value, dims, dtypes
 from rewritelang.ops import tensors_in
@@ -35,7 +35,6 @@ REDUCTIONS = {
 PLAIN_NAMES = {op_type: name for name, op_type in PLAIN.items()}
 REDUCTION_NAMES = {op_type: name for name, op_type in REDUCTIONS.items()}
 WIDE_INTEGERS = ("i64", "u64")  # the runtime's fmod goes through float64, which can't hold them
-OPEN_END = 2**63 - 1
 _MASK_DEPTH = 8
 
 
@@ -63,24 +62,12 @@ def stashes_well(x: Value, stash_type: int) -> bool:
     return stash_type == CODES["f32"] or (stash_type == CODES["f64"] and x.dtype == "f64")
 
 
-def is_plain_equation(equation: str) -> bool:
-    """Whether NumPy and ONNX read it alike: the output names its own letters once each."""
-    term = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
-    equation = equation.replace(" ", "")
-    given, arrow, wanted = equation.partition("->")
-    letters = wanted.replace("...", ".")
-    return (
-        bool(re.fullmatch(rf"{term}(,{term})*(->{term})?", equation))
-        and len(set(letters)) == len(letters)
-        and set(letters) <= set(given)
-        and ("." in wanted or "." not in given if arrow else given.islower())
-    )
-
-
 def slices_as_python(x: Value, starts: Shape, stops: Shape, axes: Any, steps: Any) -> bool:
     """Going backward, ONNX moves a start before the first element onto it, and onnxruntime takes
     the largest integers for an open end."""
     for start, stop, axis, step in zip(starts, stops, axes, steps):
+        if abs(step) > dims.LARGEST_SIZE:  # computing the result's size with it would overflow
+            return False
         if step < 0:
             if not dims.at_most(-1, start) and not (
                 -x.rank <= axis < x.rank and dims.at_most(-x.dims[axis], start)

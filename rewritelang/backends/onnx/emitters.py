@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import helper, numpy_helper
 
+from rewritelang.backends.forms import is_plain_equation, registrar
 from rewritelang.backends.onnx import dialect, spelling
 from rewritelang.backends.onnx.builder import Builder
 from rewritelang.backends.onnx.protos import CODES, Packed
@@ -19,6 +20,7 @@ from rewritelang.ops.facts import value_range
 
 Ints = tuple[int, ...]
 _EMITTERS: dict[str, Callable[..., Any]] = {}
+emits = registrar(_EMITTERS)
 
 
 def emit(b: Builder, op: Op, args: tuple[Any, ...]) -> Sequence[Value]:
@@ -30,14 +32,6 @@ def emit(b: Builder, op: Op, args: tuple[Any, ...]) -> Sequence[Value]:
         raise Refused(f"ONNX has no operator for {op.name}")
     result = _EMITTERS[op.name](b, op.name, *args)
     return result if op.multiple else [result]
-
-
-def emits(*names: str) -> Callable[[Any], Any]:
-    def register(emitter: Any) -> Any:
-        _EMITTERS.update(dict.fromkeys(names, emitter))
-        return emitter
-
-    return register
 
 
 def _refuse_if(condition: object, reason: str) -> None:
@@ -196,7 +190,7 @@ def _linear(b: Builder, _: str, x: Value, weight: Value, bias: Value | None) -> 
 
 @emits("einsum")
 def _einsum(b: Builder, _: str, equation: str, operands: tuple[Value, ...]) -> Value:
-    _refuse_if(not dialect.is_plain_equation(equation), "ONNX reads this equation differently")
+    _refuse_if(not is_plain_equation(equation), "ONNX reads this equation differently")
     return b.node("Einsum", *operands, equation=equation)
 
 

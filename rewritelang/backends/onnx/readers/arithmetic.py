@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from rewritelang.backends.forms import is_plain_equation
 from rewritelang.backends.onnx import dialect
 from rewritelang.backends.onnx.dialect import need
 from rewritelang.backends.onnx.model import is_training
@@ -168,7 +169,7 @@ def _gemm(
 
 @reads("Einsum")
 def _einsum(_: Site, *operands: Value, equation: str) -> tuple:
-    need(dialect.is_plain_equation(equation))
+    need(is_plain_equation(equation))
     return "einsum", equation, operands
 
 
