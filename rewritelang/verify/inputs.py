@@ -14,6 +14,7 @@ from rewritelang.errors import InputError, suggestion
 from rewritelang.graph import Dim, Value, dims, dtypes
 from rewritelang.ops.facts import uniform_value, value_range
 from rewritelang.verify.compare import type_of
+from rewritelang.verify.memory import require_room
 from rewritelang.verify.sizes import SizeChooser, Sizes, evaluated
 
 Arrays = list[np.ndarray]
@@ -32,20 +33,32 @@ class CannotGuess(Exception):
 
 
 def generated(
-    inputs: Sequence[Value], chooser: SizeChooser, draw: int, roles: Sequence[str] = ()
+    inputs: Sequence[Value],
+    computed: Sequence[Value],
+    chooser: SizeChooser,
+    draw: int,
+    roles: Sequence[str] = (),
 ) -> Iterator[tuple[Sizes, Arrays]]:
     """Ever more cautious inputs, for the caller to take the first that runs. `draw` is 0 or 1.
 
-    Only a whole model's inputs have `roles`: names that tell what they hold. Raises `CannotGuess`.
+    The values `computed` from them have to fit in memory. Only a whole model's inputs have
+    `roles`: names that tell what they hold. Raises `CannotGuess`.
     """
+    too_large, fitted = "", False
     for sizes in chooser.candidates(draw, grow=bool(roles)):
-        for tame in (False, True):
-            maker = _Maker(inputs, sizes, draw, tame)
-            if sum(math.prod(maker.shape(value)) for value in inputs) <= _MOST_ELEMENTS:
-                yield (
-                    sizes,
-                    list(map(maker.array, inputs, roles or [""] * len(inputs))),
-                )
+        makers = [_Maker(inputs, sizes, draw, tame) for tame in (False, True)]
+        try:
+            if sum(math.prod(makers[0].shape(value)) for value in inputs) > _MOST_ELEMENTS:
+                raise MemoryError("its inputs are too large to make up")
+            require_room(computed, sizes)
+        except MemoryError as reason:
+            too_large = too_large or str(reason)
+            continue
+        fitted = True
+        for maker in makers:
+            yield sizes, list(map(maker.array, inputs, roles or [""] * len(inputs)))
+    if too_large and not fitted:
+        raise CannotGuess(too_large)
 
 
 def roles_of(inputs: Sequence[Value], samples: Arrays | None) -> list[str]:

@@ -36,6 +36,10 @@ class Region:
         self.inputs = list(dict.fromkeys(outside))
 
     @cached_property
+    def computed(self) -> list[Value]:
+        return [value for node in (*self.before, *self.after) for value in node.outputs]
+
+    @cached_property
     def sized(self) -> list[Value]:
         """The old side's inner values whose recorded sizes hold for some inputs only."""
         inner = (v for node in self.before for v in node.outputs if v not in self.change.old)
@@ -75,15 +79,13 @@ class Region:
 
     def loosest_tolerance(self) -> float:
         """That of the least precise float that is computed on either side."""
-        values = (value for node in (*self.before, *self.after) for value in node.outputs)
-        return max((TOLERANCES.get(value.dtype or "", 0.0) for value in values), default=0.0)
+        return max((TOLERANCES.get(v.dtype or "", 0.0) for v in self.computed), default=0.0)
 
     def key(self) -> Hashable | None:
         """Equal for sites that compute the very same; None for one with large weights."""
         nodes = [*self.before, *self.after]
-        made = (value for node in nodes for value in node.outputs)
         names: dict[Value | None, Hashable] = {None: None}
-        names |= {value: place for place, value in enumerate((*self.inputs, *made))}
+        names |= {value: place for place, value in enumerate((*self.inputs, *self.computed))}
         for value in (*(v for node in nodes for v in node.operands()), *self.change.new):
             if const := value.const:
                 if const.nbytes > KEPT_BYTES or const.dtype not in dtypes.COMPUTABLE:

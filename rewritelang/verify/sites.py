@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from rewritelang.authoring.sites import Site
 from rewritelang.backends.base import Backend, CannotRun, Runner
 from rewritelang.engine.change import BRANCHING, Change
 from rewritelang.graph import Node, Value, dtypes
+from rewritelang.verify import memory
 from rewritelang.verify.activations import Activations
 from rewritelang.verify.compare import Difference, compare, is_float, is_telling
 from rewritelang.verify.findings import Mismatch, TrustedSites, UncheckedSite, Verification
@@ -124,7 +125,7 @@ class _Trial:
     def _runner(self, nodes: list[Node], outputs: Sequence[Value]) -> Runner:
         inputs = self._region.inputs
         if nodes or not all(value.const or value in inputs for value in outputs):
-            return self._backend.fragment(inputs, nodes, outputs)
+            return memory.watched(partial(self._backend.fragment, inputs, nodes, outputs))
         return lambda arrays: [
             value.const.array() if value.const else arrays[inputs.index(value)] for value in outputs
         ]
@@ -143,6 +144,8 @@ class _Trial:
             verdicts = [self._judge(*case) for case in self._cases()]
         except (CannotGuess, CannotRun) as reason:
             return _Verdict(unchecked=str(reason))
+        except MemoryError as error:
+            return _Verdict(unchecked=memory.complaint(error))
         return max(verdicts, key=lambda each: (each.broken, each.difference.excess))
 
     def _cases(self) -> Iterator[tuple[Arrays, Arrays]]:
@@ -152,7 +155,7 @@ class _Trial:
         is_fixed = not inputs or all(0 in (value.shape or ()) for value in self._old)
         failure: Exception | None = CannotGuess("no made-up inputs fit it and give finite results")
         for draw in (0,) if is_fixed else (0, 1):
-            for sizes, arrays in generated(inputs, chooser, draw):
+            for sizes, arrays in generated(inputs, self._region.computed, chooser, draw):
                 try:
                     outputs = run(arrays)
                 except CannotRun as reason:

@@ -22,6 +22,7 @@ from rewritelang.engine.driver import rewrite
 from rewritelang.engine.run import Options, Outcome
 from rewritelang.errors import InputError
 from rewritelang.graph import Effect, Node, dtypes
+from rewritelang.verify import memory
 from rewritelang.verify.compare import Difference, compare, is_telling
 from rewritelang.verify.findings import Mismatch, ModelRun, Verification, listed
 from rewritelang.verify.inputs import Arrays, Given, given_arrays
@@ -50,23 +51,28 @@ class Verifier:
         self._backend = backend
         self._rules = rules
         self._given = [given_arrays(each, backend.graphs[0].inputs) for each in inputs]
+        self._computed = [value for _, node in all_nodes(backend) for value in node.outputs]
         self._options = options or Options()
         self._progress = self._options.progress or (lambda *_: None)
 
+    @memory.capped()
     def verify(self, outcome: Outcome, written: Path | None = None) -> Verification:
         """`written` holds the rewritten graphs. Raises `Mismatch`."""
         found = Verification()
         trusted = any("trusted" in r.assumptions and r.name in outcome.counts for r in self._rules)
-        self._progress("running the original", 0, 0)
         try:
-            cases = original_cases(self._backend, self._given)
+            self._progress("running the original", 0, 0)
+            cases = original_cases(self._backend, self._given, self._computed)
+            self._progress("running the result", 0, 0)
+            trials = _trials(partial(self._runner, written), cases)
         except CannotRun as reason:
             found.note = f"the original can't be run whole: {reason}"
+        except MemoryError as error:
+            found.note = f"the model can't be run whole: {memory.complaint(error)}"
+        if found.note:
             self._check_sites(outcome, found, None)
             return found
-        self._progress("running the result", 0, 0)
         found.written_file = written is not None
-        trials = _trials(partial(self._runner, written), cases)
         found.runs = [self._record(*pair) for pair in zip(cases, trials)]
         if failed := [pair for pair, run in zip(zip(cases, trials), found.runs) if not run.agrees]:
             case, trial = max(failed, key=lambda pair: isinstance(pair[1], CannotRun))
@@ -161,7 +167,7 @@ class Verifier:
 
 def _trials(new_runner: Callable[[], Runner], cases: Sequence[Case]) -> list[Trial]:
     try:
-        run = new_runner()
+        run = memory.watched(new_runner)
     except CannotRun as reason:
         return [reason] * len(cases)
     trials: list[Trial] = []

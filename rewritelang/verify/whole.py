@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from functools import partial
 from typing import Literal, NamedTuple
 
 from rewritelang.backends.base import Backend, CannotRun, Runner
 from rewritelang.errors import InputError
-from rewritelang.graph import Graph, dims, dtypes
+from rewritelang.graph import Graph, Value, dims, dtypes
+from rewritelang.verify import memory
 from rewritelang.verify.compare import is_telling, type_of
 from rewritelang.verify.inputs import Arrays, CannotGuess, generated, roles_of
 from rewritelang.verify.sizes import SizeChooser, recorded_sizes
-
-_MEMORY_PER_WEIGHT_BYTE = 2  # the weights, and as much again for copies and activations
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 class Case(NamedTuple):
@@ -28,31 +24,30 @@ class Case(NamedTuple):
         return {value.name: str(type_of(array)) for value, array in zip(graph.inputs, self.inputs)}
 
 
-def original_cases(backend: Backend, given: Sequence[Arrays]) -> list[Case]:
-    """At least one, or else `CannotRun`. The backend's graphs have been typed by a rewrite."""
+def original_cases(
+    backend: Backend, given: Sequence[Arrays], computed: Sequence[Value] = ()
+) -> list[Case]:
+    """At least one, or else `CannotRun` or `MemoryError`.
+
+    The backend's graphs, and the values that were `computed` in the original, have been typed by a
+    rewrite.
+    """
     graphs = (inner for top in backend.graphs for inner in top.walk())
-    weights = sum(v.const.nbytes for graph in graphs for v in graph.constants() if v.const)
-    if weights * _MEMORY_PER_WEIGHT_BYTE > memory_bytes():
-        raise CannotRun(f"its {weights / 2**30:.1f} GiB of weights are too large for this machine")
-    run = backend.runner(original=True)
+    memory.require_room_for_weights(
+        sum(v.const.nbytes for graph in graphs for v in graph.constants() if v.const)
+    )
+    memory.require_room(computed, {})
+    run = memory.watched(partial(backend.runner, original=True))
     try:
-        return [Case("given", arrays, run(arrays)) for arrays in given] or _made_up(backend, run)
+        cases = [Case("given", arrays, run(arrays)) for arrays in given]
+        return cases or _made_up(backend, run, computed)
     except CannotRun as reason:
         if given:
             raise InputError(f"the original model rejects the given inputs: {reason}") from None
         raise
 
 
-def memory_bytes() -> float:
-    limits = [float("inf")]
-    with contextlib.suppress(AttributeError, ValueError):  # not every system tells
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    with contextlib.suppress(OSError, ValueError):
-        limits.append(int(_CONTAINER_LIMIT.read_text()))
-    return min(limits)
-
-
-def _made_up(backend: Backend, run: Runner) -> list[Case]:
+def _made_up(backend: Backend, run: Runner, computed: Sequence[Value]) -> list[Case]:
     graph = backend.graphs[0]
     chooser = SizeChooser(graph.inputs, graph.nodes)
     # With static sizes and float data, a second run would take the very same path.
@@ -82,13 +77,13 @@ def _made_up(backend: Backend, run: Runner) -> list[Case]:
     draws = (0, 1) if varies else (0,)
     try:
         for draw in draws:
-            tries = (arrays for _, arrays in generated(graph.inputs, chooser, draw, roles))
-            cases += first_accepted("generated", tries)
+            tries = generated(graph.inputs, computed, chooser, draw, roles)
+            cases += first_accepted("generated", (arrays for _, arrays in tries))
     except CannotGuess as reason:
         reasons.append(str(reason))
     if len(cases) < len(draws) and samples is not None:
         cases += first_accepted("example", iter([samples]))
     if not cases:
-        reason_text = reasons[0] if reasons else "its inputs are too large to make up"
+        reason_text = reasons[0] if reasons else "no sizes fit its inputs"
         raise CannotRun(f"{reason_text}; give it some with --inputs")
     return cases

@@ -1,10 +1,13 @@
+import math
+
 import numpy as np
 import pytest
 import torch
 
 import rewritelang
+from rewritelang.backends.base import CannotRun
 from rewritelang.backends.onnx import OnnxBackend
-from rewritelang.verify import whole
+from rewritelang.verify import memory
 from tests.verify.helpers import RIGHT, WRONG, model, simple, weight
 
 TRUSTED = """
@@ -99,7 +102,7 @@ def test_sites_are_checked_where_the_original_cannot_run():
 
 
 def test_sites_are_checked_when_the_model_is_too_large(monkeypatch):
-    monkeypatch.setattr(whole, "memory_bytes", lambda: 1)
+    monkeypatch.setattr(memory, "_PER_WEIGHT_BYTE", math.inf)
     found = verified(RIGHT, simple())
     assert "too large" in found.note
     assert found.sites_checked and not found.runs and found.complete
@@ -174,7 +177,7 @@ def test_outputs_that_are_all_nan_do_not_hide_a_wrong_rule():
 
 def test_bisection_names_a_rewrite_whose_site_cannot_be_run(monkeypatch):
     def refuse(*_):
-        raise whole.CannotRun("no fragments")
+        raise CannotRun("no fragments")
 
     monkeypatch.setattr(OnnxBackend, "fragment", refuse)
     error = mismatch(RIGHT + WRONG, simple())
