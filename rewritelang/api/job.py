@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from rewritelang.api.result import Result
 from rewritelang.backends import open_model
+from rewritelang.collector import collector_paused
 from rewritelang.compile.rule import Rule
 from rewritelang.engine.change import Change
 from rewritelang.engine.driver import rewrite
@@ -39,12 +39,12 @@ class Job:
         self._model = model
         self._options = options
         self._is_converted = opening.get("opset") is not None or opening.get("inline")
-        with self._stage("read model"), _collector_paused():
+        with self._stage("read model"), collector_paused():
             self.backend = open_model(model, **opening)
         self._verifier = None if inputs is None else Verifier(self.backend, rules, inputs, options)
 
     def rewrite(self, observe: Callable[[Change], None] | None = None) -> Result:
-        with self._stage("rewrite"), _collector_paused():
+        with self._stage("rewrite"), collector_paused():
             before = self.backend.node_count()
             options = replace(self._options, observe=observe)
             self.outcome = rewrite(self.backend, self._rules, options)
@@ -81,15 +81,3 @@ class Job:
         start = time.perf_counter()
         yield
         self.seconds[name] = time.perf_counter() - start
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A graph is many objects and little garbage, and each full collection visits all of torch."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

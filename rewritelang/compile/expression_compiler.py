@@ -184,6 +184,8 @@ class ExpressionCompiler:
     def _keywords(self, call: tree.Call, names: Names) -> Code:
         rest = call.rest and self.compile(call.rest, names)
         given = {keyword.name: self.compile(keyword.value, names) for keyword in call.keywords}
+        if not rest and not given:
+            return lambda _: {}
         return lambda scope: {
             **(rest(scope) if rest else {}),
             **{name: code(scope) for name, code in given.items()},

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from rewritelang.collector import collector_paused
 from rewritelang.compile.builtins import CONSTANTS
 from rewritelang.compile.names import NATIVE_PREFIXES, Macro, given_names, parts_of
 from rewritelang.compile.rule import DEFAULT_PHASE, Rule
@@ -24,6 +25,7 @@ from rewritelang.syntax.parser import (
 DEEPEST_IMPORT = 100
 
 
+@collector_paused()
 def load_rules(locations: Iterable[str | os.PathLike], everything: bool = False) -> list[Rule]:
     """The rules of some files and folders, by precedence; `everything` adds all optional files."""
     locations = list(locations)

@@ -40,15 +40,19 @@ def call_operator(scope: Scope, name: str, args: Sequence[Any], keywords: Mappin
     if name in ("sum", "prod") and isinstance(given[0], tuple):
         symbol, start = ("+", 0) if name == "sum" else ("*", 1)
         return reduce(partial(arithmetic, scope, symbol), given[0], start)
-    operands = [arg for arg, param in zip(given, op.params) if param.kind is Kind.TENSOR]
+    operands = [given[index] for index in op.tensor_places]
     if name == "cast" and isinstance(given[0], Number):
         return scope.draft.literal(*given)
-    if op.elementwise and all(isinstance(arg, Number) for arg in operands):
+    if (
+        op.elementwise
+        and Value not in map(type, operands)
+        and all(isinstance(arg, Number) for arg in operands)
+    ):
         with np.errstate(all="ignore"):
             result = op.reference(*map(np.asarray, operands), *given[len(operands) :])
         return to_number(np.asarray(result)[()])
     for index, param in enumerate(op.params):
-        if param.kind is Kind.TENSOR:
+        if index in op.tensor_places:
             given[index] = _operand(scope, given[index], given if op.elementwise else ())
         elif isinstance(given[index], Value) and param.kind in _FROM_TENSORS:
             given[index] = _FROM_TENSORS[param.kind](given[index])
@@ -163,10 +167,10 @@ def _decided(answer: bool | None, *question: Any) -> bool:
 
 def _operand(scope: Scope, arg: Any, neighbours: Sequence[Any]) -> Any:
     """A list or a dynamic size in a tensor's place becomes a tensor."""
-    if not isinstance(arg, tuple | Sym):
-        if not isinstance(arg, Value | Number | None):
-            raise TypeError(f"{arg!r} is no tensor")
+    if isinstance(arg, Value) or arg is None or isinstance(arg, Number):
         return arg
+    if not isinstance(arg, tuple | Sym):
+        raise TypeError(f"{arg!r} is no tensor")
     if isinstance(arg, Sym) or not dims.is_static(arg):
         tensor = scope.draft.apply("sizes", arg)
     else:

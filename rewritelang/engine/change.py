@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 
 from rewritelang.compile.rule import Rule
 from rewritelang.graph import Graph, Node, Value, in_running_order
@@ -17,11 +16,13 @@ BRANCHING = "constant branches"
 DEAD_CODE = "dead code"
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Change:
     """The readers of each of `old` are to read the `new` value in the same place.
 
     `matched` are the nodes that the step is about, and `added` the new ones, in running order.
+    `used` are the values that the replacement reads or is, and `dying` the matched nodes that
+    nothing will read afterwards.
     Nodes go on changing after the step, so an observer copies what it wants to keep.
     """
 
@@ -32,29 +33,26 @@ class Change:
     matched: Collection[Node]
     added: Sequence[Node] = ()
     rule: Rule | None = None
+    used: dict[Value, None] = field(init=False)
+    dying: dict[Node, None] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.used = dict.fromkeys(self.new)
+        for node in self.added:
+            self.used.update(dict.fromkeys(node.operands()))
+        self.dying = {}
+        for node in reversed(in_running_order(self.matched)):
+            for value in node.outputs:
+                if value in self.used or not (value in self.old or _within(value, self.dying)):
+                    break
+            else:
+                self.dying[node] = None
 
     @property
     def root(self) -> Node:
         root = self.old[0].producer
         assert root is not None
         return root
-
-    @cached_property
-    def used(self) -> dict[Value, None]:
-        """The values that the replacement reads or is."""
-        return dict.fromkeys([*self.new, *(v for node in self.added for v in node.operands())])
-
-    @cached_property
-    def dying(self) -> dict[Node, None]:
-        """The matched nodes that nothing will read afterwards."""
-        dying: dict[Node, None] = {}
-        for node in reversed(in_running_order(self.matched)):
-            if all(
-                value not in self.used and (value in self.old or _within(value.readers, dying))
-                for value in node.outputs
-            ):
-                dying[node] = None
-        return dying
 
     def gained_bytes(self) -> list[int]:
         return [value.const.nbytes for value in self.used if value.const and not value.readers]
@@ -66,10 +64,10 @@ class Change:
             for value in read
             if value.const
             and value not in self.used
-            and _within(value.readers, self.dying)
+            and _within(value, self.dying)
             and value not in self.graph.captures
         ]
 
 
-def _within(readers: Collection[Node], nodes: Collection[Node]) -> bool:
-    return len(readers) <= len(nodes) and all(reader in nodes for reader in readers)
+def _within(value: Value, readers: dict[Node, None]) -> bool:
+    return value.readers.keys() <= readers.keys()

@@ -26,6 +26,7 @@ from rewritelang.graph import (
     dtypes,
     in_running_order,
 )
+from rewritelang.graph.core import POSITION
 from rewritelang.ops import OPS, IllTyped, Kind, Op
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ class Draft:
         self.backend = backend
         self.graph = graph
         self.roots = roots
-        self.position = min((root.position for root in roots), default=len(graph.nodes))
+        self.position = min(map(POSITION, roots)) if roots else len(graph.nodes)
         self.nodes: dict[Node, None] = {}
         self._index = index or Index()
         self._matched = matched
@@ -111,11 +112,14 @@ class Draft:
     ) -> tuple[Value, ...]:
         """A native node, read and typed; or the equal one that exists already."""
         node = Node(kind, inputs, [Value() for _ in range(outputs)], attrs, effects=effects)
-        node.position = max([self.position, *(_position(value) for value in node.operands())])
+        node.position = self.position
+        for value in inputs:
+            if value and value.producer and value.producer.position > node.position:
+                node.position = value.producer.position
         key = call_key(node)
-        twin = next((root for root in self.roots if call_key(root) == key), None)
-        if twin is None and not effects & Effect.NO_MERGE:
-            twin = self._calls.get(key) or self._index.twin(node)
+        twin = {call_key(root): root for root in self.roots}.get(key)
+        if twin is None and not (effects and effects & Effect.NO_MERGE):
+            twin = self._calls.get(key) or self._index.caller(key)
         if twin is not None:
             twin.position = min(twin.position, node.position)  # it needs only these inputs
             return twin.outputs
@@ -158,6 +162,8 @@ class Draft:
 
     def needed_for(self, results: Sequence[Value]) -> list[Node]:
         """The new nodes that these values come from, in running order."""
+        if not self.nodes:
+            return []
         needed: dict[Node, None] = {}
         stack = list(results)
         while stack:
@@ -182,6 +188,8 @@ class Draft:
 
     def _with_tensors(self, op: Op, args: list[Any]) -> list[Any]:
         """Numbers in tensor positions take the dtype of their neighbours."""
+        if {type(args[index]) for index in op.tensor_places} <= {Value}:
+            return args
         numbers, dtype, neighbours = [], None, []
         for index, (param, arg) in enumerate(zip(op.params, args)):
             if param.default is None and arg == _NEUTRAL_OPERANDS.get(param.name):
@@ -211,7 +219,3 @@ class Draft:
             else:
                 args[index] = self.literal(args[index], dtype if neighbours else replaced)
         return args
-
-
-def _position(value: Value) -> int:
-    return 0 if value.producer is None else value.producer.position

@@ -10,10 +10,12 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from rewritelang.backends.base import Backend, NeedsOpset
+from rewritelang.collector import collector_paused
 from rewritelang.compile.rule import DEFAULT_PHASE, PHASES, Rule
 from rewritelang.engine.change import Change
 from rewritelang.engine.editor import Editor
 from rewritelang.engine.folding import Allowance
+from rewritelang.engine.index import call_key
 from rewritelang.engine.proposal import OtherReader, propose
 from rewritelang.engine.quantizers import AheadOfQuantizer, Quantizers
 from rewritelang.engine.run import Options, Outcome, RewriteLoop, Run, StepLimitReached
@@ -48,6 +50,7 @@ class Attempt(NamedTuple):
     miss: Miss | None
 
 
+@collector_paused()
 def rewrite(backend: Backend, rules: Sequence[Rule], options: Options | None = None) -> Outcome:
     """Rewrite the backend's graphs in place. Raises `RewriteLoop`."""
     run = _new_run(backend, options or Options())
@@ -69,7 +72,7 @@ def survey(backend: Backend, rule: Rule) -> Iterator[Attempt]:
         for value in graph.constants():
             editor.shared(value)
         for node in nodes:
-            editor.index.add(node)
+            editor.index.add(node, call_key(node))
         for node in nodes:
             misses: list[Miss] = []
             match, result = _first_change(editor, rule, node, misses.append)
@@ -145,8 +148,7 @@ class _GraphRewriter:
                 steps = -1
                 while waiting and steps != outcome.steps:
                     steps = outcome.steps
-                    for node in waiting:
-                        editor.worklist.push(node)
+                    editor.worklist.extend(waiting)
                     self._drain(phase.name, phase.all)
                     waiting, self._blocked = list(self._blocked), {}
         outcome.wanted_opsets.update(w for node, w in self._wanted_opsets.items() if node.live)
@@ -162,24 +164,21 @@ class _GraphRewriter:
 
     def _drain(self, phase: str, tree: DecisionTree | None) -> None:
         editor, worklist, progress = self._editor, self._editor.worklist, self._run.options.progress
-        visited = 0
-        while worklist:
-            node, reach = worklist.pop()
-            visited += 1
+        apply = self._apply_timed if self._run.options.profile else self._apply
+        for visited, (node, reach) in enumerate(worklist.drain(), 1):
             if progress and not visited % _PROGRESS_INTERVAL:
                 progress(phase, visited, visited + len(worklist))
             if node.live and node.stale:
                 editor.tidy(node)
             if node.live and tree:
                 for rule in tree.candidates(node, self._names_of):
-                    if self._apply(rule, node):
+                    if apply(rule, node):
                         break
             if node.live and reach:
                 for value in node.outputs:
                     editor.revisit_readers(value, reach - 1)
 
     def _apply(self, rule: Rule, node: Node) -> bool:
-        start = time.perf_counter()
         match, result = _first_change(self._editor, rule, node)
         if isinstance(result, Change):
             self._recent.append(rule.name)
@@ -195,10 +194,11 @@ class _GraphRewriter:
             self._held.setdefault(node, rule.name)
         elif match and isinstance(result, NeedsOpset) and not self._run.magnifies(match):
             self._wanted_opsets.setdefault(node, (rule.name, result.opset))
-        if self._run.options.profile:
-            outcome = self._run.outcome
-            outcome.attempts[rule.name] += 1
-            outcome.seconds[rule.name] = (
-                outcome.seconds.get(rule.name, 0) + time.perf_counter() - start
-            )
         return isinstance(result, Change)
+
+    def _apply_timed(self, rule: Rule, node: Node) -> bool:
+        outcome, start = self._run.outcome, time.perf_counter()
+        fired = self._apply(rule, node)
+        outcome.attempts[rule.name] += 1
+        outcome.seconds[rule.name] = outcome.seconds.get(rule.name, 0) + time.perf_counter() - start
+        return fired

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 
 from rewritelang.engine import folding
 from rewritelang.engine.change import BRANCHING, DEAD_CODE, FOLDING, MERGING, SHARING, Change
 from rewritelang.engine.draft import Draft
-from rewritelang.engine.index import Index, contents_key
+from rewritelang.engine.index import Index, call_key, contents_key
 from rewritelang.engine.reading import read
 from rewritelang.engine.run import Run
 from rewritelang.engine.worklist import Worklist
@@ -48,9 +48,9 @@ class Editor:
             if first is not value and not self.backend.objection(graph, value, first):
                 graph.redirect(value, first)
                 self.run.outcome.cleanups[SHARING] += 1
-        for node in graph.ordered():
+        for node in graph.nodes:
             node.stale = True
-            self.worklist.push(node)
+        self.worklist.extend(graph.ordered())
 
     def new_draft(self, roots: Sequence[Node], matched: dict[Node, None]) -> Draft:
         return Draft(self.backend, self.graph, self.index, roots, matched)
@@ -62,17 +62,13 @@ class Editor:
                 return
             self._enter_bodies(node)
         read(self.backend, self.graph, node)
-        if node.bodies or node.is_unread():
-            pass
-        elif (not node.effects & Effect.NO_FOLD and self._fold(node)) or (
-            not node.effects & Effect.NO_MERGE and self._merge(node)
-        ):
-            return
-        self.index.add(node)
+        key = call_key(node)
+        if node.bodies or node.is_unread() or not (self._fold(node) or self._merge(node, key)):
+            self.index.add(node, key)
 
     def affords(self, change: Change) -> bool:
         gained = change.gained_bytes()
-        small = max(gained, default=0) <= folding.FREE_BYTES
+        small = not gained or max(gained) <= folding.FREE_BYTES
         return small or self.run.allowance.spend(gained, change.freed_bytes())
 
     def commit(self, change: Change) -> None:
@@ -106,19 +102,21 @@ class Editor:
             if reader.live:
                 self.worklist.push(reader, reach)
 
-    def remove_unread(self, nodes: Iterable[Node], even: Iterable[Node] = ()) -> None:
+    def remove_unread(self, nodes: Iterable[Node], even: Collection[Node] = ()) -> None:
         """Also what only they read. Nodes with effects stay, `even` those aside."""
-        stack, forced = list(nodes), set(even)
+        stack = list(nodes)
         while stack:
             node = stack.pop()
-            removable = not node.effects & Effect.NO_REMOVE or node in forced
-            if node.live and removable and node.is_unread():
-                self.graph.remove(node)
-                for value in node.operands():
-                    if value.producer is not None:
-                        stack.append(value.producer)
-                    elif value.const is not None and len(value.readers) == 1:
-                        self._retry_folding(*value.readers)
+            if not node.live or not node.is_unread():
+                continue
+            if node.effects and node.effects & Effect.NO_REMOVE and node not in even:
+                continue
+            self.graph.remove(node)
+            for value in node.operands():
+                if value.producer is not None:
+                    stack.append(value.producer)
+                elif value.const is not None and len(value.readers) == 1:
+                    self._retry_folding(*value.readers)
 
     def _retry_folding(self, node: Node) -> None:
         """Folding frees a weight that has become this node's alone."""
@@ -144,7 +142,11 @@ class Editor:
         return True
 
     def _fold(self, node: Node) -> bool:
-        if node.outputs[0].contents is None and any(not v.const for v in _data_read(node)):
+        if node.outputs[0].contents is None:
+            for value in _data_read(node):
+                if value.const is None:
+                    return False
+        if node.effects & Effect.NO_FOLD:
             return False
         if (same := behind(node.outputs[0])) is not None and same.const:
             return self._replace(FOLDING, node, [same])
@@ -169,8 +171,10 @@ class Editor:
         arrays = self.backend.evaluate(node)
         return None if arrays is None else [Constant.of(array) for array in arrays]
 
-    def _merge(self, node: Node) -> bool:
-        twin = self.index.twin(node)
+    def _merge(self, node: Node, key: Hashable) -> bool:
+        if node.effects and node.effects & Effect.NO_MERGE:
+            return False
+        twin = self.index.caller(key)
         if twin is not None and twin is not node:
             twin.position = min(twin.position, node.position)
             return self._replace(MERGING, node, twin.outputs)

@@ -45,10 +45,11 @@ def static_bytes(result: TensorType) -> int | None:
 
 
 def is_computable(args: Sequence[Any], results: Sequence[TensorType]) -> bool:
-    return (
-        all(v.const is not None and v.dtype in dtypes.COMPUTABLE for v in tensors_in(args))
-        and not has_symbolic_parameter(args)
-        and all((n := static_bytes(each)) is not None and n <= LARGEST_FOLD for each in results)
+    for value in tensors_in(args):
+        if value.const is None or value.dtype not in dtypes.COMPUTABLE:
+            return False
+    return not has_symbolic_parameter(args) and all(
+        (size := static_bytes(each)) is not None and size <= LARGEST_FOLD for each in results
     )
 
 

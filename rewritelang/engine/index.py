@@ -34,16 +34,16 @@ class Index:
         self._contents: dict[Hashable, Value] = {}
         self._constants: dict[Hashable, list[Value]] = {}
         self._holders: dict[Sym, list[Value]] = {}
+        self._unsorted: list[Value] = []  # not in `_holders` yet, which many graphs never need
 
-    def twin(self, node: Node) -> Node | None:
-        """A live node that computes the same."""
-        key = call_key(node)
+    def caller(self, key: Hashable) -> Node | None:
+        """A live node with this `call_key`."""
         other = self._calls.get(key)
         return other if other and other.live and call_key(other) == key else None
 
-    def add(self, node: Node) -> None:
-        if not node.effects & Effect.NO_MERGE and not node.bodies:
-            self._calls[call_key(node)] = node
+    def add(self, node: Node, key: Hashable) -> None:
+        if not (node.effects and node.effects & Effect.NO_MERGE) and not node.bodies:
+            self._calls[key] = node
         for value in node.outputs:
             self.add_value(value)
 
@@ -52,9 +52,7 @@ class Index:
             key = contents_key(value.contents, value.dtype, value.is_tensor)
             if self.with_contents(key) is None:
                 self._contents[key] = value
-        for size in value.shape or ():
-            if isinstance(size, Sym):
-                self._holders.setdefault(size, []).append(value)
+        self._unsorted.append(value)
 
     def with_contents(self, key: Hashable) -> Value | None:
         value = self._contents.get(key)
@@ -62,6 +60,11 @@ class Index:
 
     def holders(self, size: Sym) -> Iterator[Value]:
         """The first few tensors that have an axis of this size, earliest first."""
+        for value in self._unsorted:
+            for each in value.shape or ():
+                if isinstance(each, Sym):
+                    self._holders.setdefault(each, []).append(value)
+        self._unsorted.clear()
         values = self._holders.get(size, [])
         found = index = 0
         while index < len(values) and found < 4:

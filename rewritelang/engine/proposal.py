@@ -39,7 +39,8 @@ def propose(match: Match) -> Change:
 
 def _results(match: Match) -> tuple[list[Value], list[Value]]:
     scope, old = match.scope, match.outputs
-    scope.outputs = max((i + 1 for i, value in enumerate(old) if value.readers), default=1)
+    if len(old) > 1:
+        scope.outputs = max((i + 1 for i, value in enumerate(old) if value.readers), default=1)
     results: list[Any] = []
     for replacement in match.rule.replacements:
         result = replacement.evaluate(scope)
@@ -51,11 +52,13 @@ def _results(match: Match) -> tuple[list[Value], list[Value]]:
         )
     if len(match.rule.replacements) > len(old):
         raise Refused(f"the replacement has {len(results)} results for {len(old)}")
-    pairs = [(a, _as_tensor(scope.draft, b, a)) for a, b in zip(old, results) if a.readers]
-    pairs = [(before, after) for before, after in pairs if before is not after]
-    if not pairs:
+    changed: dict[Value, Value] = {}
+    for before, result in zip(old, results):
+        if before.readers and (after := _as_tensor(scope.draft, result, before)) is not before:
+            changed[before] = after
+    if not changed:
         raise Unchanged("the replacement is what the graph has already")
-    return [before for before, _ in pairs], [after for _, after in pairs]
+    return list(changed), list(changed.values())
 
 
 def _as_tensor(draft: Draft, result: Any, old: Value) -> Value:
@@ -73,12 +76,8 @@ def _as_tensor(draft: Draft, result: Any, old: Value) -> Value:
 
 
 def _check_type(change: Change, old: Value, new: Value) -> None:
-    if (
-        old.is_tensor == new.is_tensor
-        and old.dtype
-        and old.shape is not None
-        and old.type == new.type
-    ):
+    is_known = old.dtype and old.shape is not None
+    if is_known and (old.is_tensor, old.dtype, old.shape) == (new.is_tensor, new.dtype, new.shape):
         return
     mismatch = Refused(f"the replacement is {new.type}, but what it replaces is {old.type}")
     if old.is_tensor != new.is_tensor or (old.dtype and new.dtype and old.dtype != new.dtype):
@@ -119,11 +118,11 @@ def _shape_origin(value: Value, region: Collection[Node]) -> frozenset[Hashable]
 
 
 def _check_order(change: Change, draft: Draft) -> None:
-    replaced = {value.producer for value in change.old if value.producer}
     for value in change.used:
-        existing = value.producer is not None and value.producer not in draft.nodes
-        if existing and any(depends_on(value, root) for root in replaced):
-            raise Refused("the replacement reads what it replaces")
+        if value.producer is not None and value.producer not in draft.nodes:
+            for old in change.old:
+                if old.producer and depends_on(value, old.producer):
+                    raise Refused("the replacement reads what it replaces")
     for old, new in zip(change.old, change.new):
         ready = new.producer.position if new.producer else 0
         if ready > draft.position and any(

@@ -24,7 +24,8 @@ class Constant:
     """
 
     __slots__ = (
-        "_array", "_load", "_peek", "_uniform", "dtype", "literal", "native", "shape", "sources"
+        "_array", "_load", "_peek", "_uniform", "dtype", "literal", "native", "nbytes", "shape",
+        "size", "sources",
     )  # fmt: skip
 
     def __init__(
@@ -39,6 +40,8 @@ class Constant:
     ) -> None:
         self.dtype = dtype
         self.shape = shape
+        self.size = math.prod(shape)
+        self.nbytes = self.size * dtypes.item_size(dtype)
         self.native = native
         self.sources = sources
         self.literal: Number | None = None
@@ -58,14 +61,6 @@ class Constant:
         constant.literal = number
         return constant
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * dtypes.item_size(self.dtype)
-
     def array(self) -> np.ndarray:
         """The data, which the caller must not write to."""
         if self._array is not None:
@@ -84,9 +79,11 @@ class Constant:
         if self.literal is not None:
             return self.literal
         if self._uniform is None:
-            usable = self.dtype in dtypes.COMPUTABLE and self.size > 0
-            same = usable and _all_same(self.head()) and _all_same(self.array())
-            self._uniform = (to_number(self.head()[0]) if same else None,)
+            self._uniform = (None,)
+            if self.dtype in dtypes.COMPUTABLE and self.size:
+                head = self.head()
+                if _all_same(head) and (self.size == len(head) or _all_same(self.array())):
+                    self._uniform = (to_number(head[0]),)
         return self._uniform[0]
 
 

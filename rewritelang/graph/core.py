@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,8 @@ from rewritelang.graph.dims import Shape
 
 if TYPE_CHECKING:
     from rewritelang.ops import Op
+
+POSITION = attrgetter("position")
 
 
 class Unknown(Exception):
@@ -96,7 +99,7 @@ class Value:
 
     @property
     def rank(self) -> int:
-        return len(self.dims)
+        return len(self.shape or self.dims)
 
     @property
     def dims(self) -> Shape:
@@ -174,7 +177,10 @@ class Node:
         return [value for value in self.inputs if value is not None]
 
     def is_unread(self) -> bool:
-        return not any(value.readers for value in self.outputs)
+        for value in self.outputs:  # noqa: SIM110 - a generator takes five times as long
+            if value.readers:
+                return False
+        return True
 
     def __repr__(self) -> str:
         return f"<{self.kind} {self.name}>"
@@ -249,8 +255,8 @@ class Graph:
 
     def constants(self) -> list[Value]:
         """The constants that this graph reads, apart from captured ones."""
-        read = (value for node in (*self.nodes, self.result) for value in node.inputs)
-        found = dict.fromkeys(v for v in read if v is not None and v.const is not None)
+        nodes = (*self.nodes, self.result)
+        found = {v: None for node in nodes for v in node.inputs if v and v.const}
         for stand_in in self.captures:
             found.pop(stand_in, None)
         return list(found)
@@ -277,9 +283,12 @@ def _unlink(node: Node) -> None:
 
 def in_running_order(nodes: Iterable[Node]) -> list[Node]:
     """Sorted by position, and by dependence among nodes that share one."""
-    waiting = dict.fromkeys(sorted(nodes, key=lambda node: node.position))
+    by_position = sorted(nodes, key=POSITION)
+    if len(set(map(POSITION, by_position))) == len(by_position):
+        return by_position
+    waiting = dict.fromkeys(by_position)
     order = []
-    for first in list(waiting):
+    for first in by_position:
         stack = [first]
         while stack:
             node = stack[-1]

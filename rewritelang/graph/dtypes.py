@@ -37,6 +37,7 @@ def from_numpy(dtype: np.dtype) -> str:
     return OWN_NAMES.get(dtype.name, dtype.name)
 
 
+@cache
 def item_size(dtype: str | None) -> int:
     return to_numpy(dtype).itemsize if dtype in COMPUTABLE else 1
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from ctypes import c_float
 from functools import lru_cache
 from typing import Any
 
@@ -24,9 +25,12 @@ def accepted_range(number: Number, tolerance: float, dtype: str | None) -> tuple
     return rounded(number - tolerance, dtype), rounded(number + tolerance, dtype)
 
 
+@lru_cache(maxsize=1 << 14)
 def rounded(number: Number, dtype: str | None) -> Number:
     if dtype not in dtypes.FLOATS or dtype == "f64":
         return number
+    if dtype == "f32":
+        return c_float(number).value
     with np.errstate(over="ignore"):
         return float(np.array(float(number)).astype(dtypes.to_numpy(dtype)))
 

@@ -1,14 +1,16 @@
 """Matches one rule at one node, by backtracking. This is the definition of what matches.
 
-Each step is a generator that yields once for every way it succeeds, with the bindings made, and
-undoes them before it goes on.
+Each step gives its ways of succeeding, and makes a way's bindings when that way is taken. Most
+steps have one way or none, and need no generator. A step with a choice undoes all that was bound
+since it began before it tries the next option.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import chain, repeat
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from rewritelang.compile import patterns as p
 from rewritelang.compile.rule import Rule
@@ -18,6 +20,7 @@ from rewritelang.errors import Span
 from rewritelang.graph import Graph, Node, Refused, Unknown, Value
 from rewritelang.match.places import Place, as_kind, equals, items_of
 from rewritelang.match.transparency import TRANSPARENT_OPS, behind, beneath, is_matchable, is_no_op
+from rewritelang.ops import Op
 
 if TYPE_CHECKING:
     from rewritelang.backends.base import Backend
@@ -27,8 +30,13 @@ if TYPE_CHECKING:
 MOST_STEPS = 200_000
 MOST_SIBLINGS = 256
 _ITEMS_PER_STEP = 8
-Ways = Iterator[None]
+Ways = Iterable[None]
+Work = Sequence[tuple[p.Pattern, Any, Place]]
+_ONE_WAY: Ways = (None,)
+_NO_WAY: Ways = ()
 _NOWHERE = Place()
+_remembered = lru_cache(maxsize=1 << 12)
+Option = TypeVar("Option")
 
 
 class Match(NamedTuple):
@@ -79,16 +87,26 @@ class Matcher:
     def matches(self, node: Node) -> Iterator[Match]:
         """Every way in which the pattern and the guards hold with the first root at this node."""
         for _ in self._roots(0, node):
-            nodes = dict.fromkeys(self._nodes)
-            roots = list(dict.fromkeys(v.producer for v in self._outputs if v.producer))
+            nodes, outputs = dict.fromkeys(self._nodes), tuple(self._outputs)
+            roots = list({value.producer: None for value in outputs if value.producer})
             bindings = {name: found for name, found in self._bindings.items() if found is not None}
             scope = Scope(bindings, self._rule.lazy, self._new_draft(roots, nodes))
             if self._guards_hold(scope):
-                yield Match(self._rule, scope, tuple(self._outputs), nodes)
+                yield Match(self._rule, scope, outputs, nodes)
+
+    def _afresh(self, options: Iterable[Option]) -> Iterator[Option]:
+        """The options, each with the match as it is now."""
+        bindings, bound = self._bindings, len(self._bindings)
+        nodes, outputs, computed = len(self._nodes), len(self._outputs), len(self._computed)
+        for option in options:
+            yield option
+            while len(bindings) > bound:
+                bindings.popitem()
+            del self._nodes[nodes:], self._outputs[outputs:], self._computed[computed:]
 
     def _miss(
         self, pattern: Any, cause: str, found: Any, extra: int = 0, scope: Scope | None = None
-    ) -> None:
+    ) -> Ways:
         if self._on_miss:
             operators = sum(not is_no_op(node) for node in self._nodes)
             progress = 4 * operators + len(self._bindings) + extra
@@ -96,6 +114,7 @@ class Matcher:
             progress += cause == "constant" and found.const is not None
             progress += cause == "operator" and isinstance(found, Node) and bool(self._nodes)
             self._on_miss(Miss(progress, pattern.span, cause, pattern, found, scope))
+        return _NO_WAY
 
     def _guards_hold(self, scope: Scope) -> bool:
         part: Any = None
@@ -120,39 +139,45 @@ class Matcher:
     # Roots
 
     def _roots(self, index: int, first: Node) -> Ways:
-        if index == len(self._rule.roots):
-            yield
-            return
-        pattern = self._rule.roots[index]
-        for node in self._siblings(pattern) if index else (first,):
-            for outputs in self._root(pattern, node):
-                if not any(value in self._outputs for value in outputs):
-                    self._outputs += outputs
-                    yield from self._roots(index + 1, first)
-                    del self._outputs[-len(outputs) :]
+        ways = self._further_root(index) if index else self._root(self._rule.roots[0], first)
+        if index + 1 == len(self._rule.roots):
+            return ways
+        return (None for _ in ways for _ in self._roots(index + 1, first))
 
-    def _root(self, pattern: p.Pattern, node: Node) -> Iterator[tuple[Value, ...]]:
-        match pattern:
-            case p.Either():
-                self._refresh(node)
-                for option in pattern.options:
-                    # An operator variable has dozens of options, of which one can fit.
-                    if self._on_miss or type(option) is not p.Call or option.op is node.op:
-                        yield from self._root(option, node)
-            case p.Named():
-                for outputs in self._root(pattern.inner, node):
-                    named = outputs if node.op and node.op.multiple and outputs[1:] else outputs[0]
-                    yield from (outputs for _ in self._bind(pattern, named, _NOWHERE))
-            case p.Capture():
-                yield (self._bindings[pattern.name],)
-            case p.Call() | p.Native():
-                outputs = node.outputs
-                if pattern.output is not None:
-                    outputs = outputs[pattern.output : pattern.output + 1]
-                elif self._rule.roots[1:] and not (node.op and node.op.multiple):
-                    outputs = outputs[:1]
-                if outputs:
-                    yield from (outputs for _ in self._node(pattern, node))
+    def _further_root(self, index: int) -> Ways:
+        pattern = self._rule.roots[index]
+        for node in self._afresh(self._siblings(pattern)):
+            for _ in self._root(pattern, node):
+                if len(set(self._outputs)) == len(self._outputs):
+                    yield None
+
+    def _root(self, pattern: p.Pattern, node: Node) -> Ways:
+        """Adds the values that the pattern stands for to the outputs."""
+        if isinstance(pattern, p.Call | p.Native):
+            outputs = node.outputs
+            if pattern.output is not None:
+                outputs = outputs[pattern.output : pattern.output + 1]
+            elif len(self._rule.roots) > 1 and not (node.op and node.op.multiple):
+                outputs = outputs[:1]
+            self._outputs += outputs
+            return self._node(pattern, node) if outputs else _NO_WAY
+        if isinstance(pattern, p.Either):
+            self._refresh(node)
+            # An operator variable has dozens of options, of which one can fit.
+            options = pattern.options if self._on_miss else _options_for(pattern, node.op)
+            return (None for each in self._afresh(options) for _ in self._root(each, node))
+        if isinstance(pattern, p.Named):
+            return self._named_root(pattern, node)
+        assert isinstance(pattern, p.Capture)
+        self._outputs.append(self._bindings[pattern.name])
+        return _ONE_WAY
+
+    def _named_root(self, pattern: p.Named, node: Node) -> Ways:
+        earlier = len(self._outputs)
+        for _ in self._root(pattern.inner, node):
+            outputs = tuple(self._outputs[earlier:])
+            several = node.op and node.op.multiple and outputs[1:]
+            yield from self._bind(pattern, outputs if several else outputs[0], _NOWHERE)
 
     def _siblings(self, pattern: p.Pattern) -> list[Node]:
         """The nodes below a tensor that a further root shares with the earlier ones."""
@@ -187,54 +212,57 @@ class Matcher:
     def _node(self, pattern: p.Call | p.Native, node: Node) -> Ways:
         self._steps += 1
         self._refresh(node)
-        if isinstance(pattern, p.Call):
-            fits, arguments = node.op is pattern.op, self._neutral_arguments
+        if type(pattern) is p.Call:
+            fits = node.op is pattern.op
         else:
-            fits = pattern.name in self._backend.native_names(node.kind)
-            arguments = self._native_arguments  # type: ignore[assignment]
+            fits = pattern.name in self._backend.native_names(node.kind)  # type: ignore[union-attr]
         if not fits or not is_matchable(node) or self._steps > MOST_STEPS:
-            self._miss(pattern, "operator", node)
-            return
+            return self._miss(pattern, "operator", node)
         self._nodes.append(node)
-        yield from arguments(pattern, node)  # type: ignore[arg-type]
-        self._nodes.pop()
+        if isinstance(pattern, p.Native):
+            return self._native_arguments(pattern, node)
+        return self._neutral_arguments(pattern, node)
 
     def _neutral_arguments(self, pattern: p.Call, node: Node) -> Ways:
-        op, rest = pattern.op, {}
+        op, args = pattern.op, node.args
+        work: list[Any] = []
+        rest = {}
         for index, given in enumerate(pattern.args):
             if given is not None:
-                continue
-            if pattern.rest:
-                rest[op.params[index].name] = node.args[index]
-            elif not op.is_default(node.args, index):
-                self._miss(pattern, "parameter", {op.params[index].name: node.args[index]})
-                return
-        swap = op.commutative and node.args[0] is not node.args[1]
-        for args in (node.args, node.args[::-1]) if swap else (node.args,):
-            each = zip(pattern.args, args, op.params)
-            work: list[Any] = [
-                (given, arg, Place(node, param)) for given, arg, param in each if given
-            ]
-            if pattern.variable:
-                work.append((p.Capture(pattern.span, pattern.variable), op.name, _NOWHERE))
-            yield from self._all([*work, *self._rest(pattern, rest)])
+                work.append((given, args[index], Place(node, op.params[index])))
+            elif pattern.rest:
+                rest[op.params[index].name] = args[index]
+            elif not op.is_default(args, index):
+                return self._miss(pattern, "parameter", {op.params[index].name: args[index]})
+        if pattern.variable:
+            work.append((p.Capture(pattern.span, pattern.variable), op.name, _NOWHERE))
+        if pattern.rest:
+            work += self._rest(pattern, rest)
+        if op.commutative and not rest and args[0] is not args[1]:
+            return self._in_both_orders(work)
+        return self._all(work)
+
+    def _in_both_orders(self, work: Work) -> Ways:
+        (left, a, here), (right, b, there), *others = work
+        for order in self._afresh((work, [(left, b, here), (right, a, there), *others])):
+            yield from self._all(order)
 
     def _native_arguments(self, pattern: p.Native, node: Node) -> Ways:
-        call = self._backend.native_call(node)
-        yield from self._named_arguments(pattern, node, *call)
+        values, optional = self._backend.native_call(node)
+        orders = [values]
         if node.op and node.op.commutative and node.args[0] is not node.args[1]:
             a, b = node.args
-            names = [name for name, value in call.values.items() if value is a or value is b]
+            names = [name for name, value in values.items() if value is a or value is b]
             if len(names) == 2:
-                swapped = call.values | dict(zip(names, map(call.values.get, names[::-1])))
-                yield from self._named_arguments(pattern, node, swapped, call.optional)
+                orders.append(values | dict(zip(names, map(values.get, names[::-1]))))
+        for order in self._afresh(orders):
+            yield from self._named_arguments(pattern, node, order, optional)
 
     def _named_arguments(
         self, pattern: p.Native, node: Node, values: dict[str, Any], optional: frozenset[str]
     ) -> Ways:
         if missing := pattern.keywords.keys() - values.keys():
-            self._miss(pattern, "parameter", dict.fromkeys(missing))
-            return
+            return self._miss(pattern, "parameter", dict.fromkeys(missing))
         work = [(given, values[n], Place(node, None, n)) for n, given in pattern.keywords.items()]
         free = [name for name in values if name not in pattern.keywords]
         count = len(pattern.args)
@@ -246,34 +274,44 @@ class Matcher:
         positional += [None] * (count - len(positional))
         rest = {name: values[name] for name in free[count:]}
         if not pattern.rest and (given := {n: v for n, v in rest.items() if n not in optional}):
-            self._miss(pattern, "parameter", given)
-            return
+            return self._miss(pattern, "parameter", given)
         rest = {name: value for name, value in rest.items() if name not in optional}
         if has_star:
             first: Any = [(p.Listing(pattern.span, pattern.args), tuple(positional), Place(node))]
         else:
             places = (Place(node, None, name) for name in chain(free, repeat("")))
             first = zip(pattern.args, positional, places)
-        yield from self._all([*first, *work, *self._rest(pattern, rest)])
+        return self._all([*first, *work, *self._rest(pattern, rest)])
 
     def _rest(self, pattern: p.Call | p.Native, rest: dict[str, Any]) -> list[Any]:
         return [(p.Capture(pattern.span, pattern.rest), rest, _NOWHERE)] if pattern.rest else []
 
     # Arguments
 
-    def _all(self, work: Sequence[tuple[p.Pattern, Any, Place]]) -> Ways:
+    def _all(self, work: Work) -> Ways:
+        ways, done = self._up_to_a_choice(work, 0)
+        return ways if ways is _NO_WAY or done == len(work) else self._choosing(work, ways, done)
+
+    def _up_to_a_choice(self, work: Work, done: int) -> tuple[Ways, int]:
+        """The ways of the first item that hasn't just one, and how many are done with that."""
+        ways = _ONE_WAY
+        while ways is _ONE_WAY and done < len(work):
+            ways = self._one(*work[done])
+            done += 1
+        return ways, done
+
+    def _choosing(self, work: Work, ways: Ways, done: int) -> Ways:
         """Iterative, since a list may be longer than the stack is deep."""
-        if not work:
-            yield
-            return
-        running = [self._one(*work[0])]
-        while running:
-            if next(running[-1], True):
-                running.pop()
-            elif len(running) == len(work):
-                yield
+        choices = [(iter(ways), done)]
+        while choices:
+            remaining, done = choices[-1]
+            if next(remaining, True):
+                choices.pop()
+            elif done == len(work):
+                yield None
             else:
-                running.append(self._one(*work[len(running)]))
+                ways, done = self._up_to_a_choice(work, done)
+                choices.append((iter(ways), done))
 
     def _one(self, pattern: p.Pattern, found: Any, place: Place) -> Ways:
         kind = type(pattern)
@@ -283,21 +321,19 @@ class Matcher:
         return _HANDLERS[kind](self, pattern, found, place)
 
     def _through_no_ops(self, pattern: p.Pattern, found: Any, inner: Any, place: Place) -> Ways:
-        count = len(self._nodes)
         while inner is not None:
-            if _asks_for_no_op(pattern):
-                yield from self._operand(pattern, found, place)  # type: ignore[arg-type]
+            for value in self._afresh([found] if _asks_for_no_op(pattern) else []):
+                yield from self._operand(pattern, value, place)  # type: ignore[arg-type]
             self._nodes.append(found.producer)
             found, inner = inner, behind(inner)
         yield from self._one(pattern, found, place)
-        del self._nodes[count:]
 
     def _wildcard(self, *_: Any) -> Ways:
-        yield
+        return _ONE_WAY
 
     def _either(self, pattern: p.Either, found: Any, place: Place) -> Ways:
         self._steps += 1
-        for option in pattern.options if self._steps <= MOST_STEPS else ():
+        for option in self._afresh(pattern.options if self._steps <= MOST_STEPS else ()):
             yield from self._one(option, found, place)
 
     def _named(self, pattern: p.Named, found: Any, place: Place) -> Ways:
@@ -312,53 +348,56 @@ class Matcher:
             whole = pattern.output is None and (wanted is found or (node.op and node.op.multiple))
             if wanted == (node.outputs if whole else node.outputs[index : index + 1]):
                 return self._node(pattern, node)
-        self._miss(pattern, "operator", node or found)
-        return iter(())
+        return self._miss(pattern, "operator", node or found)
 
     def _exact(self, pattern: p.Exact, found: Any, place: Place) -> Ways:
         if equals(pattern.value, pattern.tolerance, found, place):
-            yield
-        else:
-            self._miss(pattern, "constant" if isinstance(found, Value) else "parameter", found)
+            return _ONE_WAY
+        return self._miss(pattern, "constant" if isinstance(found, Value) else "parameter", found)
 
     def _deferred(self, pattern: p.Computed, found: Any, place: Place) -> Ways:
         self._computed.append((pattern, found, place))
-        yield
-        self._computed.pop()
+        return _ONE_WAY
 
     def _swap(self, pattern: p.Swap, order: tuple[int, ...], place: Place) -> Ways:
         moved = [axis for axis, source in enumerate(order) if axis != source]
         if len(moved) != 2:
             self._miss(pattern, "parameter", order)
             return
-        for a, b in (moved, moved[::-1]):
+        for a, b in self._afresh((moved, moved[::-1])):
             axis = place.of_axis()
             yield from self._all([(pattern.first, a, axis), (pattern.second, b, axis)])
 
     def _listing(self, pattern: p.Listing, found: Any, place: Place) -> Ways:
-        items, parts = items_of(found), pattern.items
-        fixed = sum(type(part) is not p.Star for part in parts)
-        if items is None or len(items) < fixed or (fixed == len(parts) and len(items) > fixed):
-            self._miss(pattern, "parameter", found)
-            return iter(())
-        return self._stretch(parts, items, place, len(items) - fixed)
+        items, stars = items_of(found), _star_places(pattern)
+        fixed = len(pattern.items) - len(stars)
+        if items is None or len(items) < fixed or (not stars and len(items) > fixed):
+            return self._miss(pattern, "parameter", found)
+        return self._stretch(pattern.items, stars, items, place)
 
-    def _stretch(self, parts: Sequence[Any], items: tuple, place: Place, spare: int) -> Ways:
-        """`spare` items are to be shared out among the stars."""
-        stars = [index for index, part in enumerate(parts) if type(part) is p.Star]
-        lead = stars[0] if stars else len(parts)
+    def _stretch(self, parts: tuple, stars: Sequence[int], items: tuple, place: Place) -> Ways:
+        """`stars` says which of the parts are stars."""
+        if len(stars) > 1:
+            return self._sharing_out(parts, stars, items, place)
         inner = place.of_item()
-        for _ in self._all([(part, item, inner) for part, item in zip(parts[:lead], items)]):
-            if not stars:
-                yield
-                continue
-            for length in range(spare + 1) if stars[1:] else (spare,):
-                self._steps += 1 + len(items) // _ITEMS_PER_STEP
-                if self._steps > MOST_STEPS:
-                    break
-                end = lead + length
-                for _ in self._one(parts[lead].inner, items[lead:end], place):
-                    yield from self._stretch(parts[lead + 1 :], items[end:], place, spare - length)
+        if not stars:
+            return self._all(list(zip(parts, items, repeat(inner))))
+        star = stars[0]
+        end = star + 1 + len(items) - len(parts)
+        work = list(zip(parts, (*items[:star], None, *items[end:]), repeat(inner)))
+        work[star] = parts[star].inner, items[star:end], place
+        return self._all(work)
+
+    def _sharing_out(self, parts: tuple, stars: Sequence[int], items: tuple, place: Place) -> Ways:
+        """Tries each length for the first star, the shortest first."""
+        count, later = stars[1], [star - stars[1] for star in stars[1:]]
+        spare = len(items) - len(parts) + len(stars)
+        for end in self._afresh(range(count - 1, count + spare)):
+            self._steps += 1 + len(items) // _ITEMS_PER_STEP
+            if self._steps > MOST_STEPS:
+                break
+            for _ in self._stretch(parts[:count], stars[:1], items[:end], place):
+                yield from self._stretch(parts[count:], later, items[end:], place)
 
     # Variables
 
@@ -374,19 +413,15 @@ class Matcher:
             fits = found is not None
             found = found if fits else given
         if not fits:
-            self._miss(variable or pattern, "type", found)
-        elif name in self._bindings:
+            return self._miss(variable or pattern, "type", found)
+        if name in self._bindings:
             if _same(self._bindings[name], found):
-                yield
-            else:
-                self._miss(pattern, "different", (self._bindings[name], found))
-        else:
-            self._bindings[name] = found
-            if variable is None or variable.shape is None or found is None:
-                yield
-            else:
-                yield from self._listing(variable.shape, found.shape, _NOWHERE)
-            del self._bindings[name]
+                return _ONE_WAY
+            return self._miss(pattern, "different", (self._bindings[name], found))
+        self._bindings[name] = found
+        if variable is None or variable.shape is None or found is None:
+            return _ONE_WAY
+        return self._listing(variable.shape, found.shape, _NOWHERE)
 
 
 def _same(bound: Any, found: Any) -> bool:
@@ -396,6 +431,17 @@ def _same(bound: Any, found: Any) -> bool:
     return bool(bound == found)
 
 
+@_remembered
+def _star_places(listing: p.Listing) -> list[int]:
+    return [index for index, part in enumerate(listing.items) if type(part) is p.Star]
+
+
+@_remembered
+def _options_for(either: p.Either, op: Op | None) -> list[p.Pattern]:
+    return [option for option in either.options if type(option) is not p.Call or option.op is op]
+
+
+@_remembered
 def _asks_for_no_op(pattern: p.Pattern) -> bool:
     return any(
         isinstance(head, p.Native) or (isinstance(head, p.Call) and head.op in TRANSPARENT_OPS)

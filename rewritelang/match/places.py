@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from rewritelang.compile.rule import Variable
 from rewritelang.graph import Node, Number, Sym, Unknown, Value, dtypes
@@ -16,7 +17,8 @@ _AXIS_NAMES = ("axis", "axes", "order")
 _NATIVE_AXIS_NAMES = ("axis", "axes", "dim", "dims", "dim0", "dim1")
 
 
-class Place(NamedTuple):
+@dataclass(slots=True)
+class Place:
     """`param` is None in a native call, and `native_name` is then the parameter's name."""
 
     node: Node | None = None

@@ -10,7 +10,7 @@ TRANSPARENT_OPS = (_IDENTITY, _CAST)
 
 
 def is_matchable(node: Node) -> bool:
-    return not node.effects & Effect.NO_MATCH and not node.bodies
+    return not (node.effects and node.effects & Effect.NO_MATCH) and not node.bodies
 
 
 def is_no_op(node: Node) -> bool:
@@ -23,7 +23,7 @@ def is_no_op(node: Node) -> bool:
 def behind(value: Value) -> Value | None:
     """The operand of the no-op that gives this value, if that is where it comes from."""
     node = value.producer
-    if node is not None and is_no_op(node) and value is node.outputs[0]:
+    if node and node.op in TRANSPARENT_OPS and is_no_op(node) and value is node.outputs[0]:
         return node.args[0].current()
     return None
 

@@ -10,8 +10,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from rewritelang.compile import patterns as p
@@ -23,14 +22,10 @@ from rewritelang.ops import Kind, Op
 from rewritelang.ops.facts import uniform_value
 
 Path = tuple[int, ...]  # parameter indices, from the node down
-Demands = tuple[tuple[Path, p.Pattern], ...]
+Demands = dict[Path, p.Pattern]
+Rows = dict[Rule, list[Demands]]  # each rule's spellings that are still possible
 _DEEPEST_LOOK = 4
 _MOST_ROWS_PER_RULE = 256
-
-
-class _Row(NamedTuple):
-    rule: int
-    demands: Demands
 
 
 class _Sight(NamedTuple):
@@ -45,33 +40,40 @@ class _Sight(NamedTuple):
 
 
 class _State:
-    """`asks` has each head that a row allows at `path`, with the rest of that row. `others` are
-    the rows that ask nothing there."""
+    """`asks` has each head that a row allows at `path` (None for any), with the rest of the row."""
 
-    __slots__ = ("asks", "bounds", "edges", "literals", "others", "path", "rules")
+    __slots__ = ("asks", "bounds", "edges", "literals", "parent", "path", "rules")
 
-    def __init__(self, rows: Iterable[_Row], rules: Sequence[Rule]) -> None:
-        rows = _without_needless(rows)
-        paths = {path for row in rows for path, _ in row.demands}
-        self.path = min(paths, key=lambda path: (len(path), path), default=None)
-        self.rules = [rules[index] for index in sorted({row.rule for row in rows})]
+    def __init__(self, rows: Rows) -> None:
+        paths = {path for spellings in rows.values() for demands in spellings for path in demands}
+        self.path = path = min(paths, key=lambda path: (len(path), path), default=None)
+        self.parent = path[:-1] if path else ()
+        self.rules = list(rows)
         self.edges: dict[Hashable, _State] = {}
-        self.asks: list[tuple[p.Pattern, _Row]] = []
-        self.others: list[_Row] = []
-        for row in rows:
-            demands = dict(row.demands)
-            if self.path in demands:
-                pattern = demands.pop(self.path)
-                rest = _Row(row.rule, tuple(demands.items()))
-                self.asks += [(head, rest) for head in p.heads(pattern)]
-            else:
-                self.others.append(row)
-        self.literals = {
-            (head.value, head.tolerance)
-            for head, _ in self.asks
-            if isinstance(head, p.Exact) and _is_comparable(head.value)
-        }
+        self.asks: list[tuple[Rule, p.Pattern | None, Demands]] = []
+        self.literals: set[tuple[Number, float]] = set()
         self.bounds: dict[str | None, list[float]] = {}
+        for rule, spellings in rows.items():
+            for demands in spellings:
+                if path not in demands:
+                    self.asks.append((rule, None, demands))
+                    continue
+                rest = demands.copy()
+                pattern = rest.pop(path)
+                for head in [pattern] if type(pattern) is p.Call else p.heads(pattern):
+                    self.asks.append((rule, head, rest))
+                    if type(head) is p.Exact and _is_comparable(head.value):
+                        self.literals.add((head.value, head.tolerance))
+
+    def after(self, sight: _Sight) -> _State:
+        rows: Rows = {}
+        for rule, head, rest in self.asks:
+            if head is None:
+                rows.setdefault(rule, []).append(rest)
+            elif type(head) is not p.Call or head.op is sight.op or sight.behind_no_op:
+                for below in _demands_below(head, self.path or (), sight, rule):
+                    rows.setdefault(rule, []).append(rest | below)
+        return _State({rule: _without_needless(own) for rule, own in rows.items()})
 
     def interval_of(self, number: Number, dtype: str | None) -> tuple[int, int]:
         """Numbers in the same interval match the same literals."""
@@ -83,78 +85,67 @@ class _State:
 
 class DecisionTree:
     def __init__(self, rules: Sequence[Rule]) -> None:
-        self.rules = rules
-        self._start = _State((_Row(i, (((), r.roots[0]),)) for i, r in enumerate(rules)), rules)
+        self._start = _State({rule: [{(): rule.roots[0]}] for rule in rules})
 
     def candidates(self, node: Node, names_of: Callable[[str], tuple[str, ...]]) -> list[Rule]:
         """In the order that the rules were given."""
-        state = self._start
+        state = self._start.edges.get((node.kind, node.op))
+        if state is None:
+            sight = _Sight(names_of(node.kind), node.op)
+            state = self._start.edges[node.kind, node.op] = self._start.after(sight)
         nodes: dict[Path, Node] = {(): node}
-        while (path := state.path) is not None:
-            value, skipped, number, dtype, interval = None, False, None, None, None
-            below: Node | None = node
-            if path:
-                value = nodes[path[:-1]].args[path[-1]]
-                while value is not None and (inner := behind(value)) is not None:
+        while path := state.path:
+            value, skipped = nodes[state.parent].args[path[-1]], False
+            below = number = dtype = interval = None
+            if value is not None:
+                while (inner := behind(value)) is not None:
                     value, skipped = inner, True
-                below = value.producer if value else None
-                if state.literals and value and _is_comparable(number := uniform_value(value)):
+                below = value.producer
+                if state.literals and _is_comparable(number := uniform_value(value)):
                     dtype = precision_of(value)
-                    number = rounded(number, dtype)  # type: ignore[arg-type]
+                    number = rounded(number, dtype)
                     interval = dtype, state.interval_of(number, dtype)
             const = value is not None and value.const is not None
-            kind, op = (below.kind, below.op) if below else (None, None)
-            key = kind, op, const, skipped, interval
-            if below is not None:
+            if below is None:
+                key: Hashable = const, skipped, interval
+            else:
+                key = below.kind, below.op, skipped, interval
                 nodes[path] = below
-            if key not in state.edges:
-                names = names_of(below.kind) if below else ()
-                number = number if interval else None
-                sight = _Sight(names, op, const, skipped, number, dtype)
-                state.edges[key] = _State(self._advanced(state, path, sight), self.rules)
-            state = state.edges[key]
+            following = state.edges.get(key)
+            if following is None:
+                names, op = (names_of(below.kind), below.op) if below else ((), None)
+                sight = _Sight(names, op, const, skipped, number if interval else None, dtype)
+                following = state.edges[key] = state.after(sight)
+            state = following
         return state.rules
 
-    def _advanced(self, state: _State, path: Path, sight: _Sight) -> Iterator[_Row]:
-        yield from state.others
-        for head, rest in state.asks:
-            if type(head) is p.Call and head.op is not sight.op and not sight.behind_no_op:
-                continue  # the usual case, told quickly
-            rule = self.rules[rest.rule]
-            for operands in _operand_orders(head, sight, rule):
-                below = [((*path, index), arg) for index, arg in operands if _demands(arg, rule)]
-                is_deepest = len(path) >= _DEEPEST_LOOK
-                yield rest if is_deepest else _Row(rest.rule, (*rest.demands, *below))
 
-
-def _operand_orders(
-    head: p.Pattern, sight: _Sight, rule: Rule
-) -> Iterator[list[tuple[int, p.Pattern]]]:
+def _demands_below(head: p.Pattern, path: Path, sight: _Sight, rule: Rule) -> list[Demands]:
     """Nothing if the head can't match, else what each way of matching asks of the operands."""
-    match head:
-        case p.Call() if sight.behind_no_op and head.op in TRANSPARENT_OPS:
-            yield []
-        case p.Call() if head.op is sight.op:
-            for args in (head.args, head.args[::-1]) if head.op.commutative else (head.args,):
-                given = enumerate(zip(args, head.op.params))
-                yield [(i, arg) for i, (arg, param) in given if arg and param.kind is Kind.TENSOR]
-        case p.Call():
-            pass
-        case p.Native():
-            if sight.behind_no_op or head.name in sight.names:
-                yield []
-        case p.Exact() if _is_comparable(head.value):
-            low, high = accepted_range(head.value, head.tolerance, sight.dtype)
-            if sight.number is not None and low <= sight.number <= high:
-                yield []
-        case _:
-            if (
-                not _needs_constant(head, rule)
-                or sight.const
-                or sight.op is not None
-                and (sight.op.name in ("full", "expand"))
-            ):
-                yield []
+    if not isinstance(head, p.Call):
+        return [{}] if _may_match(head, sight, rule) else []
+    if sight.behind_no_op and head.op in TRANSPARENT_OPS:
+        return [{}]
+    if head.op is not sight.op:
+        return []
+    if len(path) >= _DEEPEST_LOOK:
+        return [{}]
+    args = head.args
+    places = [index for index in head.op.tensor_places if _is_telling(args[index], rule)]
+    ways = [{(*path, index): args[index] for index in places}]
+    if head.op.commutative:
+        ways.append({(*path, 1 - index): args[index] for index in places})
+    return ways  # type: ignore[return-value]
+
+
+def _may_match(head: p.Pattern, sight: _Sight, rule: Rule) -> bool:
+    if isinstance(head, p.Native):
+        return sight.behind_no_op or head.name in sight.names
+    if isinstance(head, p.Exact) and _is_comparable(head.value):
+        low, high = accepted_range(head.value, head.tolerance, sight.dtype)
+        return sight.number is not None and low <= sight.number <= high
+    is_filled = sight.op is not None and sight.op.name in ("full", "expand")
+    return sight.const or is_filled or not _needs_constant(head, rule)
 
 
 def _needs_constant(head: p.Pattern, rule: Rule) -> bool:
@@ -164,32 +155,25 @@ def _needs_constant(head: p.Pattern, rule: Rule) -> bool:
     )
 
 
-@lru_cache(maxsize=1 << 12)
-def _demands(pattern: p.Pattern, rule: Rule) -> bool:
+def _is_telling(pattern: p.Pattern | None, rule: Rule) -> bool:
     """Whether looking at the operand can rule the pattern out."""
-    return all(
-        isinstance(head, p.Call | p.Native)
-        or (isinstance(head, p.Exact) and _is_comparable(head.value))
-        or _needs_constant(head, rule)
-        for head in p.heads(pattern)
-    )
+    if pattern is None or isinstance(pattern, p.Call | p.Native):
+        return pattern is not None
+    if isinstance(pattern, p.Either | p.Named):
+        return all(_is_telling(head, rule) for head in p.heads(pattern))
+    if isinstance(pattern, p.Exact):
+        return _is_comparable(pattern.value)
+    return _needs_constant(pattern, rule)
 
 
 def _is_comparable(number: object) -> bool:
     return isinstance(number, Number) and not math.isnan(number)
 
 
-def _without_needless(rows: Iterable[_Row]) -> list[_Row]:
+def _without_needless(spellings: list[Demands]) -> list[Demands]:
     """A rule that is a candidate already, or has too many spellings left, is asked no further."""
-    by_rule: dict[int, dict[frozenset, _Row]] = {}
-    for row in rows:
-        by_rule.setdefault(row.rule, {})[frozenset(row.demands)] = row
-    return [
-        row
-        for rule, own in by_rule.items()
-        for row in (
-            [_Row(rule, ())]
-            if frozenset() in own or len(own) > _MOST_ROWS_PER_RULE
-            else own.values()
-        )
-    ]
+    if len(spellings) == 1:
+        return spellings
+    distinct = {frozenset(demands.items()): demands for demands in spellings}
+    is_settled = frozenset() in distinct or len(distinct) > _MOST_ROWS_PER_RULE
+    return [{}] if is_settled else list(distinct.values())

@@ -6,6 +6,7 @@ import enum
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +36,8 @@ class Kind(enum.Enum):
     FLAG = "flag"
     STRING = "string"
     DTYPE = "dtype"
+
+    __hash__ = object.__hash__  # an enum's own is written in Python
 
 
 class Cost(enum.IntEnum):
@@ -88,8 +91,28 @@ class Op:
     def __repr__(self) -> str:
         return self.name
 
+    @cached_property
+    def tensor_places(self) -> tuple[int, ...]:
+        return tuple(i for i, param in enumerate(self.params) if param.kind is Kind.TENSOR)
+
+    @cached_property
+    def _list_and_axis_places(self) -> tuple[tuple[int, Kind | None], ...]:
+        """Each with its kind if it holds axes."""
+        return tuple(
+            (index, param.kind if param.kind in (Kind.AXIS, Kind.AXES) else None)
+            for index, param in enumerate(self.params)
+            if param.kind in (Kind.TENSORS, Kind.INTS, Kind.AXIS, Kind.AXES, Kind.SIZES)
+        )
+
+    @cached_property
+    def _operand_places(self) -> tuple[tuple[int, Param], ...]:
+        kinds = (Kind.TENSOR, Kind.TENSORS)
+        return tuple((i, param) for i, param in enumerate(self.params) if param.kind in kinds)
+
     def bind(self, positional: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
         """One argument for each parameter, with defaults filled in."""
+        if len(positional) == len(self.params) and not keywords:
+            return list(positional)
         rest = self.params[len(positional) :]
         args = [*positional, *(keywords.get(param.name, param.default) for param in rest)]
         if stray := keywords.keys() - {param.name for param in rest}:
@@ -100,20 +123,20 @@ class Op:
 
     def normalized(self, args: Sequence[Any]) -> tuple:
         """Axes non-negative wherever the rank is known, lists as tuples, defaults spelt out."""
-        result = list(args)
-        for index, param in enumerate(self.params):
-            if (kind := param.kind) is not Kind.TENSOR:
-                if isinstance(result[index], list):
-                    result[index] = tuple(result[index])
-                if kind is Kind.AXIS or kind is Kind.AXES:
-                    result[index] = _normalized_axes(result[index], kind, self.axis_range(result))
-        return self.normalize(*result) if self.normalize else tuple(result)
+        if self._list_and_axis_places:
+            args = list(args)
+            for index, kind in self._list_and_axis_places:
+                if isinstance(args[index], list):
+                    args[index] = tuple(args[index])
+                if kind is not None:
+                    args[index] = _normalized_axes(args[index], kind, self.axis_range(args))
+        return self.normalize(*args) if self.normalize else tuple(args)
 
     def axis_range(self, args: Sequence[Any]) -> int | None:
         """The rank that this call's axes count in."""
         first = args[0]
         if isinstance(first, Value):
-            added = np.size(args[1]) if self.name == "unsqueeze" else 0
+            added = len(_listed(args[1])) if self.name == "unsqueeze" else 0
             return None if first.shape is None else len(first.shape) + added
         return next((len(value.shape) for value in first if value.shape is not None), None)
 
@@ -130,7 +153,7 @@ class Op:
         return bool(given == expected)
 
     def result_types(self, args: Sequence[Any]) -> list[TensorType]:
-        dtype = self.operand_dtype(args)
+        dtype = self._operand_dtype(args)
         if self.dtype is not None:
             dtype = self.dtype if isinstance(self.dtype, str) else self.dtype(*args)
         try:
@@ -139,26 +162,32 @@ class Op:
             if self.multiple:
                 raise
             shape = None
-        shapes = shape if self.multiple else [shape]
-        for size in (size for one in shapes for size in one or ()):
-            require(isinstance(size, Sym) or size < 2**63, "a size doesn't fit 64 bits")
-        return [TensorType(dtype, one) for one in shapes]
+        if self.multiple:
+            return [TensorType(dtype, one) for one in shape]
+        if shape and not self.elementwise:
+            for size in shape:
+                if type(size) is int and size >= 2**63:
+                    raise IllTyped("a size doesn't fit 64 bits")
+        return [TensorType(dtype, shape)]
 
-    def operand_dtype(self, args: Sequence[Any]) -> str | None:
+    def _operand_dtype(self, args: Sequence[Any]) -> str | None:
         """The dtype that the operands share. Neutral operators never promote."""
         shared: set[str | None] = set()
-        for param, arg in zip(self.params, args):
-            if param.kind is Kind.TENSORS:
-                shared.update(value.dtype for value in arg)
-            elif param.kind is not Kind.TENSOR or arg is None:
+        for index, param in self._operand_places:
+            arg = args[index]
+            if arg is None:
                 continue
+            if isinstance(arg, tuple):
+                shared.update([value.dtype for value in arg])
             elif not param.accepts:
                 shared.add(arg.dtype)
             elif arg.dtype is not None and arg.dtype not in param.accepts:
                 raise IllTyped(f"{self.name} takes no {arg.dtype} as '{param.name}'")
-        if len(shared) > 1 and len(shared - {None}) > 1:
-            raise IllTyped(f"{self.name} mixes {' and '.join(sorted(filter(None, shared)))}")
-        dtype = shared.pop() if len(shared) == 1 else None
+        if len(shared) != 1:
+            if len(shared - {None}) > 1:
+                raise IllTyped(f"{self.name} mixes {' and '.join(sorted(filter(None, shared)))}")
+            return None
+        dtype = shared.pop()
         if dtype and self.accepts and dtype not in self.accepts:
             raise IllTyped(f"{self.name} isn't defined for {dtype}")
         return dtype
@@ -219,16 +248,21 @@ def same_shape(x: Value, *_: Any) -> Shape | None:
 def normalized_axis(axis: int, rank: int | None) -> int:
     if rank is None:
         return axis
-    require(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
+    if not -rank <= axis < rank:
+        raise IllTyped(f"axis {axis} is out of range for rank {rank}")
     return axis % rank
 
 
+def _listed(axes: Any) -> Sequence[int]:
+    return (axes,) if isinstance(axes, int) else axes
+
+
+@lru_cache(maxsize=1 << 10, typed=True)
 def _normalized_axes(given: Any, kind: Kind, rank: int | None) -> Any:
     if kind is Kind.AXIS:
         return normalized_axis(given, rank)
     if given is None:
         return None if rank is None else tuple(range(rank))
-    given = (given,) if isinstance(given, int) else given
-    axes = tuple(sorted(normalized_axis(axis, rank) for axis in given))
+    axes = tuple(sorted(normalized_axis(axis, rank) for axis in _listed(given)))
     require(len(set(axes)) == len(axes), "an axis is named twice")
     return axes

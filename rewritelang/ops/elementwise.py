@@ -18,22 +18,26 @@ X = Param("x")
 
 
 def broadcast_shapes(shapes: Iterable[Shape]) -> Shape:
-    def pair(a: Shape, b: Shape) -> Shape:
-        if len(a) < len(b):
-            a, b = b, a
-        if not b or a == b:
-            return a
-        lead = len(a) - len(b)
-        try:
-            return (*a[:lead], *map(dims.broadcast, a[lead:], b))
-        except ValueError as mismatch:
-            raise IllTyped(str(mismatch)) from None
-
-    return reduce(pair, shapes, ())
+    return reduce(_broadcast_pair, shapes, ())
 
 
-def _broadcast(*operands: Value) -> Shape:
-    return broadcast_shapes([operand.dims for operand in operands])
+def _broadcast_pair(a: Shape, b: Shape) -> Shape:
+    if len(a) < len(b):
+        a, b = b, a
+    lead = len(a) - len(b)
+    if a[lead:] == b:
+        return a
+    try:
+        return (*a[:lead], *map(dims.broadcast, a[lead:], b))
+    except ValueError as mismatch:
+        raise IllTyped(str(mismatch)) from None
+
+
+def _broadcast(first: Value, *others: Value) -> Shape:
+    shape = first.dims
+    for other in others:
+        shape = _broadcast_pair(shape, other.dims)
+    return shape
 
 
 def _unary(

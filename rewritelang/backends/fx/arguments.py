@@ -42,19 +42,18 @@ class Arguments:
 
     def __getitem__(self, name: str) -> Any:
         value = self.raw(name)
-        kind = self._schema.types[self._schema.names.index(name)]
-        items = value if isinstance(value, list) else [value]
-        if "Tensor" not in kind:
-            fits = not any(isinstance(item, Value | complex) for item in items)
-        else:
-            fits = all(item is None or isinstance(item, Value) and item.is_tensor for item in items)
-        if not fits:
-            raise Unknown
+        takes_tensors = name in self._schema.tensor_names
+        for item in value if isinstance(value, list) else (value,):
+            if isinstance(item, Value):
+                require(takes_tensors and item.is_tensor)
+            elif item is not None:
+                require(not takes_tensors and not isinstance(item, complex))
         return value
 
     def raw(self, name: str) -> Any:
+        value = self._values[name]
         self._asked.add(name)
-        return self._values[name]
+        return value
 
     def get(self, name: str, otherwise: Any = None) -> Any:
         return self[name] if name in self._values else otherwise
@@ -65,6 +64,8 @@ class Arguments:
         return self[self._schema.names[0]]
 
     def all_understood(self) -> bool:
+        if len(self._asked) == len(self._values):
+            return True
         for index, (name, value) in enumerate(self._values.items()):
             if name not in self._asked and not self._schema.is_default(index, value):
                 harmless = _IRRELEVANT.get(name, ())
@@ -94,8 +95,10 @@ class Arguments:
         """Tensors, with numbers as literals of their dtype."""
         given = [self.raw(name) for name in names]
         tensors = [each for each in given if isinstance(each, Value)]
-        if not all(each.is_tensor for each in tensors):
-            raise Unknown
+        for each in tensors:
+            require(each.is_tensor)
+        if len(tensors) == len(given):
+            return tensors
         dtype = tensors[0].dtype if tensors else self.result.dtype
         return [
             each if isinstance(each, Value) else self.graph.literal(number(each, dtype), str(dtype))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, partial
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -36,6 +38,7 @@ class Schema:
         self.tags = {tag.name for tag in overload.tags}
         self.names = [each.name for each in arguments]
         self.types = [_bare(str(each.real_type)) for each in arguments]
+        self.tensor_names = {n for n, kind in zip(self.names, self.types) if "Tensor" in kind}
         self.nullable = [str(each.type).startswith("Optional") for each in arguments]
         self.lengths = [each.N for each in arguments]  # type: ignore[attr-defined]
         self.defaults = [a.default_value if a.has_default_value() else REQUIRED for a in arguments]
@@ -102,7 +105,9 @@ class Call:
     sequence that the call returns.
     """
 
-    __slots__ = ("_hash", "_key", "args", "kwargs", "name", "schema", "target", "unpacked")
+    __slots__ = (
+        "_hash", "_key", "_leading_slots", "args", "kwargs", "name", "schema", "target", "unpacked"
+    )  # fmt: skip
 
     def __init__(self, target: Any, args: Any, kwargs: Any, unpacked: bool) -> None:
         self.target = target
@@ -111,6 +116,7 @@ class Call:
         self.unpacked = unpacked
         self.schema = schema_of(target) if isinstance(target, OpOverload) else None
         self.name = self.schema.name if self.schema else ""
+        self._leading_slots = len(list(takewhile(partial(operator.is_, _SLOT), args)))
         # As text, 1, 1.0 and True differ, and so do 0.0 and -0.0.
         identity = target if isinstance(target, str) else id(target)
         self._key = identity, repr(args), repr(kwargs), unpacked
@@ -127,6 +133,8 @@ class Call:
 
     def filled(self, inputs: Sequence[Any]) -> tuple[Any, Any]:
         """The positional and keyword arguments, with these in the slots."""
+        if self._leading_slots == len(inputs):
+            return (*inputs, *self.args[len(inputs) :]), self.kwargs
         remaining = iter(inputs)
         both = (self.args, self.kwargs)
         return map_aggregate(both, lambda arg: next(remaining) if arg is _SLOT else arg)
@@ -183,13 +191,13 @@ _overloads: dict[str, list[Schema]] = {}
 def overloads(name: str) -> list[Schema]:
     """Those of `namespace.operator` that torch dispatches, without TorchScript's built-ins."""
     if name not in _overloads:
-        namespace, _, operator = name.partition(".")
-        if not (namespace.isidentifier() and operator.isidentifier() and name.isascii()):
+        namespace, _, stem = name.partition(".")
+        if not (namespace.isidentifier() and stem.isidentifier() and name.isascii()):
             return []
-        schemas = torch._C._jit_get_schemas_for_operator(f"{namespace}::{operator}")
+        schemas = torch._C._jit_get_schemas_for_operator(f"{namespace}::{stem}")
         if not schemas:
             return []  # not kept: a library may define it later
-        packet = getattr(getattr(torch.ops, namespace), operator)
+        packet = getattr(getattr(torch.ops, namespace), stem)
         found = (getattr(packet, each.overload_name or "default") for each in schemas)
         _overloads[name] = [schema_of(o) for o in found if torch._C._dispatch_has_kernel(o.name())]
     return _overloads[name]

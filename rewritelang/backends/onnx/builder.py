@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from ctypes import c_float
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
     from rewritelang.engine.draft import Draft
 
 Inputs = Sequence[Value | None]
+Dtypes = tuple[str | None, ...]
+_ABSENT = ""  # in place of the dtype of an input that is left out
 _NEED_ELEMENTS = ("Normalization", "Attention", "RotaryEmbedding", "Einsum")
 
 
@@ -102,33 +106,33 @@ class Builder:
         attrs = known.attrs({n: _stored(v, known.attribute_types[n]) for n, v in given.items()})
         if not known.fits(inputs, attrs, outputs):
             raise Refused(f"the arguments don't fit {kind}")
-        if not self._runs_already(known, inputs):
-            _require_kernel(known, inputs)
+        given_dtypes = _dtypes_of(inputs)
+        if not self._runs_already(kind, given_dtypes):
+            _require_kernel(known, given_dtypes)
             if kind.endswith(_NEED_ELEMENTS) and any(v and 0 in (v.shape or ()) for v in inputs):
                 raise Refused(f"onnxruntime can't run {kind} on an empty tensor")
         return attrs
 
-    def _runs_already(self, known: Signature, inputs: Inputs) -> bool:
+    def _runs_already(self, kind: str, given: Dtypes) -> bool:
         """A call like the one it replaces is no harder to run, whichever runtime that takes."""
-        return any(
-            root.kind == known.kind
-            and [v and v.dtype for v in root.inputs] == [v and v.dtype for v in inputs]
-            for root in self.draft.roots
-        )
+        return given in [_dtypes_of(root.inputs) for root in self.draft.roots if root.kind == kind]
 
 
-def _require_kernel(known: Signature, inputs: Inputs) -> None:
+def _dtypes_of(inputs: Inputs) -> Dtypes:
+    return tuple([_ABSENT if value is None else value.dtype for value in inputs])
+
+
+@cache
+def _require_kernel(known: Signature, given: Dtypes) -> None:
     variables = known.type_names[0]
     bound: dict[str, str] = {}
     unknown = set()
-    for index, value in enumerate(inputs):
+    for index, dtype in enumerate(given):
         variable = variables[min(index, len(variables) - 1)]
-        if value is None:
-            continue
-        if value.dtype is None:
+        if dtype is None:
             unknown.add(variable)
-        elif bound.setdefault(variable, value.dtype) != value.dtype:
-            raise Refused(f"{known.kind} can't mix {bound[variable]} and {value.dtype}")
+        elif dtype != _ABSENT and bound.setdefault(variable, dtype) != dtype:
+            raise Refused(f"{known.kind} can't mix {bound[variable]} and {dtype}")
     if not known.runs(bound):
         names = " and ".join(dict.fromkeys(bound.values()))
         raise Refused(f"onnxruntime can't run {known.kind} on {names} in this opset")
@@ -147,8 +151,7 @@ def _stored(value: Any, declared: int) -> Any:
 
 def stored_scalar(value: Any, wanted: type | None) -> Any:
     if wanted is float and isinstance(value, int | float):
-        with np.errstate(over="ignore"):
-            return float(np.float32(value))
+        return c_float(value).value
     if wanted is int and isinstance(value, int):
         if not -(2**63) <= value < 2**63:
             raise Refused(f"{value} is too large for an attribute")

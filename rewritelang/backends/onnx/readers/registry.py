@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 from rewritelang.backends.onnx.dialect import need
 from rewritelang.backends.onnx.model import Model
+from rewritelang.backends.onnx.schemas import Signature
 from rewritelang.graph import Graph, Node, Number, Shape, Value, dims, dtypes
 from rewritelang.graph.constant import to_number
 from rewritelang.ops import OPS, Op
 from rewritelang.ops.facts import sizes_in
 
 
-class Site(NamedTuple):
+@dataclass(slots=True)
+class Site:
     model: Model
     graph: Graph
     node: Node
@@ -22,32 +26,39 @@ class Site(NamedTuple):
 
 
 Ints = tuple[int, ...]
-_READERS: dict[str, tuple[Callable[..., tuple], frozenset[str]]] = {}
+_READERS: dict[str, Callable[..., tuple]] = {}
 
 
 def read(model: Model, graph: Graph, node: Node) -> tuple[Op, tuple] | None:
-    known = model.signature(node.kind)
-    if node.kind not in _READERS or known is None:
+    known, attrs, outputs = model.signature(node.kind), node.attrs, node.outputs
+    if known is None or (found := _reader_of(known)) is None:
         return None
-    reader, parameters = _READERS[node.kind]
-    keywords = dict(node.attrs)
-    if not parameters.issuperset(keywords):
+    reader, parameters, keywords = found
+    if attrs:
+        keywords = keywords | dict(attrs)
+        if not parameters.issuperset(keywords):
+            return None
+    if not known.fits(node.inputs, attrs, len(outputs)):
         return None
-    if not known.fits(node.inputs, node.attrs, len(node.outputs)):
+    if len(outputs) > 1 and node.kind != "onnx.Split" and any(v.readers for v in outputs[1:]):
         return None
-    if node.kind != "onnx.Split" and any(value.readers for value in node.outputs[1:]):
+    reading = reader(Site(model, graph, node, known.since), *node.inputs, **keywords)
+    return OPS[reading[0]], reading[1:]
+
+
+@cache
+def _reader_of(known: Signature) -> tuple[Callable[..., tuple], set[str], dict[str, Any]] | None:
+    """With the names that it takes, and the defaults of those."""
+    if (reader := _READERS.get(known.kind)) is None:
         return None
-    for name, default in known.defaults.items():
-        if name in parameters:
-            keywords.setdefault(name, default)
-    name, *args = reader(Site(model, graph, node, known.since), *node.inputs, **keywords)
-    return OPS[name], tuple(args)
+    parameters = set(inspect.signature(reader).parameters)
+    return reader, parameters, {n: v for n, v in known.defaults.items() if n in parameters}
 
 
 def reads(*op_types: str) -> Callable[[Any], Any]:
     def register(reader: Any) -> Any:
         for op_type in op_types:
-            _READERS[f"onnx.{op_type}"] = reader, frozenset(inspect.signature(reader).parameters)
+            _READERS[f"onnx.{op_type}"] = reader
         return reader
 
     return register
