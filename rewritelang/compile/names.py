@@ -169,7 +169,9 @@ class Context:
         self, op: Op, call: tree.Call, shared_by: tuple[Op, ...] = ()
     ) -> list[tree.Expr | None]:
         """The call's arguments in the operator's order, None where one is left out."""
-        params = [param for param in op.params if all(param in o.params for o in shared_by)]
+        params = op.params
+        if shared_by:
+            params = tuple(each for each in params if all(each in o.params for o in shared_by))
         wanted = [param.name for param in params]
         given: dict[str, tree.Expr] = dict(zip(wanted, call.arguments))
         signature = f"{call.function.span.text}({', '.join(wanted)})"
@@ -212,7 +214,7 @@ def parts_of(syntax: tuple) -> list[tuple]:
     found, stack = [], [syntax]
     while stack:
         found.append(part := stack.pop())
-        stack.extend(p for p in reversed(part) if isinstance(p, tuple) and not isinstance(p, Span))
+        stack += [p for p in reversed(part) if isinstance(p, tuple) and type(p) is not Span]
     return found
 
 

@@ -132,6 +132,13 @@ def children(pattern: Pattern) -> tuple[Pattern, ...]:
     return ()
 
 
+def _unlike_children(pattern: Pattern) -> tuple[Pattern, ...]:
+    """The options of one operator variable have the same operands, so one stands for all."""
+    parts = children(pattern)
+    is_variable = type(pattern) is Either and type(parts[0]) is Call and parts[0].variable
+    return parts[:1] if is_variable else parts
+
+
 def walk(*roots: Pattern) -> Iterator[Pattern]:
     """Each pattern within these, once, though alternatives may share it."""
     seen, stack = set(), list(reversed(roots))
@@ -143,18 +150,24 @@ def walk(*roots: Pattern) -> Iterator[Pattern]:
 
 
 def own_names(pattern: Pattern) -> set[str]:
-    fields = ("name",) if isinstance(pattern, Capture | Named) else ("rest", "variable")
-    return {name for field in fields if (name := getattr(pattern, field, None))}
+    if isinstance(pattern, Capture | Named):
+        return {pattern.name}
+    return set(filter(None, (getattr(pattern, "rest", None), getattr(pattern, "variable", None))))
 
 
 def names_in(*roots: Pattern) -> set[str]:
-    return {name for pattern in walk(*roots) for name in own_names(pattern)}
+    return set().union(*map(_names_within, roots))
+
+
+@_once_each
+def _names_within(pattern: Pattern) -> set[str]:
+    return own_names(pattern).union(*map(_names_within, _unlike_children(pattern)))
 
 
 @_once_each
 def always_bound(pattern: Pattern) -> set[str]:
     """The names that every alternative binds."""
-    parts = [always_bound(child) for child in children(pattern)]
+    parts = list(map(always_bound, _unlike_children(pattern)))
     if isinstance(pattern, Either):
         return set.intersection(*parts)
     return own_names(pattern).union(*parts)
@@ -163,7 +176,7 @@ def always_bound(pattern: Pattern) -> set[str]:
 @_once_each
 def size(pattern: Pattern) -> int:
     """The operators and literals of the largest alternative."""
-    parts = [size(child) for child in children(pattern)]
+    parts = list(map(size, _unlike_children(pattern)))
     if isinstance(pattern, Either):
         return max(parts)
     return sum(parts) + {Call: 2, Native: 2, Exact: 1}.get(type(pattern), 0)
@@ -171,7 +184,8 @@ def size(pattern: Pattern) -> int:
 
 @_once_each
 def depth(pattern: Pattern) -> int:
-    return isinstance(pattern, Call | Native) + max(map(depth, children(pattern)), default=0)
+    below = max((0, *map(depth, _unlike_children(pattern))))
+    return isinstance(pattern, Call | Native) + below
 
 
 @_once_each

@@ -203,8 +203,7 @@ class _RuleCompiler:
             shapes = [v.shape for v in self.variables.values() if v.name in bound and v.shape]
             return bound | p.names_in(*shapes)
 
-        parts = list(p.walk(*rule.roots))
-        possible = with_sizes(set().union(*map(p.own_names, parts)))
+        possible = with_sizes(p.names_in(*rule.roots))
         certain = with_sizes(set().union(*map(p.always_bound, rule.roots))) | rule.lazy.keys()
         for variable in self.variables.values():
             name = variable.name
@@ -214,7 +213,7 @@ class _RuleCompiler:
                 message = f"not every alternative binds '{name}'; give it a default in the header"
                 self.context.error(self.context.reads[name], message)
         lets = rule.lazy.keys() - self.variables
-        for pattern in parts:
+        for pattern in p.walk(*rule.roots) if lets & possible else ():
             if isinstance(pattern, p.Capture) and pattern.name in lets:
                 self.context.error(pattern.span, "a `let` can't be matched; compare it in `where`")
         count, wanted = len(rewrite.replacements), len(rule.roots)

@@ -53,7 +53,8 @@ def physical_lines(source: Source) -> Iterator[Line]:
         for match in _TOKEN.finditer(source.text, offset, offset + len(text.rstrip())):
             kind = match.lastgroup or ""
             word = match[kind]
-            span = new(Span, (source, match.start(kind), match.end()))
+            end = match.end()
+            span = new(Span, (source, end - len(word), end))
             tokens.append(new(Token, (span, _TYPES.get(word, kind), word)))
         if tokens:
             yield Line(len(text[: tokens[0].span.start - offset].expandtabs(4)), tokens)
