@@ -344,6 +344,10 @@ def _pad(e: Emission, name: str, x: Value, padding: Shape, mode: str, value: flo
             most = size - 1 if mode == "reflect" else size
             fits = all(dims.at_most(amount, most) is not False for amount in pair)
             _need(fits, f"{mode} padding wider than the axis")
+    for axis, pair in enumerate(pairs[:count]):
+        cropped = -sum(dims.minimum(amount, 0) for amount in pair)
+        fits = cropped == 0 or dims.at_most(cropped, x.dims[-1 - axis])
+        _need(fits, f"{name} that may crop what it adds")  # it crops first
     amounts = e.sizes([amount for pair in pairs[:count] for amount in pair])
     if mode == "constant":
         fill = _scalar(e, value, x.dtype) if value else 0

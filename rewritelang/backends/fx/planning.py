@@ -156,6 +156,15 @@ class _Planner:
             self.rehoused.update(node.outputs)
         bodies = [plan(self.model, body) for body in node.bodies]
         self._add(Step(node, call, inputs, node.outputs, verbatim, bodies))
+        if call.name == "clone" and verbatim and self.graph.result in node.outputs[0].readers:
+            self._copy_in_order(node, inputs[0])
+
+    def _copy_in_order(self, node: Node, x: Value) -> None:
+        """The copy just planned can restore an output's strides itself, which spares a second."""
+        if self._lost_order(node, node.outputs[0], node.outputs[0]) == CONTIGUOUS:
+            self.steps.pop()
+            call, inputs = aten_call("clone", x, memory_format=torch.contiguous_format)
+            self._add(Step(node, call, inputs, node.outputs))
 
     def _view_may_fail(self, node: Node, value: Value, first: Value) -> bool:
         if not self.core and value is not first and value in self.inputs:
@@ -179,21 +188,21 @@ class _Planner:
         if frame is None:
             return outputs
         exactly = self.model.source.keeps_strides or bool(frame.attribute)
-        pairs = list(zip(outputs, frame.outputs))
+        values = dict(zip(frame.outputs, outputs))
         owners = {
             self.now[value].base: self.before[first].sure_base
-            for value, first in pairs
+            for first, value in values.items()
             if not self._is_rehoused(value, first)
         }
         results: dict[Value, Value] = {}
-        for value, first in pairs:
-            if first not in results:
-                node = first.producer or self.graph.result
-                order = self._lost_order(node, value, first)
-                shared = self._is_newly_shared(value, first, owners)
-                results[first] = self._like(
-                    node, value, order if exactly or not order else None, shared
-                )
+        for first, value in values.items():
+            node = first.producer or self.graph.result
+            order = self._lost_order(node, value, first)
+            order = order if exactly or not order else None
+            # What is copied for its strides anyway leaves its memory to the other outputs.
+            is_copied = order is not None and self.model.source.dialect != "default"
+            shared = is_copied or self._is_newly_shared(value, first, owners)
+            results[first] = self._like(node, value, order, shared)
         return [results[first] for first in frame.outputs]
 
     def _is_rehoused(self, value: Value, first: Value) -> bool:
