@@ -189,20 +189,22 @@ class _Planner:
             return outputs
         exactly = self.model.source.keeps_strides or bool(frame.attribute)
         values = dict(zip(frame.outputs, outputs))
+        nodes = {first: first.producer or self.graph.result for first in values}
+        lost = {f: self._lost_order(nodes[f], value, f) for f, value in values.items()}
+        orders = {
+            f: order for f, order in lost.items() if order is not None and (exactly or not order)
+        }
+        # What is copied for its strides anyway leaves its memory to the other outputs.
+        copied = () if self.model.source.dialect == "default" else orders
         owners = {
             self.now[value].base: self.before[first].sure_base
             for first, value in values.items()
-            if not self._is_rehoused(value, first)
+            if first not in copied and not self._is_rehoused(value, first)
         }
         results: dict[Value, Value] = {}
         for first, value in values.items():
-            node = first.producer or self.graph.result
-            order = self._lost_order(node, value, first)
-            order = order if exactly or not order else None
-            # What is copied for its strides anyway leaves its memory to the other outputs.
-            is_copied = order is not None and self.model.source.dialect != "default"
-            shared = is_copied or self._is_newly_shared(value, first, owners)
-            results[first] = self._like(node, value, order, shared)
+            shared = first in copied or self._is_newly_shared(value, first, owners)
+            results[first] = self._like(nodes[first], value, orders.get(first), shared)
         return [results[first] for first in frame.outputs]
 
     def _is_rehoused(self, value: Value, first: Value) -> bool:
