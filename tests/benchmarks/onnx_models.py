@@ -1,5 +1,6 @@
 """The ONNX corpus: every tool as a whole process, and how fast our results run."""
 
+import re
 import subprocess
 from functools import cache, partial
 from pathlib import Path
@@ -65,9 +66,13 @@ def latency(setting):
         name, cases = source.parent.name, _cases(source)
         with setting.scratch() as folder:
             results = {}
-            for index, variant in enumerate(_variants_for(source)):
+            variants = _variants_for(source)
+            for index, variant in enumerate(variants):
                 target = Path(folder, f"{index}.onnx")
                 row = _rewritten(source, variant, target, cases)
+                if limit := re.search(r"can't run it beyond opset (\d+)", row.get("why", "")):
+                    row["failure"] = "refused"
+                    variants.append(f"std --opset {limit[1]}")
                 if "error" not in row:  # it doesn't run
                     yield {"model": name, "variant": variant, **row}
                 else:

@@ -63,7 +63,8 @@ def _latency(rows):
     def label(row):
         return f"{row['model']} `{row['variant']}` {row.get('optimizations', '')}".strip()
 
-    each = {label(row): _within_noise(row) for row in rows}
+    written = [row for row in rows if row.get("failure") != "refused"]
+    each = {label(row): _within_noise(row) for row in written}
     yield _line("onnxruntime: speed-up plus two standard errors, each result", "at least", 1, each)
     tuned = [row for row in rows if value(row, "optimizations") == "on"]
     best = {
