@@ -8,6 +8,7 @@ from torch import fx
 
 from rewritelang.backends.fx import FxBackend
 from tests.fx_backend.helpers import (
+    RULES,
     Model,
     assert_behaves_like,
     calls,
@@ -201,3 +202,17 @@ def test_random_programs_keep_their_behaviour(form, count):
         assert_behaves_like(result, model, x)
         fired += sum(counts.values())
     assert fired >= count / 4
+
+
+def test_no_copy_follows_a_copy():
+    def function(_, x):
+        y = x.expand(2, -1, -1).expand(3, -1, -1, -1).sin()
+        return y, y.clone()
+
+    rules = f"{RULES}\nrule merge(x):\n    y := expand(expand(x, _), _) -> expand(x, y.shape)"
+    x = torch.randn(3, 4)
+    result, counts = rewritten(exported(Model(function), x, "core", dynamic=False), rules)
+    assert counts == {"merge": 1}
+    assert_behaves_like(result, Model(function), x)
+    clones = [node for node in result.graph.nodes if node.target is torch.ops.aten.clone.default]
+    assert clones and not any(node.args[0] in clones for node in clones)

@@ -1,7 +1,9 @@
 """ExportedPrograms, their files, and models named as `package.module:function`."""
 
 import dataclasses
+import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+import rewritelang
 from rewritelang.backends.fx import FxBackend
 from rewritelang.compile.loader import rules_from_text
 from rewritelang.engine.driver import rewrite
@@ -181,6 +184,32 @@ def test_a_model_in_training_keeps_its_parameters_and_detaches():
         exported(Model(function, w=nn.Parameter(torch.ones(4))), torch.ones(3, 4))
     )
     assert (calls(result), counts) == (["mul", "dropout", "detach"], {})
+
+
+@pytest.mark.parametrize(
+    ("function", "trained"),
+    [
+        (lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.1), True),
+        (lambda x: torch.no_grad()(F.dropout)(x), True),
+        (F.instance_norm, False),
+    ],
+)
+def test_training_shows_in_any_active_dropout(function, trained):
+    program = exported(Model(lambda _, x: function(x)), torch.ones(2, 2, 2, 2), dynamic=False)
+    assert FxBackend.open(program).source.trained == trained
+
+
+def test_a_model_without_data_is_verified_by_its_sites():
+    program = exported(Model(lambda _, x: x.sin() * 1), torch.ones(3, device="meta"))
+    found = rewritelang.parse(RULES).apply(program).verification
+    assert "meta device" in found.note and "--inputs" not in found.note
+    assert found.sites_checked == 1
+
+
+def test_modules_on_an_accelerator():
+    command = [sys.executable, "-m", "tests.fx_backend.on_accelerator"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_only_asserts_that_can_fail_stay(tmp_path):

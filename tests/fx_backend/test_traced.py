@@ -11,6 +11,7 @@ from rewritelang.engine.driver import rewrite
 from rewritelang.errors import InputError
 from rewritelang.graph import Constant, Sym, Value, dims
 from tests.fx_backend.helpers import (
+    RULES,
     Model,
     assert_behaves_like,
     calls,
@@ -180,3 +181,33 @@ def test_a_pickled_module_needs_trust(tmp_path):
 def test_example_inputs_that_do_not_fit_are_reported():
     with pytest.raises(InputError, match="doesn't run on the example inputs"):
         FxBackend.open(fx.symbolic_trace(conv_norm()), example_inputs=(torch.randn(3),))
+
+
+def test_a_layer_is_read_as_the_instance_that_it_is():
+    patched, narrowed = conv_norm(), nn.Sequential(nn.ReLU6()).eval()
+    patched[0].forward = lambda x, plain=patched[0].forward: plain(x) * 2
+    narrowed[0].max_val = 0.5
+    rules = f"{RULES}\nrule six(x: float):\n    clip(x, 0, 6) -> minimum(relu(x), 6)"
+    for module in (patched, narrowed):
+        _, counts = rewritten(fx.symbolic_trace(module), rules, example_inputs=(X[:, :2],))
+        assert counts == {}
+
+
+@pytest.mark.parametrize(
+    ("equation", "weight"),
+    [("...ij->ij", torch.ones(2, 200, 200)), ("ij->i", torch.ones(200, 2, dtype=torch.int32))],
+)
+def test_an_einsum_that_numpy_reads_otherwise_keeps_its_result(equation, weight):
+    module = Model(
+        lambda m, x: (x, torch.einsum(equation, m.w).flip(0)), w=nn.Parameter(weight, False)
+    )
+    assert_behaves_like(rewritten(fx.symbolic_trace(module))[0], module, X)
+
+
+def test_two_pads_stay_apart_where_the_second_crops_more_than_the_tensor_has():
+    rules = "rule merge(x):\n    pad(pad(x, [3, 0]), [0, -2]) -> pad(x, [3, -2])"
+    module = Model(lambda _, x: F.pad(F.pad(x, (3, 0)), (0, -2)))
+    for length, wanted in ((1, {}), (2, {"merge": 1})):
+        result, counts = rewritten(exported(module, W[:length], dynamic=False), rules)
+        assert counts == wanted
+        assert_behaves_like(result, module, W[:length])

@@ -78,6 +78,7 @@ def test_functions_bodies_and_metadata_are_converted_and_kept():
         (18, 21, "y = GroupNormalization<num_groups = 1>(x, x, x)", "meaning changed"),
         (7, 9, "y = BatchNormalization<spatial = 0>(x, x, x, x, x)", "'spatial' is gone"),
         (15, 23, "y = RandomNormalLike(x)", "can't run it beyond opset 21"),
+        (9, 13, "a, m = Dropout(x) y = Mul(a, m)", "mask has another dtype"),
         (13, 99, "y = Sin(x)", "must be between"),
     ],
 )

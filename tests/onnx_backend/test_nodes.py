@@ -24,6 +24,7 @@ CONSTANTS = (
     + """
     float[6] v = {1, 2, 3, 4, 5, 6}, float[4] scales = {1, 1, 2, 0.5}, float zero = {0},
     int64 two = {2}, int64[1] one = {1}, int64[1] last = {-1}, int64[1] far = {-99},
+    int64[1] most = {9223372036854775807},
     int64[2] pair = {1, 2}, int64[3] copy = {0, -1, 6}, int64[1, 2] at = {1, 2}>"""
 )
 
@@ -62,6 +63,7 @@ def last_node(body, opset, batch="2"):
         (13, 'y = AveragePool<auto_pad = "VALID", kernel_shape = [2, 3]>(x)', "avg_pool"),
         (13, "y = Slice(x, last, far, last, last)", "slice"),
         (13, "y = Slice(x, far, far, last, last)", None),
+        (13, "y = Slice(x, one, last, last, most)", None),
         (18, "a, b, y = Split<axis = 2, num_outputs = 3>(x)", "split"),
         (18, 'y = Pad(x, pair, "", last)', "pad"),
         (18, "y = ReduceMean<noop_with_empty_axes = 1>(x)", "identity"),
