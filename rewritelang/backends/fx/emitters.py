@@ -346,8 +346,8 @@ def _pad(e: Emission, name: str, x: Value, padding: Shape, mode: str, value: flo
             _need(fits, f"{mode} padding wider than the axis")
     for axis, pair in enumerate(pairs[:count]):
         cropped = -sum(dims.minimum(amount, 0) for amount in pair)
-        fits = cropped == 0 or dims.at_most(cropped, x.dims[-1 - axis])
-        _need(fits, f"{name} that may crop what it adds")  # it crops first
+        is_there = cropped == 0 or dims.at_most(cropped, x.dims[-1 - axis])
+        _need(is_there, f"{name} that may crop what it adds")  # it crops first
     amounts = e.sizes([amount for pair in pairs[:count] for amount in pair])
     if mode == "constant":
         fill = _scalar(e, value, x.dtype) if value else 0
