@@ -53,6 +53,7 @@ class LeftSide:
         self._leaves = Leaves(sketch, self.parameters, palette)
 
     def build(self) -> None:
+        self.sketch.negative_axes = not self._pinned and self.choices.one_in("negative axes", 4)
         for name, given in self._pinned.items():
             variable = self.rule.variables.get(name)
             if isinstance(given, ExampleTensor) and variable and variable.shape:

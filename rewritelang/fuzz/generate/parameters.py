@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 from rewritelang.compile import patterns as p
@@ -61,7 +62,9 @@ class Parameters:
         if choices.one_in("empty", 12):
             self._static_sizes[-3:] = 0, 0, 0
         self._sizes: list[Dim] = [*self._static_sizes]
-        if choices.one_in("dynamic", 3):
+        if _counts_to_a_size(rule) and not choices.one_in("static", 8):
+            self._sizes = [*SYMBOLS[:2]] * (len(_SIZES) // 2)
+        elif choices.one_in("dynamic", 3):
             self._sizes[4:8] = *SYMBOLS, SYMBOLS[0]
 
     def size(self, key: str, static: bool = False) -> Dim:
@@ -169,6 +172,14 @@ class Parameters:
         order = list(range(rank))
         order[a], order[b] = order[b], order[a]
         return tuple(order)
+
+
+@cache
+def _counts_to_a_size(rule: Rule) -> bool:
+    """A range is folded before rules run unless its length is dynamic."""
+    return any(
+        isinstance(each, p.Call) and each.op is OPS["arange"] for each in p.walk(*rule.roots)
+    )
 
 
 def as_list(given: Any) -> tuple:

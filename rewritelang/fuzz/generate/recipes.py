@@ -18,6 +18,7 @@ from rewritelang.ops.elementwise import broadcast_shapes
 
 Recipe = Callable[[Site], Any]
 RECIPES: dict[str, Recipe] = {}
+_LARGEST_DIVISOR = 1 << 12
 _EQUATIONS = ("ij,jk->ik", "bij,bjk->bik", "ij,kj->ik", "ij->ji", "ij,ij->i", "bhqd,bhkd->bhqk")
 
 
@@ -130,7 +131,9 @@ def _over_trailing_axes(site: Site) -> None:
 
 
 def divisors(size: Dim) -> list[int]:
-    return [1] if isinstance(size, Sym) else [n for n in range(1, size + 1) if size % n == 0] or [1]
+    if isinstance(size, Sym):
+        return [1]
+    return [n for n in range(1, min(size, _LARGEST_DIVISOR) + 1) if size % n == 0] or [1]
 
 
 # Products

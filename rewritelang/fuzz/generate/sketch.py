@@ -36,7 +36,7 @@ class Sketch:
     """Stands in for a backend. It keeps neutral calls as they are, and passes native ones on.
 
     `slack` has the tolerance of each constant or parameter that a `~` literal stands for.
-    Without `operators`, the graph is never run.
+    Without `operators`, the graph is never run. `negative_axes` has the model count from the end.
     """
 
     def __init__(self, target: Target, variant: Any, operators: Operators | None) -> None:
@@ -47,6 +47,7 @@ class Sketch:
         self.feeds: dict[Value, Feed] = {}
         self.slack: dict[Hashable, float] = {}
         self.settings_read = 0
+        self.negative_axes = False
         self._real = scratch_backend(target, variant)
         self._index = Index()
         self.draft = Draft(self.backend, self.graph, self._index, fold=False)
@@ -92,6 +93,8 @@ class Sketch:
         for node in (*self.graph.ordered(), *replacement):
             if node.kind == _NEUTRAL:
                 op, args = node.attrs
+                if self.negative_axes and node.live:
+                    args = _counted_from_end(op, args)
                 results = backend.emit(draft, op, twin(args))
                 if node.live and op.name != "sizes" and not _reads_as(results[0], op):
                     raise Inexpressible(f"{self.target.name} has no single operator for {op.name}")
@@ -160,6 +163,15 @@ class Sketch:
 @cache
 def _known(target: Target) -> frozenset[str]:
     return frozenset(target.module().known_operators())
+
+
+def _counted_from_end(op: Op, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    written = list(args)
+    for index, param in enumerate(op.params):
+        if param.name in ("axis", "axes") and (rank := op.axis_range(args)):
+            given = args[index]
+            written[index] = given - rank if type(given) is int else tuple(a - rank for a in given)
+    return tuple(written)
 
 
 def _reads_as(value: Value, op: Op) -> bool:
