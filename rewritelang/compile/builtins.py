@@ -226,6 +226,18 @@ def _readers(_: Scope, x: Value) -> int:
 
 
 @function
+def _new_nodes(scope: Scope, x: Value) -> int:
+    """How many nodes the graph would gain to compute the tensor."""
+    return len(scope.draft.needed_for([x]))
+
+
+@function
+def _never_empty(_: Scope, x: Value, axis: int) -> bool:
+    """Whether the axis is sure to have an element, as after a convolution or a pool."""
+    return facts.is_never_empty(x, x.dims[axis])
+
+
+@function
 def _broadcast(_: Scope, *shapes: Shape) -> Shape:
     """The shape that the shapes broadcast to."""
     return broadcast_shapes(shapes)

@@ -228,6 +228,20 @@ def floor_divide(a: Dim, b: Dim) -> Dim:
     return whole + from_atom(Atom("floordiv", (rest, b), low, high))
 
 
+def truncating_divide(a: Dim, b: Dim) -> Dim:
+    """`a / b` rounded toward zero. Where that isn't rounding down, only its bounds are known."""
+    low, high = bounds(a)
+    if b == 0 or bounds(b)[0] < 0:
+        return unknown_integer()
+    if low >= 0:
+        return floor_divide(a, b)
+    if not isinstance(b, Sym) and not isinstance(a, Sym):
+        return -(-a // b)
+    if isinstance(b, Sym) or not math.isfinite(low - high):
+        return unknown_integer()
+    return symbol("?", -(-low // b), max(high, 0) // b)
+
+
 def exact_quotient(a: Dim, b: Dim) -> Dim | None:
     """`a / b` where the polynomials divide without remainder."""
     if b == 0:
@@ -349,5 +363,7 @@ def _extremum(kind: str, a: Dim, b: Dim) -> Sym:
 
 
 def _is_capped(dim: Dim, size: Dim) -> bool:
+    if _operands(dim, "max") == (0, size):  # what broadcasts is a size, so it isn't negative
+        return True
     parts = _operands(dim, "min")
     return size in parts and all(part == size or bounds(part)[0] > 1 for part in parts)

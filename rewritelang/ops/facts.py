@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from rewritelang.graph import Number, Shape, Unknown, Value, dims, dtypes
+from rewritelang.graph import Dim, Number, Shape, Unknown, Value, dims, dtypes
 from rewritelang.ops.definition import Op, has_symbolic_parameter, tensors_in
 
 Range = tuple[float, float]
 TRACKED_DTYPES = ("i64", "i32", "bool")
 TRACKED_ELEMENTS = 32
+_truncated = np.frompyfunc(dims.truncating_divide, 2, 1)
 _RANGE_VISITS = 64  # nodes that one question about a range may look at
 
 
@@ -63,7 +64,8 @@ def derive_contents(op: Op, args: Sequence[Any]) -> list[np.ndarray] | None:
             return None
         if op.elementwise and op.name != "cast" and any(v.dtype == "i32" for v in operands):
             return None  # 32-bit arithmetic may wrap round
-        results = op.symbolic(*map(_as_contents, args))
+        symbolic = _truncated if op.name == "div" else op.symbolic
+        results = symbolic(*map(_as_contents, args))
     except (Unknown, IndexError):
         return None
     return [np.asarray(result, object) for result in (results if op.multiple else [results])]
@@ -87,6 +89,21 @@ def uniform_value(value: Value) -> Number | None:
             return None
         value = node.args[0]
     return value.const.uniform()
+
+
+def is_never_empty(value: Value, size: Dim) -> bool:
+    """Whether one of the value's sizes is positive. No runtime slides a window over no places."""
+    for _ in range(_RANGE_VISITS):
+        node = value.producer
+        if node is None or node.op is None:
+            break
+        if node.op.name in ("conv", "max_pool", "avg_pool") and size in value.dims[2:]:
+            return True
+        sources = [each for each in tensors_in(node.args) if size in (each.shape or ())]
+        if not sources:
+            break
+        value = sources[0]
+    return dims.bounds(size)[0] > 0
 
 
 def value_range(value: Value) -> Range:

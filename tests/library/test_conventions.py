@@ -13,7 +13,8 @@ def test_every_rule_is_described():
 def test_every_guarded_rule_has_a_reject():
     guarded = [rule for rule in LIBRARY if rule.guards]
     without = [rule.name for rule in guarded if all(each.fires for each in rule.examples)]
-    assert without == ["merge_concats"]  # no example can give a second reader; see below
+    # No example can give a second reader, or control the spelling of a shape; see test_sizes.py.
+    assert sorted(without) == ["merge_concats", "merge_reshapes"]
 
 
 def test_a_concatenation_that_others_read_is_not_merged():

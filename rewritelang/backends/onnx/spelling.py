@@ -32,7 +32,7 @@ def scalar(b: Builder, size: Dim) -> Value:
 def vector(b: Builder, sizes: Sequence[Dim]) -> Value:
     if dims.is_static(sizes):
         return b.ints(sizes)
-    if found := b.draft.with_contents(sizes) or _axes_of_one_tensor(b, sizes):
+    if found := _at_hand(b, sizes) or _axes_of_one_tensor(b, sizes):
         return found
     if len(sizes) == 1:
         return _holding(b, _computed(b, sizes[0]), sizes)
@@ -80,7 +80,7 @@ def expansion(b: Builder, x: Value, shape: Shape) -> Value:
         return b.ints(least)
     while not added and least[0] == 1:
         del least[0]
-    return b.draft.with_contents(shape) or vector(b, least)
+    return _at_hand(b, shape) or vector(b, least)
 
 
 def slice_bound(bound: Dim, size: Dim | None) -> Dim:
@@ -93,6 +93,15 @@ def slice_bound(bound: Dim, size: Dim | None) -> Dim:
     if offset >= 0:
         return OPEN_END
     return offset if offset == -1 or dims.at_most(0, bound) else bound
+
+
+def _at_hand(b: Builder, sizes: Sequence[Dim]) -> Value | None:
+    """A vector of these sizes. One that a root reads serves even if the pattern matched it."""
+    for value in (value for root in b.draft.roots[:1] for value in root.operands()):
+        held = value.contents
+        if held is not None and value.type == ("i64", (len(sizes),)) and [*held] == [*sizes]:
+            return value
+    return b.draft.with_contents(sizes)
 
 
 def _with_quotient_inferred(have: Shape, shape: Shape) -> Shape:
