@@ -49,6 +49,8 @@ def _slice_length(size: Dim, start: Dim, stop: Dim, step: int) -> Dim:
     def position(index: Dim) -> Dim:
         if dims.at_most(size, index):  # a size is never negative, whatever its formula allows
             return high
+        if index == 0 == low:
+            return 0
         if dims.at_most(0, index):
             return dims.minimum(index, high)
         if dims.at_most(index, -1):
