@@ -212,6 +212,11 @@ def test_modules_on_an_accelerator():
     assert done.returncode == 0, done.stderr
 
 
+def test_a_parameter_never_stands_in_for_a_running_statistic():
+    module, x = nn.Sequential(nn.BatchNorm1d(2)).eval(), torch.randn(3, 2)
+    torch.testing.assert_close(rewritten(exported(module, x))[0].module()(x), module(x))
+
+
 def test_only_asserts_that_can_fail_stay(tmp_path):
     def function(_, x):
         found = (x.to(torch.float32).neg().to(torch.float32).neg() > 0).nonzero()

@@ -160,8 +160,9 @@ class FxBackend(Backend):
             return None  # a submodule reads its own tensors
         stored = self.model.stored.get(value)
         if stored is not None:
-            return stored.device, self.model.orders.get(value, value)
-        return (self.model.device, ()) if len(self.model.devices) < 2 else None
+            # Norms reject running statistics that require a gradient.
+            return stored.device, self.model.orders.get(value, value), stored.requires_grad
+        return (self.model.device, (), False) if len(self.model.devices) < 2 else None
 
     # Writing
 

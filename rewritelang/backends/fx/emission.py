@@ -11,7 +11,6 @@ from rewritelang.backends.fx import behaviour
 from rewritelang.backends.fx.calls import Call, aten_call, make_call
 from rewritelang.backends.fx.loading import Model
 from rewritelang.backends.fx.names import kind_of
-from rewritelang.backends.fx.source import recorded
 from rewritelang.backends.fx.symbols import build_size
 from rewritelang.graph import Dim, Refused, Sym, Unknown, Value
 from rewritelang.graph.constant import to_number
@@ -52,9 +51,7 @@ class Emission:
     @property
     def device(self) -> torch.device:
         """That of the value being replaced."""
-        return device_of(
-            self.draft.roots[0].origin.outputs[0] if self.draft.roots else None, self.model
-        )
+        return self.model.devices.of(self.draft.roots[0].outputs[0] if self.draft.roots else None)
 
     def _held(self, size: Sym) -> Value | None:
         if value := self.draft.with_contents(size, is_tensor=False):
@@ -64,12 +61,6 @@ class Emission:
 
     def _arithmetic(self, function: Any, a: Any, b: Any) -> Value:
         return self.add(*make_call(function, (a, b)))[0]
-
-
-def device_of(value: Value | None, model: Model) -> torch.device:
-    """Where a loaded value lives, or the model's main device if that isn't recorded."""
-    held = None if value is None else model.stored.get(value, recorded(value))
-    return held.device if isinstance(held, torch.Tensor) else model.device
 
 
 def as_number(value: Value) -> Any:

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from rewritelang.backends.forms import OPEN_END
 from rewritelang.backends.onnx.builder import Builder
-from rewritelang.backends.onnx.dialect import OPEN_END
 from rewritelang.graph import Dim, Refused, Shape, Sym, Value, dims
 from rewritelang.ops.facts import sizes_in
 from rewritelang.ops.layout import with_size

@@ -32,8 +32,8 @@ def _reshape(at: Site, x: Value, shape: Value, allowzero: int = 0) -> tuple:
         need(0 not in target or 0 not in target[x.rank :])
         target = [x.dims[axis] if size == 0 else size for axis, size in enumerate(target)]
     if -1 in target and at.node.native is not None and at.graph.native.proto is at.model.main:
-        for axis, size in enumerate(target):  # -1 fails beside a size of 0
-            if allowzero or (x.shape or ())[axis : axis + 1] == (size,):
+        for axis, size in enumerate(target):  # -1 fails beside a 0, but for allowzero
+            if not allowzero and (x.shape or ())[axis : axis + 1] == (size,):
                 at.model.never_zero.update([size] if isinstance(size, Sym) else ())
     return "reshape", x, target
 
