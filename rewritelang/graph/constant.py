@@ -93,7 +93,8 @@ def to_number(element: Any) -> Number:
 
 
 def _all_same(array: np.ndarray) -> bool:
-    if array.size == 1:
-        return True
+    if array.nbytes <= 256:
+        data = array.tobytes()
+        return data == data[: array.itemsize] * array.size
     bits = np.ascontiguousarray(array).reshape(-1).view(f"u{array.itemsize}")
     return bool((bits == bits[0]).all())

@@ -168,7 +168,7 @@ class Op:
             for size in shape:
                 if type(size) is int and size >= 2**63:
                     raise IllTyped("a size doesn't fit 64 bits")
-        return [TensorType(dtype, shape)]
+        return [tuple.__new__(TensorType, (dtype, shape))]  # twice as quick as TensorType()
 
     def _operand_dtype(self, args: Sequence[Any]) -> str | None:
         """The dtype that the operands share. Neutral operators never promote."""

@@ -110,6 +110,7 @@ def holds_data(device: torch.device) -> bool:
     return True
 
 
+@cache
 def is_absent(device: torch.device) -> bool:
     return device.type != "meta" and not holds_data(device)
 

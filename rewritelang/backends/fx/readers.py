@@ -41,14 +41,14 @@ def read(node: Node, graph: Graph, source: Source) -> tuple[Op, Sequence[Any]] |
         name, *args = reader(arguments)
     except KeyError:  # an overload with other parameters
         return None
-    if name not in _NEVER_PROMOTE:
+    if name not in _NEVER_PROMOTE and None in [value.dtype for value in node.operands()]:
         listed = [tuple(arg) if isinstance(arg, list) else arg for arg in args]
         require(all(value.dtype for value in tensors_in(listed)))
     return (OPS[name], args) if arguments.all_understood() else None
 
 
 def _direct(name: str) -> Reader:
-    return lambda a: (name, *(a[parameter] for parameter in DIRECT[name]))
+    return lambda a: (name, *map(a.__getitem__, DIRECT[name]))
 
 
 def _binary(name: str, *order: str) -> Reader:

@@ -32,7 +32,6 @@ REDUCTIONS = {
     "prod": "ReduceProd",
     "sum": "ReduceSum",
 }
-PLAIN_NAMES = {op_type: name for name, op_type in PLAIN.items()}
 REDUCTION_NAMES = {op_type: name for name, op_type in REDUCTIONS.items()}
 WIDE_INTEGERS = ("i64", "u64")  # the runtime's fmod goes through float64, which can't hold them
 _MASK_DEPTH = 8

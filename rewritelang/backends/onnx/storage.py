@@ -205,6 +205,9 @@ def _parsed(tensor: TensorProto, stored: Stored | None = None) -> np.ndarray:
             name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=stored.read()
         )
     try:
+        dtype = DTYPES.get(tensor.data_type)
+        if dtype in dtypes.COMPUTABLE and (data := tensor.raw_data):  # at a third of onnx's cost
+            return np.frombuffer(data, dtypes.to_numpy(dtype)).reshape(tensor.dims[:])
         return numpy_helper.to_array(tensor)
     except (ValueError, TypeError, OverflowError):
         raise InputError(f"the data of tensor '{tensor.name}' doesn't fit its shape") from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from rewritelang.backends.forms import is_plain_equation
@@ -19,24 +20,23 @@ from rewritelang.backends.onnx.readers.registry import (
     reads,
 )
 from rewritelang.graph import Value, dtypes
-from rewritelang.ops import OPS
 
 # Elementwise
 
 
-@reads(*dialect.PLAIN.values())
-def _plain(at: Site, *inputs: Value) -> tuple:
-    name = dialect.PLAIN_NAMES[op_type_at(at)]
-    if len(inputs) == 1 and name in ("maximum", "minimum"):
-        return "identity", *inputs
-    need(len(inputs) == len(OPS[name].params))
-    return name, *inputs
+def _plain(name: str) -> Callable[..., tuple]:
+    return lambda _, *inputs: (name, *inputs)
 
 
-@reads("Sum")
-def _sum(_: Site, *inputs: Value) -> tuple:
+for _name, _op_type in dialect.PLAIN.items():
+    reads(_op_type)(_plain(_name))
+
+
+@reads("Sum", "Max", "Min")
+def _variadic(at: Site, *inputs: Value) -> tuple:
     need(len(inputs) <= 2)
-    return "add" if len(inputs) == 2 else "identity", *inputs
+    name = {"Sum": "add", "Max": "maximum", "Min": "minimum"}[op_type_at(at)]
+    return name if len(inputs) == 2 else "identity", *inputs
 
 
 @reads("Pow")
