@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
@@ -53,6 +54,11 @@ class Backend(ABC):
     name: ClassVar[str]  # "onnx" or "fx"
     graphs: list[Graph]  # the main graph first, then function bodies
 
+    @cached_property
+    def plain_calls(self) -> dict[Hashable, Any]:
+        """The engine's record of the plain calls that it has read; see `read`."""
+        return {}
+
     # Reading
 
     @abstractmethod
@@ -60,6 +66,8 @@ class Backend(ABC):
         """The node as a neutral operator, with one argument for each of the operator's parameters.
 
         The engine normalizes the arguments and works out the result types. May raise `Unknown`.
+        A plain call is one whose operator takes just the node's inputs. That reading may depend
+        only on the node's kind and attrs and on its inputs' types, as it is reused for like nodes.
         """
 
     @abstractmethod
