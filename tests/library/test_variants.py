@@ -71,6 +71,11 @@ def channel_norm(x, keep):
     return gain * (centred / (centred.pow(2).mean(1, keepdim=True) + 0.1).sqrt()) + (gain - 1)
 
 
+def flattened_batch_norm(x, keep):
+    rows = ((x * keep[..., None]) @ torch.eye(16).flip(0)).flatten(0, 1)
+    return nn.functional.batch_norm(rows, torch.linspace(0, 1, 16), torch.linspace(1, 2, 16))
+
+
 class Calling(nn.Module):
     def __init__(self, function):
         super().__init__()
@@ -90,6 +95,7 @@ ATTENTIONS = [biased, twice_masked, heads_in_batch, one_head, indexed_mask]
         (indexed_mask, "Attention", ["Softmax", "Range", "Gather"]),
         (partly_rotated, "RotaryEmbedding", ["Neg", "Split"]),
         (channel_norm, "LayerNormalization", ["ReduceMean"]),
+        (flattened_batch_norm, "Gemm", ["BatchNormalization"]),
     ],
 )
 def test_onnx(function, fused, gone):
