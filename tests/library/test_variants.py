@@ -65,6 +65,13 @@ def partly_rotated(x, keep):
     return torch.cat([part * angles.cos() + turned * angles.sin(), q[..., 4:]], -1)
 
 
+def rotated_in_pairs(x, keep):
+    q = projections(x * keep[..., None])[0].transpose(1, 2)
+    angles = torch.arange(x.shape[1])[None, :, None, None].float() * torch.linspace(0.1, 1, 4)
+    cos, sin = (torch.stack([t, t], 4).flatten(3) for t in (angles.cos(), angles.sin()))
+    return q * cos + torch.stack([-q[..., 1::2], q[..., ::2]], 4).flatten(3) * sin
+
+
 def channel_norm(x, keep):
     image, gain = projections(x * keep[..., None])[0], torch.tensor([2.0, 3.0])[:, None, None]
     centred = image - image.mean(1, keepdim=True)
@@ -94,6 +101,7 @@ ATTENTIONS = [biased, twice_masked, heads_in_batch, one_head, indexed_mask]
         *((each, "Attention", ["Softmax"]) for each in ATTENTIONS[:-1]),
         (indexed_mask, "Attention", ["Softmax", "Range", "Gather"]),
         (partly_rotated, "RotaryEmbedding", ["Neg", "Split"]),
+        (rotated_in_pairs, "RotaryEmbedding", ["Neg"]),
         (channel_norm, "LayerNormalization", ["ReduceMean"]),
         (flattened_batch_norm, "Gemm", ["BatchNormalization"]),
     ],
