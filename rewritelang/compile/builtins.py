@@ -184,6 +184,12 @@ def _is_const(_: Scope, x: Any) -> bool:
 
 
 @function
+def _is_input(_: Scope, x: Value) -> bool:
+    """Whether a tensor is given to the graph: neither computed in it nor a constant."""
+    return x.producer is None and x.const is None
+
+
+@function
 def _is_static(_: Scope, sizes: Any) -> bool:
     """Whether a size, or every size of a list, is a plain number."""
     return dims.is_static(sizes if isinstance(sizes, tuple) else (sizes,))
