@@ -18,7 +18,11 @@ if TYPE_CHECKING:
     from rewritelang.engine.draft import Draft
 
 Runner = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
-_QUANTIZER_KIND = re.compile(r"(?<!de)quantize(?!d)|quantized.*dynamic|_fq_", re.IGNORECASE)
+_QUANTIZER_KIND = re.compile(
+    r"(?<!de)quantize(?!d)|(quantized|qlinear).*dynamic|_fq_|fake_quant|dyn_quant_matmul"
+    r"|quantized_(lstm|gru|rnn)|linear_int8_weight|wrapped_quantized_linear",
+    re.IGNORECASE,
+)
 
 
 class CannotRun(Exception):

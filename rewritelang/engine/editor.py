@@ -8,6 +8,7 @@ from rewritelang.engine import folding
 from rewritelang.engine.change import BRANCHING, DEAD_CODE, FOLDING, MERGING, SHARING, Change
 from rewritelang.engine.draft import Draft
 from rewritelang.engine.index import Index, call_key, contents_key
+from rewritelang.engine.quantizers import rounds_its_own_way
 from rewritelang.engine.reading import read
 from rewritelang.engine.run import Run
 from rewritelang.engine.worklist import Worklist
@@ -165,7 +166,8 @@ class Editor:
         room = self.run.allowance.left + sum(v.const.nbytes for v in operands if v.const)
         if sum(size for size in sizes if size and size > folding.FREE_BYTES) > room:
             return None
-        if node.op is not None:
+        needs_runtime = self.run.keeps_digits(self.graph, node) and rounds_its_own_way(node)
+        if node.op is not None and not needs_runtime:
             computable = folding.is_computable(node.args, types)
             return folding.compute(node.op, node.args, types) if computable else None
         arrays = self.backend.evaluate(node)

@@ -5,7 +5,25 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from rewritelang.backends.base import Backend
-from rewritelang.graph import Graph, Node, Refused, Value
+from rewritelang.graph import Effect, Graph, Node, Refused, Value, dtypes
+
+# Their last digit depends on the kernel, and even on an element's place in its tensor.
+_APPROXIMATED = {
+    "rsqrt", "exp", "log", "sin", "cos", "tanh", "erf", "sigmoid", "silu", "softplus", "mish",
+    "hardswish", "hardsigmoid", "elu", "gelu", "pow",
+}  # fmt: skip
+
+
+def is_approximated(node: Node) -> bool:
+    return node.op is not None and node.op.name in _APPROXIMATED
+
+
+def rounds_its_own_way(node: Node) -> bool:
+    """Whether NumPy may give other last digits than the runtime; sums have no fixed order."""
+    op = node.op
+    if op is None or node.outputs[0].dtype not in dtypes.FLOATS:
+        return False
+    return is_approximated(node) or not (op.elementwise or op.rearranges or op.name == "full")
 
 
 class AheadOfQuantizer(Refused):
@@ -22,10 +40,15 @@ class Quantizers:
         self._main = backend.graphs[0]
         graphs = [inner for top in backend.graphs for inner in top.walk()]
         found = [node for graph in graphs for node in backend.quantizers(graph)]
+        found = [node for node in found if not all(value.const for value in node.operands())]
         self._exist = bool(found)
         self._are_traceable = all(node in self._main.nodes for node in found)
         self._ahead: set[Node] = set()
         self._mark(value for node in found for value in node.operands())
+        # What is written through a view reaches its readers along no edge.
+        mutated = [node for node in self._main.nodes if node.effects & Effect.NO_MATCH]
+        if not self._ahead.union(found).isdisjoint(mutated):
+            self._mark(value for node in mutated for value in node.operands())
 
     def follow(self, graph: Graph, node: Node) -> bool:
         """Whether a quantizer may read something that depends on the node."""

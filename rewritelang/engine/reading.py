@@ -49,7 +49,8 @@ def _reading(backend: Backend, graph: Graph, node: Node) -> tuple[Op | None, tup
         return None, (), ()
     given, left_out = args[: len(inputs)], args[len(inputs) :]
     takes_only_inputs = len(op.tensor_places) == len(args) and list(given) == inputs
-    if takes_only_inputs and not any(left_out) and len(node.outputs) == 1:
+    shows_order = len(set(inputs)) == len(inputs)  # `rsub(x, x)` hides that it swaps its operands
+    if takes_only_inputs and shows_order and not any(left_out) and len(node.outputs) == 1:
         backend.plain_calls[likeness] = op, left_out, types
     return op, args, types
 

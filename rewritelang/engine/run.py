@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from rewritelang.backends.base import Backend
 from rewritelang.engine.change import Change
 from rewritelang.engine.folding import Allowance
-from rewritelang.engine.quantizers import Quantizers
+from rewritelang.engine.quantizers import Quantizers, is_approximated
 from rewritelang.errors import CheckError
-from rewritelang.graph import Node
+from rewritelang.graph import Graph, Node
 from rewritelang.match.matcher import Match
 
 
@@ -82,10 +82,16 @@ class Run:
 
     def magnifies(self, match: Match) -> bool:
         """Whether a quantizer could turn the rule's rounding into more than rounding."""
-        if "rounding" not in match.rule.assumptions or self.options.allow_quantization_noise:
+        draft, assumptions = match.scope.draft, match.rule.assumptions
+        if not any(self.keeps_digits(draft.graph, root) for root in draft.roots):
             return False
-        draft = match.scope.draft
-        return any(self.quantizers.follow(draft.graph, root) for root in draft.roots)
+        return "rounding" in assumptions or (
+            "trusted" not in assumptions and any(map(is_approximated, draft.nodes))
+        )
+
+    def keeps_digits(self, graph: Graph, node: Node) -> bool:
+        """Whether the node's results have to stay as they are, bit for bit."""
+        return not self.options.allow_quantization_noise and self.quantizers.follow(graph, node)
 
     def announce(self, change: Change) -> None:
         """Count a change that is about to be made, unless a limit forbids it."""

@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 import torch
+import torch.ao.quantization.fx._decomposed
 
 import rewritelang
 from tests.models import model, rules
+from tests.onnx_backend.helpers import floats, run
 
 VECTOR = "(float[N,3] x) => (float[N,3] y)"
 THIRD = "float three = {3}, float step = {0.1}, bool yes = {1}"
@@ -82,3 +84,68 @@ def test_no_opset_is_suggested_that_would_not_help():
     fuse = rewritelang.parse("rule r(x: float):\n  x / 3 -> gelu(x)\n  assume rounding")
     graph = model(VECTOR, f"d = Div(x, three) {quantized('d', 'y')}", THIRD)
     assert fuse.apply(graph).wanted_opsets == {}
+
+
+def written_through_a_view(x):
+    buffer = torch.zeros_like(x)
+    buffer[:, :2] = x[:, :2] / 3
+    return torch.fake_quantize_per_tensor_affine(buffer, 0.1, 0, 0, 255)
+
+
+def faked_per_channel(x):
+    steps, zeros = torch.full((3,), 0.1), torch.zeros(3, dtype=torch.int32)
+    return torch.ops.quantized_decomposed.fake_quant_per_channel(x / 3, steps, zeros, 1, 0, 255)
+
+
+@pytest.mark.parametrize("function", [written_through_a_view, faked_per_channel])
+def test_less_obvious_ways_to_a_quantizer(function):
+    class Module(torch.nn.Module):
+        def forward(self, x):
+            return function(x)
+
+    result = ROUNDING.apply(torch.export.export(Module(), (torch.ones(2, 3),)), verify=False)
+    assert (result.counts, result.held_for_quantizers) == ({}, {"r": 1})
+
+
+def test_a_quantizer_of_weights_holds_nothing_back_in_a_branch():
+    body = f"{quantized('three', 'w')} d = {branch('b = Div(x, three)')} y = Mul(d, w)"
+    assert ROUNDING.apply(model("(float[N,3] x, bool any) => (float[N,3] y)", body, THIRD)).counts
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "k = Tanh(w) d = Add(x, k)",
+        "k = MatMul(w, w) d = Add(x, k)",
+        "s = Shape(x) e = Expand(three, s) d = Pow(x, e)",
+    ],
+)
+def test_folds_and_exact_rules_keep_every_bit_ahead_of_a_quantizer(body):
+    weights = ", ".join(map(str, floats(31 * 31)))
+    graph = model(
+        "(float[N,31] x) => (float[N,31] y, float[N,31] d)",
+        f"{body} {quantized('d', 'y')}",
+        f"{THIRD}, float[31,31] w = {{{weights}}}",
+    )
+    result, x = rewritelang.load("std").apply(graph, verify=False), floats(31, 31)
+    np.testing.assert_array_equal(run(result.model, x)[1], run(graph, x)[1])
+
+
+def test_sizes_are_followed_through_quantized_operators():
+    graph = model(
+        "(uint8[2,3] x, uint8[4,3] w) => (int64[2] y)",
+        """a = com.microsoft.QLinearAdd(x, step, zero, x, step, zero, step, zero)
+        b = com.microsoft.QLinearSoftmax<opset = 13>(a, step, zero, step, zero)
+        c = com.microsoft.QGemm<transB = 1>(b, step, zero, w, step, zero, , step, zero)
+        y = Shape(c)""",
+        f"{THIRD}, uint8 zero = {{0}}",
+    )
+    graph.opset_import.add(domain="com.microsoft", version=1)
+    result = ROUNDING.apply(graph)
+    assert "onnx.Shape" not in result.operators
+
+
+def test_an_approximated_function_keeps_its_layout():
+    body = f"t = Transpose(x) u = Softplus(t) d = Transpose(u) {quantized('d', 'y')}"
+    result = rewritelang.load("std").apply(model(VECTOR, body, THIRD))
+    assert result.held_for_quantizers == {"permute_after_unary": 1}

@@ -293,3 +293,13 @@ def test_a_function_in_the_working_directory_gives_the_model(tmp_path, monkeypat
         with pytest.raises(InputError, match=message):
             FxBackend.open(name)
     del sys.modules["fx_zoo"]
+
+
+def test_a_call_on_one_tensor_twice_says_nothing_of_the_order_in_others():
+    def function(_, x):
+        return torch.rsub(x, x), torch.rsub(x, x.exp())
+
+    module, x = Model(function), torch.randn(2, 3)
+    result, counts = rewritten(exported(module, x), "rule r(a, b):\n  a - b -> a + -b")
+    assert counts == {"r": 2}
+    assert_behaves_like(result, module, x)

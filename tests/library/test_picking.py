@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import rewritelang
+from tests.models import model
 
 LENGTH = 5
 PICKS = {"first": lambda y: y[:, 0], "last": lambda y: y[:, -1:]}
@@ -52,3 +53,21 @@ def test_products_are_computed_for_the_picked_token_alone(backend, pick):
     assert products_on_all_tokens(std.apply(exported(Classifier(PICKS[pick]), backend))) == 0
     whole = std.apply(exported(Classifier(PICKS[pick], shows_all=True), backend))
     assert products_on_all_tokens(whole) == 4
+
+
+@pytest.mark.parametrize(
+    ("body", "moves"),
+    [
+        ("h = MatMul(x, narrow) y = Slice(h, one, end, one)", False),
+        ("h = MatMul(x, narrow) y = Slice(h, last, end, one)", True),
+        ("p = MatMul(x, w) q = Add(p, t) h = Add(q, x) y = Gather<axis = 1>(h, zero)", False),
+        ("p = MatMul(t, w) q = Add(p, x) h = Mul(q, x) y = Gather<axis = 1>(h, zero)", False),
+    ],
+)
+def test_a_pick_moves_only_where_it_spares_work(body, moves):
+    graph = model(
+        "(float[2,S,4] x, float[2,1,4] t, float[4,4] w, float[4,2] narrow) => (y)",
+        body,
+        "int64 zero = {0}, int64[1] one = {1}, int64[1] last = {-1}, int64[1] end = {9999999999}",
+    )
+    assert bool(rewritelang.load("std").apply(graph, verify=False).counts) == moves

@@ -85,3 +85,18 @@ def test_functions_bodies_and_metadata_are_converted_and_kept():
 def test_what_cannot_be_converted_is_refused(opset, target, body, message):
     with pytest.raises(InputError, match=message):
         OnnxBackend.open(parsed(f"(float[2] x) => (float[2] y) {{ {body} }}", opset), target)
+
+
+def in_both_branches(body):
+    branch = f"b () => (float[N, 3, 4, 6] out) {{ {body} }}"
+    text = f"""(float[N, 3, 4, 6] x) => (float[N, 3, 4, 6] y) <bool yes = {{1}}> {{
+        y = If(yes) <then_branch = {branch}, else_branch = {branch}>
+    }}"""
+    return parsed(text, 9, ir=4)
+
+
+def test_sibling_branches_may_use_the_same_names():
+    model = in_both_branches("d = Neg(x) out = Clip<min = 0.1>(d)")
+    assert_same_results(model, OnnxBackend.open(model, 13).export(), X)
+    with pytest.raises(InputError, match="its mask"):
+        OnnxBackend.open(in_both_branches("d, m = Dropout(x) out = Mul(d, m)"), 13)

@@ -254,3 +254,14 @@ def test_a_mangled_model_is_rewritten_or_refused(tmp_path):
         except InputError:
             refused += 1
     assert 0 < refused < 200
+
+
+def test_packed_data_without_a_length_ends_where_its_shape_says(tmp_path):
+    model = parsed("(float x) => (float[7] y) { y = DequantizeLinear(w, x) }", 21)
+    weight = model.graph.initializer.add(name="w", data_type=TensorProto.INT4, dims=[7])
+    weight.data_location = TensorProto.EXTERNAL
+    weight.external_data.add(key="location", value="weights")
+    (tmp_path / "weights").write_bytes(bytes(range(64)))
+    (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
+    result = OnnxBackend.open(tmp_path / "m.onnx").export()
+    assert result.graph.initializer[0].raw_data == bytes(range(4))

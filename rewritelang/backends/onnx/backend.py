@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
@@ -228,8 +227,20 @@ class OnnxBackend(Backend):
         def values() -> dict[str, Value]:
             for graph in self.graphs:
                 type_graph(graph)
-            scopes = [body.native for graph in self.graphs for body in graph.walk()]
-            counts = Counter(name for scope in scopes for name in scope.values)
-            return {n: v for scope in scopes for n, v in scope.values.items() if counts[n] == 1}
+            bearers: dict[str, list[Value]] = {}
+            for body in (body for graph in self.graphs for body in graph.walk()):
+                for name, value in body.native.values.items():
+                    bearers.setdefault(name, []).append(value)
+            return {name: _any_of(each) for name, each in bearers.items()}
 
         return lambda name: values().get(name) or Value()
+
+
+def _any_of(values: Sequence[Value]) -> Value:
+    """Sibling branches and different functions may use the same name."""
+    if len(values) == 1:
+        return values[0]
+    merged = Value(*control.common_type(values))
+    for value in values:
+        merged.readers.update(value.readers)
+    return merged

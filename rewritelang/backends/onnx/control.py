@@ -49,13 +49,13 @@ def enter_bodies(model: Model, node: Node) -> None:
 def result_types(model: Model, node: Node) -> Iterator[TensorType]:
     inputs, body = own_inputs(node), node.bodies[0]
     if node.kind == "onnx.If":
-        yield from map(_either, zip(*(branch.outputs for branch in node.bodies)))
+        yield from map(common_type, zip(*(branch.outputs for branch in node.bodies)))
     elif node.kind == "onnx.Loop":
         carried = inputs[2:]
         for index, last in enumerate(body.outputs[1:]):
             first = carried[index] if index < len(carried) else None
             if first is not None:
-                yield _either([first, last])
+                yield common_type([first, last])
             else:
                 yield TensorType(
                     last.dtype, None if last.shape is None else _any_sizes(last.rank + 1)
@@ -82,14 +82,14 @@ class Calls:
         for formal, actual in zip(function.inputs, call.inputs):
             actual = actual or Value()
             known = [formal, actual] if call.kind in self._called else [actual]
-            formal.dtype, shape = _either(known)
+            formal.dtype, shape = common_type(known)
             formal.shape = shape and tuple(
                 dims.symbol() if isinstance(n, Sym) else n for n in shape
             )
         self._called.add(call.kind)
 
 
-def _either(values: Sequence[Value]) -> TensorType:
+def common_type(values: Sequence[Value]) -> TensorType:
     """What is certain of a value that may be any of these."""
     kinds = {value.dtype for value in values}
     dtype = kinds.pop() if len(kinds) == 1 else None

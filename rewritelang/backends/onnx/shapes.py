@@ -52,6 +52,7 @@ def _result_shape(name: str, *args: Any) -> Any:
 @types("ScatterND", "ScatterElements", "Scatter", "Clip", "CumSum", "Trilu", "Softmax")
 @types("LogSoftmax", "RotaryEmbedding", "SimplifiedLayerNormalization")
 @types("BiasGelu", "FastGelu", "Gelu", "QuickGelu", "RotaryEmbedding", domain="com.microsoft")
+@types("QLinearSoftmax", "QLinearSigmoid", "QLinearLeakyRelu", domain="com.microsoft")
 def _like_first(_: Attributes, x: Value, *rest: Any) -> Types:
     return [x.type]
 
@@ -154,6 +155,19 @@ def _quantized_product(attrs: Attributes, *inputs: Value) -> Types:
 @types("QLinearConv")
 def _quantized_conv(attrs: Attributes, *inputs: Value) -> Types:
     return [_integer_conv(attrs, inputs[0], inputs[3])[0]._replace(dtype=inputs[7].dtype)]
+
+
+@types("QLinearAdd", "QLinearMul", domain="com.microsoft")
+def _quantized_binary(_: Attributes, *inputs: Value) -> Types:
+    return [TensorType(inputs[0].dtype, _result_shape("add", inputs[0], inputs[3]))]
+
+
+@types("QGemm", domain="com.microsoft")
+def _quantized_gemm(attrs: Attributes, *inputs: Any) -> Types:
+    a, b = inputs[0], inputs[3]
+    zero_point = inputs[8] if len(inputs) > 8 else None
+    shape = a.dims[1 if attrs["transA"] else 0], b.dims[0 if attrs["transB"] else 1]
+    return [TensorType(zero_point and zero_point.dtype, shape)]
 
 
 @types("Conv", "MaxPool", "AveragePool", "LpPool")

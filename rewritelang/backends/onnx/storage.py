@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -194,9 +195,10 @@ def _data_file(model: Path, location: str) -> Path:
 
 
 def _length(tensor: TensorProto, available: int) -> int:
-    dtype = DTYPES.get(tensor.data_type)
-    count = math.prod(tensor.dims)
-    return count * dtypes.item_size(dtype) if dtype in dtypes.COMPUTABLE else available
+    """Every dtype with a fixed width has its bits in its name, but `bool`. Elements are packed."""
+    dtype = DTYPES.get(tensor.data_type, "")
+    bits = re.search(r"\d+", "8" if dtype == "bool" else dtype)
+    return -(-math.prod(tensor.dims) * int(bits[0]) // 8) if bits else available
 
 
 def _parsed(tensor: TensorProto, stored: Stored | None = None) -> np.ndarray:
