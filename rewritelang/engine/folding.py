@@ -29,11 +29,16 @@ class Allowance:
         self.left = max(LEAST_ALLOWANCE, int(weight_bytes * ALLOWANCE_SHARE))
 
     def spend(self, gained: Iterable[int], freed: Iterable[int]) -> bool:
-        growth = sum(size for size in gained if size > FREE_BYTES) - sum(freed)
+        """What is freed comes back, so a chain of folds is charged only for its last result."""
+        growth = _counted(gained) - _counted(freed)
         if growth > self.left:
             return False
-        self.left -= max(growth, 0)
+        self.left -= growth
         return True
+
+
+def _counted(sizes: Iterable[int]) -> int:
+    return sum(size for size in sizes if size > FREE_BYTES)
 
 
 def static_bytes(result: TensorType) -> int | None:

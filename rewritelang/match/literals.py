@@ -14,9 +14,11 @@ from rewritelang.ops.definition import same_in_float32
 
 
 def precision_of(value: Value) -> str | None:
-    """The dtype that a constant's number was rounded to; a Python scalar wasn't yet."""
-    unrounded = value.const is not None and value.const.literal is not None
-    return "f32" if unrounded and value.dtype in ("f16", "bf16") else value.dtype
+    """The dtype that a constant's number was rounded to; a Python scalar may not be yet."""
+    number = value.const and value.const.literal
+    if number is not None and value.dtype in ("f16", "bf16"):
+        return value.dtype if rounded(number, value.dtype) == number else "f32"
+    return value.dtype
 
 
 @lru_cache(maxsize=1 << 14)

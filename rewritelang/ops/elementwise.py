@@ -209,7 +209,12 @@ OPS = [
     _binary("add", "`a + b`.", np.add, symbolic=np.add, **_CHAIN),
     _binary("sub", "`a - b`.", np.subtract, symbolic=np.subtract),
     _binary("mul", "`a * b`.", np.multiply, symbolic=np.multiply, **_CHAIN),
-    _binary("div", "`a / b`; integers are rounded toward zero.", _divide, symbolic=_quotient),
+    _binary(
+        "div",
+        "`a / b`; integers are rounded toward zero.",
+        _divide,
+        symbolic=_each(dims.truncating_divide),
+    ),
     _binary("floor_divide", "`a // b`, rounded down.", np.floor_divide, symbolic=_quotient),
     _binary("remainder", "`a % b`, with the sign of `b`.", np.mod, symbolic=_remainder),
     _binary("fmod", "The remainder with the sign of `a`.", np.fmod, symbolic=_remainder),

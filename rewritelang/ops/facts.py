@@ -16,7 +16,6 @@ from rewritelang.ops.definition import Op, has_symbolic_parameter, tensors_in
 Range = tuple[float, float]
 TRACKED_DTYPES = ("i64", "i32", "bool")
 TRACKED_ELEMENTS = 32
-_truncated = np.frompyfunc(dims.truncating_divide, 2, 1)
 _RANGE_VISITS = 64  # nodes that one question about a range may look at
 
 
@@ -64,8 +63,7 @@ def derive_contents(op: Op, args: Sequence[Any]) -> list[np.ndarray] | None:
             return None
         if op.elementwise and op.name != "cast" and any(v.dtype == "i32" for v in operands):
             return None  # 32-bit arithmetic may wrap round
-        symbolic = _truncated if op.name == "div" else op.symbolic
-        results = symbolic(*map(_as_contents, args))
+        results = op.symbolic(*map(_as_contents, args))
     except (Unknown, IndexError):
         return None
     return [np.asarray(result, object) for result in (results if op.multiple else [results])]

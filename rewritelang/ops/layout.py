@@ -114,9 +114,14 @@ def _pad(x: Array, padding: Ints, mode: Any, value: float) -> Array:
     pairs = list(zip(padding, padding[x.ndim :]))
     if mode != "constant" and min(padding) < 0:
         raise Unknown("runtimes differ on whether cropping comes before mirroring")
-    fill = {"constant_values": value} if mode == "constant" else {}
-    grown = np.pad(x, np.maximum(pairs, 0), mode, **fill)
-    return grown[tuple(slice(max(-a, 0), n + min(b, 0)) for n, (a, b) in zip(grown.shape, pairs))]
+    if mode != "constant":
+        return np.pad(x, pairs, mode)
+    # Not by growing and then cropping, which a huge amount on both sides would make endless.
+    result = np.full([n + a + b for n, (a, b) in zip(x.shape, pairs)], value, x.dtype)
+    kept = [(max(-a, 0), max(n + min(b, 0), -a, 0), a) for n, (a, b) in zip(x.shape, pairs)]
+    source = tuple(slice(start, stop) for start, stop, _ in kept)
+    result[tuple(slice(start + a, stop + a) for start, stop, a in kept)] = x[source]
+    return result
 
 
 OPS = [

@@ -15,12 +15,14 @@ from onnx import GraphProto, ModelProto, TensorProto, helper
 from rewritelang.backends.base import Backend, CannotRun, NativeCall, Runner
 from rewritelang.backends.onnx import control, emitters, native, protos, readers, running, saving
 from rewritelang.backends.onnx.builder import Builder
-from rewritelang.backends.onnx.conversion import converted, inlined
+from rewritelang.backends.onnx.conversion import converted
 from rewritelang.backends.onnx.inference import Inference
+from rewritelang.backends.onnx.inlining import inlined
 from rewritelang.backends.onnx.loading import load
 from rewritelang.backends.onnx.model import Model, Scope
+from rewritelang.backends.onnx.naming import FreshNames
 from rewritelang.backends.onnx.storage import Store, read_model
-from rewritelang.backends.onnx.writing import FreshNames, identity_count, write
+from rewritelang.backends.onnx.writing import identity_count, write
 from rewritelang.engine.folding import LARGEST_FOLD, static_bytes
 from rewritelang.engine.reading import read
 from rewritelang.errors import InputError

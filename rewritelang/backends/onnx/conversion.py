@@ -14,6 +14,7 @@ from onnx import ModelProto, NodeProto, helper, numpy_helper
 
 from rewritelang.backends.onnx import protos
 from rewritelang.backends.onnx.dialect import only_softmax_axis
+from rewritelang.backends.onnx.naming import FreshNames
 from rewritelang.backends.onnx.protos import Packed, domain_of, kind_of
 from rewritelang.backends.onnx.schemas import (
     LAST_OPSETS,
@@ -22,7 +23,6 @@ from rewritelang.backends.onnx.schemas import (
     Signature,
     signature,
 )
-from rewritelang.backends.onnx.writing import FreshNames
 from rewritelang.errors import InputError
 from rewritelang.graph import Unknown, Value, dtypes
 
@@ -46,8 +46,7 @@ def converted(source: ModelProto, target: int, lookup: Lookup, names: set[str]) 
     fresh = FreshNames(names)
     for owner, root in [(model, model.graph), *((each, each) for each in model.functions)]:
         entries = [entry for entry in owner.opset_import if not domain_of(entry.domain)]
-        training = model.training_info if owner is model else ()
-        roots = [root, *(g for info in training for g in (info.initialization, info.algorithm))]
+        roots = [root, *(protos.training_graphs(model) if owner is model else ())]
         for graph in list(protos.graphs_in(roots)) if entries else ():
             _convert_graph(graph, entries[0].version, target, lookup, fresh)
         for entry in entries or [owner.opset_import.add(domain="")]:
@@ -227,13 +226,3 @@ class _Change:
     def _refusal(self, reason: str) -> InputError:
         node = f"{self.node.op_type} '{self.node.name}'" if self.node.name else self.node.op_type
         return InputError(f"can't convert {node} to opset {self.target}: {reason}")
-
-
-def inlined(proto: ModelProto) -> ModelProto:
-    """A copy in which each call of a local function is its body."""
-    from onnx import checker, inliner
-
-    try:
-        return inliner.inline_local_functions(proto)
-    except (RuntimeError, checker.ValidationError) as error:
-        raise InputError(f"its functions can't be inlined: {error}") from None

@@ -131,9 +131,12 @@ def graphs_in(roots: Iterable[GraphProto | FunctionProto]) -> Iterator[Any]:
         yield from graphs_in(body for node in root.node for body in bodies_of(node))
 
 
+def training_graphs(model: ModelProto) -> list[GraphProto]:
+    return [g for info in model.training_info for g in (info.initialization, info.algorithm)]
+
+
 def all_graphs(model: ModelProto) -> Iterator[Any]:
-    training = [g for info in model.training_info for g in (info.initialization, info.algorithm)]
-    return graphs_in([model.graph, *model.functions, *training])
+    return graphs_in([model.graph, *model.functions, *training_graphs(model)])
 
 
 def tensors_of(model: ModelProto) -> Iterator[tuple[TensorProto, bool]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from onnx import (
@@ -18,6 +18,7 @@ from onnx import (
 
 from rewritelang.backends.onnx import protos
 from rewritelang.backends.onnx.model import Model, Scope, own_inputs
+from rewritelang.backends.onnx.naming import FreshNames
 from rewritelang.backends.onnx.protos import Packed, copy_except, domain_of, split_kind
 from rewritelang.backends.onnx.schemas import Signature
 from rewritelang.graph import Graph, Node, Value
@@ -91,18 +92,6 @@ def _import(target: ModelProto | FunctionProto, domains: Iterable[str], model: M
     for domain in domains:
         entry = present.get(domain) or target.opset_import.add(domain=domain)
         entry.version = model.opsets.get(domain, 1) if domain else model.opset
-
-
-class FreshNames:
-    def __init__(self, taken: Collection[str]) -> None:
-        self._taken = taken
-        self._counts: dict[str, int] = {}
-
-    def after(self, stem: str) -> str:
-        while True:
-            self._counts[stem] = count = self._counts.get(stem, 0) + 1
-            if (name := f"{stem}_{count}") not in self._taken:
-                return name
 
 
 class _Writer:
