@@ -114,29 +114,21 @@ Pattern = (
 _once_each = lru_cache(maxsize=1 << 16)
 
 
-@_once_each
 def children(pattern: Pattern) -> tuple[Pattern, ...]:
     match pattern:
+        case Call():
+            return tuple(filter(None, pattern.args))
+        case Either():
+            return pattern.options
         case Named() | Star():
             return (pattern.inner,)
         case Listing():
             return pattern.items
         case Swap():
             return pattern.first, pattern.second
-        case Either():
-            return pattern.options
-        case Call():
-            return tuple(arg for arg in pattern.args if arg is not None)
         case Native():
             return *pattern.args, *pattern.keywords.values()
     return ()
-
-
-def _unlike_children(pattern: Pattern) -> tuple[Pattern, ...]:
-    """The options of one operator variable have the same operands, so one stands for all."""
-    parts = children(pattern)
-    is_variable = type(pattern) is Either and type(parts[0]) is Call and parts[0].variable
-    return parts[:1] if is_variable else parts
 
 
 def walk(*roots: Pattern) -> Iterator[Pattern]:
@@ -156,36 +148,40 @@ def own_names(pattern: Pattern) -> set[str]:
 
 
 def names_in(*roots: Pattern) -> set[str]:
-    return set().union(*map(_names_within, roots))
+    return set().union(*[_summary(root)[0] for root in roots])
 
 
-@_once_each
-def _names_within(pattern: Pattern) -> set[str]:
-    return own_names(pattern).union(*map(_names_within, _unlike_children(pattern)))
-
-
-@_once_each
 def always_bound(pattern: Pattern) -> set[str]:
     """The names that every alternative binds."""
-    parts = list(map(always_bound, _unlike_children(pattern)))
-    if isinstance(pattern, Either):
-        return set.intersection(*parts)
-    return own_names(pattern).union(*parts)
+    return _summary(pattern)[1]
 
 
-@_once_each
 def size(pattern: Pattern) -> int:
     """The operators and literals of the largest alternative."""
-    parts = list(map(size, _unlike_children(pattern)))
-    if isinstance(pattern, Either):
-        return max(parts)
-    return sum(parts) + {Call: 2, Native: 2, Exact: 1}.get(type(pattern), 0)
+    return _summary(pattern)[2]
+
+
+def depth(pattern: Pattern) -> int:
+    return _summary(pattern)[3]
 
 
 @_once_each
-def depth(pattern: Pattern) -> int:
-    below = max((0, *map(depth, _unlike_children(pattern))))
-    return isinstance(pattern, Call | Native) + below
+def _summary(pattern: Pattern) -> tuple[set[str], set[str], int, int]:
+    """All names, those always bound, the size and the depth, in one pass."""
+    if type(pattern) is Capture:
+        return {pattern.name}, {pattern.name}, 0, 0
+    parts, own = children(pattern), own_names(pattern)
+    is_operator = isinstance(pattern, Call | Native)
+    if not parts:
+        return own, own, 2 * is_operator + isinstance(pattern, Exact), is_operator
+    if isinstance(pattern, Either):
+        # The options of one operator variable have the same operands, so one stands for all.
+        parts = parts[:1] if getattr(parts[0], "variable", None) else parts
+        names, bound, sizes, depths = zip(*map(_summary, parts))
+        return own.union(*names), set.intersection(*bound), max(sizes), max(depths)
+    names, bound, sizes, depths = zip(*map(_summary, parts))
+    total, deepest = sum(sizes) + 2 * is_operator, max(depths) + is_operator
+    return own.union(*names), own.union(*bound), total, deepest
 
 
 @_once_each

@@ -6,7 +6,7 @@ import itertools
 from dataclasses import replace
 from functools import cache, lru_cache
 
-from rewritelang.compile.patterns import Call, Either, Listing, Named, Native, Pattern
+from rewritelang.compile.patterns import Call, Either, Listing, Named, Native, Pattern, children
 from rewritelang.ops import Op
 
 # Five operands have 1,680 groupings and orders. A longer chain matches as it is written.
@@ -25,6 +25,9 @@ def regrouped(pattern: Pattern) -> Pattern:
 
 
 def _with_regrouped_parts(pattern: Pattern) -> Pattern:
+    parts = children(pattern)
+    if tuple(map(regrouped, parts)) == parts:
+        return pattern
     match pattern:
         case Call():
             return replace(pattern, args=tuple(arg and regrouped(arg) for arg in pattern.args))

@@ -35,7 +35,7 @@ def _span(parts: Parts) -> Span:
 
 
 def _name(token: Token) -> tree.Name:
-    return tree.Name(token.span, token.text)
+    return tuple.__new__(tree.Name, (token.span, token.text))  # twice as quick as Name()
 
 
 def _nodes(parts: Parts) -> tuple[Any, ...]:
