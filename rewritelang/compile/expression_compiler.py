@@ -10,7 +10,7 @@ from typing import Any
 
 from rewritelang.compile import values
 from rewritelang.compile.builtins import ATTRIBUTES, CONSTANTS, FUNCTIONS, SETTINGS
-from rewritelang.compile.names import Context, Names, is_native, parameters_key
+from rewritelang.compile.names import Argument, Context, Names, is_native, parameters_key
 from rewritelang.compile.scope import Code, Expression, Scope
 from rewritelang.errors import suggestion
 from rewritelang.graph import Unknown, Value
@@ -38,7 +38,9 @@ class ExpressionCompiler:
         return Expression(expr.span, lambda scope: values.truth(code(scope)))
 
     def compile(self, expr: tree.Expr, names: Names, whole: bool = False) -> Code:
-        expr, names = names.resolve(expr)
+        given = names.local.get(expr.id) if isinstance(expr, tree.Name) else None
+        if isinstance(given, Argument):
+            return self.context.once(self.compile, given, whole)
         with self.context:
             match expr:
                 case tree.Literal(value=value, approximate=False):

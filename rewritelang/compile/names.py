@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from rewritelang.compile.builtins import CONSTANTS, FUNCTIONS, SETTINGS
 from rewritelang.errors import Diagnostic, Span, suggestion
@@ -13,6 +14,7 @@ from rewritelang.graph import dtypes
 from rewritelang.ops import OPS, REQUIRED, Op
 from rewritelang.syntax import tree
 
+Result = TypeVar("Result")
 LARGEST_RULE = 20_000  # parts, once its named patterns are expanded
 DEEPEST_RULE = 120
 NATIVE_PREFIXES = ("aten", "onnx")
@@ -77,6 +79,8 @@ class Context:
     operators: dict[str, tuple[Op, ...]] = field(default_factory=dict)  # by operator variable
     parts: int = 0
     depth: int = 0
+    deepest: int = 0
+    compiled: dict[tuple, tuple[Argument, Any, int, int]] = field(default_factory=dict)
     serials: itertools.count = field(default_factory=itertools.count)
 
     def error(self, span: Span, message: str) -> None:
@@ -85,11 +89,29 @@ class Context:
     def __enter__(self) -> None:
         self.parts += 1
         self.depth += 1
-        if self.parts > LARGEST_RULE or self.depth > DEEPEST_RULE:
-            raise TooLarge
+        if self.depth > self.deepest or self.parts > LARGEST_RULE:
+            self._reach(self.depth)
 
     def __exit__(self, *_: object) -> None:
         self.depth -= 1
+
+    def _reach(self, depth: int) -> None:
+        self.deepest = max(self.deepest, depth)
+        if self.parts > LARGEST_RULE or depth > DEEPEST_RULE:
+            raise TooLarge
+
+    def once(self, compile: Callable[..., Result], given: Argument, setting: Hashable) -> Result:
+        """All uses of a named pattern's parameter share one result, and each counts its size."""
+        key = compile, id(given), setting
+        if key not in self.compiled:
+            before, deepest, self.deepest = self.parts, self.deepest, self.depth
+            result = compile(given.expr, given.names, setting)
+            self.compiled[key] = given, result, self.parts - before, self.deepest - self.depth
+            self.parts, self.deepest = before, deepest
+        _, result, parts, height = self.compiled[key]
+        self.parts += parts
+        self._reach(self.depth + height)
+        return result
 
     def private(self, name: str) -> str:
         """A key that no written name can clash with."""

@@ -48,7 +48,7 @@ class PatternCompiler:
     def compile(self, expr: tree.Expr, names: Names, place: Kind | None) -> p.Pattern:
         given = names.local.get(expr.id) if isinstance(expr, tree.Name) else None
         if isinstance(given, Argument):
-            inner = self.compile(given.expr, given.names, place)
+            inner = self.context.once(self.compile, given, place)
             is_one_value = isinstance(inner, p.Capture | p.Exact | p.Computed)
             return (
                 p.Named(inner.span, given.key, inner) if given.key and not is_one_value else inner

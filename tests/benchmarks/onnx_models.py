@@ -37,7 +37,7 @@ LEVELS = {
 }
 _LONGEST_COMPARISON = 30
 # onnxscript gets the usual time, since the aim for memory is measured against it.
-_LIMITS = dict.fromkeys(PEERS.keys() - {"onnxscript"}, 30)
+_LIMITS = dict.fromkeys(PEERS.keys() - {"onnxscript"}, 60)
 
 
 def tools(setting):

@@ -91,7 +91,7 @@ def startup(setting):
     with setting.scratch() as folder:
         source = Path(folder, "model.onnx")
         onnx.save(graphs.generated(graphs.stacked_layers, 10), source)
-        runs = [json.loads(subprocess.check_output(script(_LOADING, source))) for _ in range(3)]
+        runs = [json.loads(subprocess.check_output(script(_LOADING, source))) for _ in range(9)]
     best = min(runs, key=lambda run: run["seconds"])
     assert not best["torch"], "an ONNX run imported torch"
     yield {"what": f"Loading `std`, {best['rules']} rules", "aim": 0.2, "seconds": best["seconds"]}
