@@ -1,6 +1,6 @@
 """Each section's rows as Markdown. A measurement that failed shows why in place of a figure."""
 
-from tests.benchmarks.onnx_models import LEVELS, PEERS, VARIANTS
+from tests.benchmarks.onnx_models import LEVELS, PEERS
 
 LABELS = {"rewritelang": "rewritelang", "verified": "rewritelang, verified"}
 LABELS |= {peer: peer for peer in PEERS}
@@ -81,11 +81,10 @@ def _speedup(row):
 def _latency(rows):
     lines = []
     for model, found in by_model(rows, lambda r: (r["variant"], r.get("optimizations"))).items():
-        for variant in VARIANTS:
+        for variant in sorted({variant for variant, _ in found}):
             levels = [found.get((variant, key)) or found.get((variant, None)) for key in LEVELS]
-            if any(levels):
-                nodes = cell(levels[0], "nodes")
-                lines.append([f"{model}, `{variant}`", nodes, *map(_speedup, levels)])
+            nodes = cell(levels[0], "nodes")
+            lines.append([f"{model}, `{variant}`", nodes, *map(_speedup, levels)])
     return table(["Model and rules", "Nodes", "Optimizations off", "Optimizations on"], lines)
 
 
