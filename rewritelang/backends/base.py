@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 Runner = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 _QUANTIZER_KIND = re.compile(
     r"(?<!de)quantize(?!d)|(quantized|qlinear).*dynamic|_fq_|fake_quant|dyn_quant_matmul"
-    r"|quantized_(lstm|gru|rnn)|linear_int8_weight|wrapped_quantized_linear",
+    r"|quantized_(lstm|gru|rnn)|linear_int8_weight|wrapped_quantized_linear"
+    r"|^onnx\.Atan$|tan2\b|\.angle\b",  # a phase angle; ONNX has only Atan to spell it with
     re.IGNORECASE,
 )
 
@@ -85,7 +86,7 @@ class Backend(ABC):
         """Type the inputs of the node's bodies, now that its own inputs are typed."""
 
     def quantizers(self, graph: Graph) -> list[Node]:
-        """The nodes that round an operand to a few levels."""
+        """The nodes that round an operand to a few levels, or take a phase angle, which jumps."""
         kinds = set(filter(_QUANTIZER_KIND.search, {node.kind for node in graph.nodes}))
         return [node for node in graph.nodes if node.kind in kinds]
 

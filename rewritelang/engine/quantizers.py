@@ -29,7 +29,8 @@ def rounds_its_own_way(node: Node) -> bool:
 class AheadOfQuantizer(Refused):
     def __init__(self) -> None:
         super().__init__(
-            "a quantizer would magnify its rounding; --allow-quantization-noise permits that"
+            "a quantizer or a phase angle would magnify its rounding; "
+            "--allow-quantization-noise permits that"
         )
 
 

@@ -32,6 +32,8 @@ ELSE = "e () => (float[N,3] c) { c = Neg(x) }"
         (f"{quantized('x', 'q')} y = Div(q, three)", 1),
         (f"d = Div(x, three) {quantized('x', 'q')} y = Add(d, q)", 1),
         ("d = Div(x, three) q, s, z = DynamicQuantizeLinear(d) y = DequantizeLinear(q, s, z)", 0),
+        ("d = Div(x, three) y = Atan(d)", 0),
+        ("d = Div(x, three) y = Atanh(d)", 1),
         # The copy that is kept is the one that no quantizer read.
         (f"d = Div(x, three) e = Div(x, three) {quantized('e', 'q')} y = Add(d, q)", 0),
         (f"d = Div(x, three) y = {branch(quantized('d', 'b'))}", 0),
@@ -97,7 +99,11 @@ def faked_per_channel(x):
     return torch.ops.quantized_decomposed.fake_quant_per_channel(x / 3, steps, zeros, 1, 0, 255)
 
 
-@pytest.mark.parametrize("function", [written_through_a_view, faked_per_channel])
+def phase(x):
+    return torch.atan2(x / 3, x)
+
+
+@pytest.mark.parametrize("function", [written_through_a_view, faked_per_channel, phase])
 def test_less_obvious_ways_to_a_quantizer(function):
     class Module(torch.nn.Module):
         def forward(self, x):
