@@ -19,6 +19,7 @@ from rewritelang.ops import OPS, Kind
 from rewritelang.ops.facts import sizes_in
 
 _LARGEST_INTEGER_BITS = 4096
+_MAY_WRAP = ("abs", "neg", "add", "sub", "mul")  # in NumPy, abs(-2 ** 63) is negative
 
 ARITHMETIC: dict[str, tuple[str, Callable]] = {
     "+": ("add", operator.add),
@@ -43,6 +44,10 @@ def call_operator(scope: Scope, name: str, args: Sequence[Any], keywords: Mappin
     operands = [given[index] for index in op.tensor_places]
     if name == "cast" and isinstance(given[0], Number):
         return scope.draft.literal(*given)
+    if name in _MAY_WRAP and all(type(arg) is int for arg in operands):
+        exact = int(op.reference(*(np.array(arg, object) for arg in operands)))
+        _check_bits(exact.bit_length())
+        return exact
     if (
         op.elementwise
         and Value not in map(type, operands)
