@@ -48,11 +48,7 @@ def call_operator(scope: Scope, name: str, args: Sequence[Any], keywords: Mappin
         exact = int(op.reference(*(np.array(arg, object) for arg in operands)))
         _check_bits(exact.bit_length())
         return exact
-    if (
-        op.elementwise
-        and Value not in map(type, operands)
-        and all(isinstance(arg, Number) for arg in operands)
-    ):
+    if op.elementwise and all(isinstance(arg, Number) for arg in operands):
         with np.errstate(all="ignore"):
             result = op.reference(*map(np.asarray, operands), *given[len(operands) :])
         return to_number(np.asarray(result)[()])

@@ -29,7 +29,7 @@ class Allowance:
         self.left = max(LEAST_ALLOWANCE, int(weight_bytes * ALLOWANCE_SHARE))
 
     def spend(self, gained: Iterable[int], freed: Iterable[int]) -> bool:
-        """What is freed comes back, so a chain of folds is charged only for its last result."""
+        """What is freed comes back, but each step of a chain of folds has to fit."""
         growth = _counted(gained) - _counted(freed)
         if growth > self.left:
             return False

@@ -162,13 +162,12 @@ class Op:
             if self.multiple:
                 raise
             shape = None
-        if self.multiple:
-            return [TensorType(dtype, one) for one in shape]
-        if shape and not self.elementwise:
-            for size in shape:
-                if type(size) is int and size >= 2**63:
+        shapes = shape if self.multiple else [shape]
+        for one in shapes:
+            for size in one or ():
+                if not isinstance(size, Sym) and size >= 2**63:
                     raise IllTyped("a size doesn't fit 64 bits")
-        return [tuple.__new__(TensorType, (dtype, shape))]  # twice as quick as TensorType()
+        return [TensorType(dtype, one) for one in shapes]
 
     def _operand_dtype(self, args: Sequence[Any]) -> str | None:
         """The dtype that the operands share. Neutral operators never promote."""

@@ -104,9 +104,8 @@ class Inference:
 
 
 def fill(values: Iterable[Value], types: Iterable[TensorType]) -> None:
-    for value, (dtype, shape) in zip(values, types):
-        value.dtype = value.dtype or dtype
-        value.shape = shape if value.shape is None else value.shape
+    for value, found in zip(values, types):
+        value.learn_type(found)
 
 
 def _data(value: Value) -> bytes | None:

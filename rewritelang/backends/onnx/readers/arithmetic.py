@@ -24,19 +24,22 @@ from rewritelang.graph import Value, dtypes
 # Elementwise
 
 
+_VARIADIC = {"Sum": "add", "Max": "maximum", "Min": "minimum"}
+
+
 def _plain(name: str) -> Callable[..., tuple]:
     return lambda _, *inputs: (name, *inputs)
 
 
 for _name, _op_type in dialect.PLAIN.items():
-    reads(_op_type)(_plain(_name))
+    if _op_type not in _VARIADIC:
+        reads(_op_type)(_plain(_name))
 
 
-@reads("Sum", "Max", "Min")
+@reads(*_VARIADIC)
 def _variadic(at: Site, *inputs: Value) -> tuple:
     need(len(inputs) <= 2)
-    name = {"Sum": "add", "Max": "maximum", "Min": "minimum"}[op_type_at(at)]
-    return name if len(inputs) == 2 else "identity", *inputs
+    return _VARIADIC[op_type_at(at)] if len(inputs) == 2 else "identity", *inputs
 
 
 @reads("Pow")
