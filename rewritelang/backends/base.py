@@ -57,6 +57,7 @@ class Backend(ABC):
     """
 
     name: ClassVar[str]  # "onnx" or "fx"
+    read_in_context: ClassVar[tuple[str, ...]]  # the operators that no call is plain for
     graphs: list[Graph]  # the main graph first, then function bodies
 
     @cached_property
@@ -71,8 +72,9 @@ class Backend(ABC):
         """The node as a neutral operator, with one argument for each of the operator's parameters.
 
         The engine normalizes the arguments and works out the result types. May raise `Unknown`.
-        A plain call is one whose operator takes just the node's inputs. That reading may depend
-        only on the node's kind and attrs and on its inputs' types, as it is reused for like nodes.
+        A plain call is one whose arguments start with all the node's inputs. Its reading is reused
+        for like nodes, so it may depend only on the node's kind and attrs and on the types of its
+        inputs and output. A reader that looks further names its operator in `read_in_context`.
         """
 
     @abstractmethod

@@ -61,8 +61,7 @@ class Draft:
         self._fold = fold
         self._calls: dict[Hashable, Node] = {}
         if index is None:
-            for value in graph.inputs:
-                self._index.add_value(value)
+            self._index.add_values(graph.inputs)
 
     # For rules and backends
 

@@ -67,8 +67,7 @@ def survey(backend: Backend, rule: Rule) -> Iterator[Attempt]:
     for graph in (inner for top in backend.graphs for inner in top.walk()):
         editor = Editor(run, graph, lambda _: None)
         nodes = graph.ordered()
-        for value in (*graph.inputs, *graph.captures):
-            editor.index.add_value(value)
+        editor.index.add_values([*graph.inputs, *graph.captures])
         for value in graph.constants():
             editor.shared(value)
         for node in nodes:
@@ -143,16 +142,21 @@ class _GraphRewriter:
             self._drain("clean-up", None)
         for phase in self._phases:
             with self._timed(phase.name):
-                editor.reach = phase.depth - 1
-                waiting = [n for n in self._graph.nodes if phase.own.candidates(n, self._names_of)]
-                steps = -1
-                while waiting and steps != outcome.steps:
-                    steps = outcome.steps
-                    editor.worklist.extend(waiting)
-                    self._drain(phase.name, phase.all)
-                    waiting, self._blocked = list(self._blocked), {}
+                self._run_phase(phase)
         outcome.wanted_opsets.update(w for node, w in self._wanted_opsets.items() if node.live)
         outcome.held_for_quantizers.update(name for node, name in self._held.items() if node.live)
+
+    def _run_phase(self, phase: Phase) -> None:
+        self._editor.reach, outcome = phase.depth - 1, self._run.outcome
+        is_sweep = phase.own is phase.all
+        is_start = phase.own.may_start_at if is_sweep else phase.own.candidates
+        waiting = [node for node in self._graph.nodes if is_start(node, self._names_of)]
+        steps = -1
+        while waiting and steps != outcome.steps:
+            steps = outcome.steps
+            self._editor.worklist.extend(waiting, is_sweep)
+            self._drain(phase.name, phase.all)
+            waiting, self._blocked, is_sweep = list(self._blocked), {}, False
 
     @contextlib.contextmanager
     def _timed(self, phase: str) -> Iterator[None]:
@@ -175,8 +179,7 @@ class _GraphRewriter:
                     if apply(rule, node):
                         break
             if node.live and reach:
-                for value in node.outputs:
-                    editor.revisit_readers(value, reach - 1)
+                worklist.spread(node, reach - 1)
 
     def _apply(self, rule: Rule, node: Node) -> bool:
         match, result = _first_change(self._editor, rule, node)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from rewritelang.engine import folding
 from rewritelang.engine.change import BRANCHING, DEAD_CODE, FOLDING, MERGING, SHARING, Change
@@ -22,6 +22,14 @@ def _data_read(node: Node) -> list[Value]:
     return node.operands() if node.op is None else tensors_in(node.args)
 
 
+def _may_be_constant(node: Node) -> bool:
+    if node.outputs and node.outputs[0].contents is not None:
+        return True
+    if node.op and type(first := node.args[0]) is Value and first.const is None:  # nearly always
+        return False
+    return all(value.const for value in _data_read(node))
+
+
 class Editor:
     """After a change, whatever it may have enabled within `reach` levels is on the worklist."""
 
@@ -38,10 +46,9 @@ class Editor:
     def prepare(self) -> None:
         """Drop what is dead, share equal weights, and queue the rest."""
         graph = self.graph
-        for value in (*graph.inputs, *graph.captures):
-            self.index.add_value(value)
+        self.index.add_values([*graph.inputs, *graph.captures])
         count = len(graph.nodes)
-        self.remove_unread(list(graph.nodes))
+        self.remove_unread(filter(Node.is_unread, graph.nodes))
         if count > len(graph.nodes):
             self.run.outcome.cleanups[DEAD_CODE] += count - len(graph.nodes)
         for value in graph.constants():
@@ -64,7 +71,9 @@ class Editor:
             self._enter_bodies(node)
         read(self.backend, self.graph, node)
         key = call_key(node)
-        if node.bodies or node.is_unread() or not (self._fold(node) or self._merge(node, key)):
+        twin = self.index.caller(key)
+        stays = not (twin or _may_be_constant(node)) or node.bodies or node.is_unread()
+        if stays or not (self._fold(node) or self._merge(node, twin)):
             self.index.add(node, key)
 
     def affords(self, change: Change) -> bool:
@@ -94,14 +103,11 @@ class Editor:
             self.worklist.push(node, self.reach)
         for old, new in zip(change.old, change.new):
             self.run.quantizers.note_replacement(old, new)
-            self.revisit_readers(old, self.reach)
+            for reader in old.readers:
+                if reader.live:
+                    self.worklist.push(reader, self.reach)
             self.graph.redirect(old, new)
         self.remove_unread(change.matched, even=change.matched)
-
-    def revisit_readers(self, value: Value, reach: int) -> None:
-        for reader in value.readers:
-            if reader.live:
-                self.worklist.push(reader, reach)
 
     def remove_unread(self, nodes: Iterable[Node], even: Collection[Node] = ()) -> None:
         """Also what only they read. Nodes with effects stay, `even` those aside."""
@@ -113,7 +119,7 @@ class Editor:
             if node.effects and node.effects & Effect.NO_REMOVE and node not in even:
                 continue
             self.graph.remove(node)
-            for value in node.operands():
+            for value in filter(None, node.inputs):
                 if value.producer is not None:
                     stack.append(value.producer)
                 elif value.const is not None and len(value.readers) == 1:
@@ -143,11 +149,7 @@ class Editor:
         return True
 
     def _fold(self, node: Node) -> bool:
-        if node.outputs[0].contents is None:
-            for value in _data_read(node):
-                if value.const is None:
-                    return False
-        if node.effects & Effect.NO_FOLD:
+        if node.effects & Effect.NO_FOLD or not _may_be_constant(node):
             return False
         if (same := behind(node.outputs[0])) is not None and same.const:
             return self._replace(FOLDING, node, [same])
@@ -173,10 +175,9 @@ class Editor:
         arrays = self.backend.evaluate(node)
         return None if arrays is None else [Constant.of(array) for array in arrays]
 
-    def _merge(self, node: Node, key: Hashable) -> bool:
-        if node.effects and node.effects & Effect.NO_MERGE:
+    def _merge(self, node: Node, twin: Node | None) -> bool:
+        if node.effects & Effect.NO_MERGE:
             return False
-        twin = self.index.caller(key)
         if twin is not None and twin is not node:
             twin.position = min(twin.position, node.position)
             return self._replace(MERGING, node, twin.outputs)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -44,15 +44,15 @@ class Index:
     def add(self, node: Node, key: Hashable) -> None:
         if not (node.effects and node.effects & Effect.NO_MERGE) and not node.bodies:
             self._calls[key] = node
-        for value in node.outputs:
-            self.add_value(value)
+        self.add_values(node.outputs)
 
-    def add_value(self, value: Value) -> None:
-        if value.contents is not None:
-            key = contents_key(value.contents, value.dtype, value.is_tensor)
-            if self.with_contents(key) is None:
-                self._contents[key] = value
-        self._unsorted.append(value)
+    def add_values(self, values: Sequence[Value]) -> None:
+        self._unsorted += values
+        for value in values:
+            if value.contents is not None:
+                key = contents_key(value.contents, value.dtype, value.is_tensor)
+                if self.with_contents(key) is None:
+                    self._contents[key] = value
 
     def with_contents(self, key: Hashable) -> Value | None:
         value = self._contents.get(key)

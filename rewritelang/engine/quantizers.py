@@ -42,19 +42,19 @@ class Quantizers:
         graphs = [inner for top in backend.graphs for inner in top.walk()]
         found = [node for graph in graphs for node in backend.quantizers(graph)]
         found = [node for node in found if not all(value.const for value in node.operands())]
-        self._exist = bool(found)
+        self.exist = bool(found)
         self._are_traceable = all(node in self._main.nodes for node in found)
         self._ahead: set[Node] = set()
         self._mark(value for node in found for value in node.operands())
         # What is written through a view reaches its readers along no edge.
-        mutated = [node for node in self._main.nodes if node.effects & Effect.NO_MATCH]
+        mutated = [node for node in self._main.nodes if found and node.effects & Effect.NO_MATCH]
         if not self._ahead.union(found).isdisjoint(mutated):
             self._mark(value for node in mutated for value in node.operands())
 
     def follow(self, graph: Graph, node: Node) -> bool:
         """Whether a quantizer may read something that depends on the node."""
         is_traced = self._are_traceable and graph is self._main
-        return self._exist and (node in self._ahead or not is_traced)
+        return self.exist and (node in self._ahead or not is_traced)
 
     def note_replacement(self, old: Value, new: Value) -> None:
         if old.producer in self._ahead:

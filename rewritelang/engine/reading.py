@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from rewritelang.graph import Graph, Node, TensorType, Unknown, Value
@@ -12,11 +13,42 @@ from rewritelang.ops.facts import TRACKED_DTYPES, derive_contents, is_tracked
 if TYPE_CHECKING:
     from rewritelang.backends.base import Backend
 
-Types = Sequence[TensorType]
+_TYPE = attrgetter("dtype", "shape", "is_tensor")
 
 
 def read(backend: Backend, graph: Graph, node: Node) -> None:
+    """A plain call is worked out once for all like it, since a model's layers repeat."""
     node.stale = False
+    inputs = node.inputs
+    if len(node.outputs) != 1 or None in inputs:
+        _read_afresh(backend, graph, node)
+        return
+    result = node.outputs[0]
+    likeness = graph, node.kind, node.attrs, _TYPE(result), *map(_TYPE, inputs)  # type: ignore[arg-type]
+    if plain := backend.plain_calls.get(likeness):
+        node.op, parameters, result.dtype, result.shape = plain
+        node.args = (*inputs, *parameters)
+        return
+    _read_afresh(backend, graph, node)
+    if _is_plain(backend, node):
+        backend.plain_calls[likeness] = node.op, node.args[len(inputs) :], *result.type
+
+
+def _is_plain(backend: Backend, node: Node) -> bool:
+    """Whether the reading and the result's type follow from the attributes and the types."""
+    op, inputs = node.op, node.operands()
+    return (
+        op is not None
+        and list(node.args[: len(inputs)]) == inputs
+        and len(set(inputs)) == len(inputs)  # `rsub(x, x)` hides that it swaps its operands
+        and not (op.multiple or op.name in backend.read_in_context)
+        and node.outputs[0].dtype not in TRACKED_DTYPES
+        # Results may share a new symbol only if their operands are of the same sizes.
+        and None not in [value.shape for value in inputs]
+    )
+
+
+def _read_afresh(backend: Backend, graph: Graph, node: Node) -> None:
     outputs = node.outputs
     node.op, node.args, types = _reading(backend, graph, node)
     if len(types) > len(outputs) or False in map(_agrees, outputs, types):
@@ -32,27 +64,16 @@ def read(backend: Backend, graph: Graph, node: Node) -> None:
         backend.infer(node)
 
 
-def _reading(backend: Backend, graph: Graph, node: Node) -> tuple[Op | None, tuple, Types]:
-    """A plain call is worked out once for all like it, since a model's layers repeat."""
-    inputs = node.inputs
-    operand_types = [value and (value.dtype, value.shape, value.is_tensor) for value in inputs]
-    likeness = node.kind, node.attrs, len(node.outputs), *operand_types
-    if plain := backend.plain_calls.get(likeness):
-        op, left_out, types = plain
-        return op, (*inputs, *left_out), types
+def _reading(
+    backend: Backend, graph: Graph, node: Node
+) -> tuple[Op | None, tuple, Sequence[TensorType]]:
     try:
-        if (reading := backend.read(node, graph)) is None:
-            return None, (), ()
-        op, args = reading[0], reading[0].normalized(reading[1])
-        types = op.result_types(args)
+        if (reading := backend.read(node, graph)) is not None:
+            op, args = reading[0], reading[0].normalized(reading[1])
+            return op, args, op.result_types(args)
     except (Unknown, IllTyped):
-        return None, (), ()
-    given, left_out = args[: len(inputs)], args[len(inputs) :]
-    takes_only_inputs = len(op.tensor_places) == len(args) and list(given) == inputs
-    shows_order = len(set(inputs)) == len(inputs)  # `rsub(x, x)` hides that it swaps its operands
-    if takes_only_inputs and shows_order and not any(left_out) and len(node.outputs) == 1:
-        backend.plain_calls[likeness] = op, left_out, types
-    return op, args, types
+        pass
+    return None, (), ()
 
 
 def _agrees(value: Value, derived: TensorType) -> bool:

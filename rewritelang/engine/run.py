@@ -82,6 +82,8 @@ class Run:
 
     def magnifies(self, match: Match) -> bool:
         """Whether a quantizer could turn the rule's rounding into more than rounding."""
+        if not self.quantizers.exist:
+            return False
         draft, assumptions = match.scope.draft, match.rule.assumptions
         if not any(self.keeps_digits(draft.graph, root) for root in draft.roots):
             return False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from heapq import heappop, heappush
 
@@ -22,11 +23,14 @@ class Worklist:
         self._heap: list[Entry] = []
         self._reach: dict[Node, int] = {}
         self._serials = itertools.count()
+        self._swept = math.inf  # beyond this position, every node that matters is still to come
 
     def __len__(self) -> int:
         return len(self._reach)
 
-    def extend(self, nodes: Iterable[Node]) -> None:
+    def extend(self, nodes: Iterable[Node], is_sweep: bool = False) -> None:
+        """A sweep has every node at which a rule could start, whatever its operands become."""
+        self._swept = -1 if is_sweep else math.inf
         new = [node for node in nodes if node not in self._reach]
         self._reach.update(dict.fromkeys(new, 0))
         self._latest_first += [(n.position, -n.generation, next(self._serials), n) for n in new]
@@ -39,10 +43,19 @@ class Worklist:
         elif reach > self._reach[node]:
             self._reach[node] = reach
 
+    def spread(self, node: Node, reach: int) -> None:
+        """Queue the readers of a node whose operands changed, unless a sweep will get to them."""
+        for value in node.outputs:
+            for reader in value.readers:
+                if reader.position <= self._swept and reader.live:
+                    self.push(reader, reach)
+
     def drain(self) -> Iterator[tuple[Node, int]]:
         """Takes each node off, those that are pushed meanwhile too."""
         heap, listed, reach = self._heap, self._latest_first, self._reach
         while reach:
             from_heap = heap and (not listed or heap[0] < listed[-1])
             node = (heappop(heap) if from_heap else listed.pop())[3]
+            if node.position > self._swept:
+                self._swept = node.position
             yield node, reach.pop(node)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import chain
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,7 +20,8 @@ from rewritelang.graph.dims import Shape
 if TYPE_CHECKING:
     from rewritelang.ops import Op
 
-POSITION = attrgetter("position")
+# For passes over all nodes that need no Python code for each.
+POSITION, _INPUTS, _BODIES, _CONST = map(attrgetter, ("position", "inputs", "bodies", "const"))
 
 
 class Unknown(Exception):
@@ -174,7 +176,7 @@ class Node:
             value.producer = self
 
     def operands(self) -> list[Value]:
-        return [value for value in self.inputs if value is not None]
+        return list(filter(None, self.inputs))
 
     def is_unread(self) -> bool:
         for value in self.outputs:  # noqa: SIM110 - a generator takes five times as long
@@ -255,8 +257,8 @@ class Graph:
 
     def constants(self) -> list[Value]:
         """The constants that this graph reads, apart from captured ones."""
-        nodes = (*self.nodes, self.result)
-        found = {v: None for node in nodes for v in node.inputs if v and v.const}
+        read = chain(*map(_INPUTS, self.nodes), self.result.inputs)
+        found = dict.fromkeys(filter(_CONST, filter(None, read)))
         for stand_in in self.captures:
             found.pop(stand_in, None)
         return list(found)
@@ -264,7 +266,7 @@ class Graph:
     def walk(self) -> Iterator[Graph]:
         """This graph and all bodies within it."""
         yield self
-        for node in self.nodes:
+        for node in filter(_BODIES, self.nodes):
             for body in node.bodies:
                 yield from body.walk()
 

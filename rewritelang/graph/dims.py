@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 # No tensor has an axis this long; a slice that ends beyond it ends at the axis's end.
 LARGEST_SIZE = 2**31 - 1
@@ -20,6 +21,7 @@ _HEAVIEST = 4096  # see `_weight`
 _HIGHEST_DEGREE = 12
 _LARGEST_FACTOR = 2**200  # with the degree, keeps a term's bounds within a float's range
 _serials = itertools.count()
+_in_use: WeakValueDictionary[frozenset, Sym] = WeakValueDictionary()
 # A model asks the same few questions of the same few sizes in every layer.
 _remembered = lru_cache(maxsize=1 << 12)
 
@@ -46,14 +48,16 @@ Monomial = tuple[Atom, ...]
 
 
 class Sym:
-    """A size that isn't a plain integer. Immutable; `terms` is sorted and has no zero."""
+    """A size that isn't a plain integer. Immutable; `terms` is sorted and has no zero.
 
-    __slots__ = ("_hash", "high", "low", "order", "terms", "weight")
+    Equal sizes are one object (see `_limited`), so shapes are compared and hashed at C speed.
+    """
 
-    def __init__(self, terms: Iterable[tuple[Monomial, int]]) -> None:
-        self.terms = tuple(sorted(terms, key=lambda term: _monomial_order(term[0])))
-        self.order: tuple = tuple((_monomial_order(atoms), k) for atoms, k in self.terms)
-        self._hash = hash(self.order)
+    __slots__ = ("__weakref__", "high", "low", "order", "terms", "weight")
+
+    def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
+        self.terms = terms
+        self.order: tuple = tuple((_monomial_order(atoms), k) for atoms, k in terms)
         self.weight: int = sum(_weight(atoms) for atoms, _ in self.terms)
         ranges = [_term_range(atoms, k) for atoms, k in self.terms]
         self.low: float = sum(low for low, _ in ranges)
@@ -61,11 +65,8 @@ class Sym:
         if math.isfinite(self.low - self.high):
             self.low, self.high = max(self.low, -_LARGEST_COUNT), min(self.high, _LARGEST_COUNT)
 
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Sym) and self.order == other.order)
+    def __reduce__(self) -> tuple:
+        return _limited, (list(self.terms),)
 
     @_remembered
     def __add__(self, other: Dim) -> Dim:
@@ -307,10 +308,13 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
 
 
 def _limited(terms: list[tuple[Monomial, int]]) -> Sym:
+    """The one object for these terms."""
+    if (size := _in_use.get(key := frozenset(terms))) is not None:
+        return size
     if all(len(atoms) <= _HIGHEST_DEGREE and abs(k) < _LARGEST_FACTOR for atoms, k in terms):
-        size = Sym(terms)
+        size = Sym(tuple(sorted(terms, key=lambda term: _monomial_order(term[0]))))
         if size.weight <= _HEAVIEST:
-            return size
+            return _in_use.setdefault(key, size)
     return unknown_integer()
 
 

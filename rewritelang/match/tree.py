@@ -11,19 +11,22 @@ from __future__ import annotations
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rewritelang.compile import patterns as p
 from rewritelang.compile.rule import Rule
-from rewritelang.graph import Node, Number
+from rewritelang.graph import Node, Number, Value
 from rewritelang.match.literals import accepted_range, precision_of, rounded
-from rewritelang.match.transparency import TRANSPARENT_OPS, behind
-from rewritelang.ops import Kind, Op
+from rewritelang.match.transparency import TRANSPARENT_OPS, beneath
+from rewritelang.ops import OPS, Kind, Op
 from rewritelang.ops.facts import uniform_value
 
 Path = tuple[int, ...]  # parameter indices, from the node down
 Demands = dict[Path, p.Pattern]
 Rows = dict[Rule, list[Demands]]  # each rule's spellings that are still possible
+Names = Callable[[str], tuple[str, ...]]  # a backend's `native_names`
+_FILLING_OPS = (OPS["full"], OPS["expand"])
+_LOOKED_INTO = frozenset((*TRANSPARENT_OPS, *_FILLING_OPS))
 _DEEPEST_LOOK = 4
 _MOST_ROWS_PER_RULE = 256
 
@@ -40,14 +43,18 @@ class _Sight(NamedTuple):
 
 
 class _State:
-    """`asks` has each head that a row allows at `path` (None for any), with the rest of the row."""
+    """`asks` has each head that a row allows at `path` (None for any), with the rest of the row.
 
-    __slots__ = ("asks", "bounds", "edges", "literals", "parent", "path", "rules")
+    `seen` are the paths that lead here. This one is argument `place` of the node at `seen[owner]`.
+    """
 
-    def __init__(self, rows: Rows) -> None:
+    __slots__ = ("asks", "bounds", "edges", "literals", "owner", "path", "place", "rules", "seen")
+
+    def __init__(self, rows: Rows, seen: tuple[Path, ...] = ()) -> None:
         paths = {path for spellings in rows.values() for demands in spellings for path in demands}
         self.path = path = min(paths, key=lambda path: (len(path), path), default=None)
-        self.parent = path[:-1] if path else ()
+        self.seen = seen
+        self.owner, self.place = (seen.index(path[:-1]), path[-1]) if path else (0, 0)
         self.rules = list(rows)
         self.edges: dict[Hashable, _State] = {}
         self.asks: list[tuple[Rule, p.Pattern | None, Demands]] = []
@@ -65,7 +72,32 @@ class _State:
                     if type(head) is p.Exact and _is_comparable(head.value):
                         self.literals.add((head.value, head.tolerance))
 
-    def after(self, sight: _Sight) -> _State:
+    def after_operator(self, node: Node, names_of: Names) -> _State:
+        if (following := self.edges.get(key := (node.kind, node.op))) is None:
+            following = self.edges[key] = self._after(_Sight(names_of(node.kind), node.op))
+        return following
+
+    def after_value(self, given: Value | None, names_of: Names) -> tuple[_State, Node | None]:
+        """For what may be a number, or lie behind no-ops. Also gives the node that is there."""
+        value = given and beneath(given)
+        below, const, skipped = (
+            value and value.producer,
+            bool(value and value.const),
+            value is not given,
+        )
+        number = dtype = interval = None
+        if self.literals and value and _is_comparable(number := uniform_value(value)):
+            dtype = precision_of(value)
+            number = rounded(number, dtype)
+            interval = dtype, self._interval_of(number, dtype)
+        key = below and (below.kind, below.op), const, skipped, interval
+        if (following := self.edges.get(key)) is None:
+            names, op = (names_of(below.kind), below.op) if below else ((), None)
+            sight = _Sight(names, op, const, skipped, number if interval else None, dtype)
+            following = self.edges[key] = self._after(sight)
+        return following, below
+
+    def _after(self, sight: _Sight) -> _State:
         rows: Rows = {}
         for rule, head, rest in self.asks:
             if head is None:
@@ -73,9 +105,10 @@ class _State:
             elif type(head) is not p.Call or head.op is sight.op or sight.behind_no_op:
                 for below in _demands_below(head, self.path or (), sight, rule):
                     rows.setdefault(rule, []).append(rest | below)
-        return _State({rule: _without_needless(own) for rule, own in rows.items()})
+        rows = {rule: _without_needless(own) for rule, own in rows.items()}
+        return _State(rows, (*self.seen, self.path or ()))
 
-    def interval_of(self, number: Number, dtype: str | None) -> tuple[int, int]:
+    def _interval_of(self, number: Number, dtype: str | None) -> tuple[int, int]:
         """Numbers in the same interval match the same literals."""
         if dtype not in self.bounds:
             ranges = (accepted_range(*literal, dtype) for literal in self.literals)
@@ -87,36 +120,22 @@ class DecisionTree:
     def __init__(self, rules: Sequence[Rule]) -> None:
         self._start = _State({rule: [{(): rule.roots[0]}] for rule in rules})
 
-    def candidates(self, node: Node, names_of: Callable[[str], tuple[str, ...]]) -> list[Rule]:
+    def may_start_at(self, node: Node, names_of: Names) -> bool:
+        """Whether some rule has the node's operator at its top."""
+        return bool(self._start.after_operator(node, names_of).rules)
+
+    def candidates(self, node: Node, names_of: Names) -> list[Rule]:
         """In the order that the rules were given."""
-        state = self._start.edges.get((node.kind, node.op))
-        if state is None:
-            sight = _Sight(names_of(node.kind), node.op)
-            state = self._start.edges[node.kind, node.op] = self._start.after(sight)
-        nodes: dict[Path, Node] = {(): node}
-        while path := state.path:
-            value, skipped = nodes[state.parent].args[path[-1]], False
-            below = number = dtype = interval = None
-            if value is not None:
-                while (inner := behind(value)) is not None:
-                    value, skipped = inner, True
-                below = value.producer
-                if state.literals and _is_comparable(number := uniform_value(value)):
-                    dtype = precision_of(value)
-                    number = rounded(number, dtype)
-                    interval = dtype, state.interval_of(number, dtype)
-            const = value is not None and value.const is not None
-            if below is None:
-                key: Hashable = const, skipped, interval
+        state = self._start.after_operator(node, names_of)
+        seen: list[Any] = [node]
+        while state.path:
+            value = seen[state.owner].args[state.place]
+            below = value and value.producer
+            if below and below.op not in _LOOKED_INTO:
+                state = state.after_operator(below, names_of)
             else:
-                key = below.kind, below.op, skipped, interval
-                nodes[path] = below
-            following = state.edges.get(key)
-            if following is None:
-                names, op = (names_of(below.kind), below.op) if below else ((), None)
-                sight = _Sight(names, op, const, skipped, number if interval else None, dtype)
-                following = state.edges[key] = state.after(sight)
-            state = following
+                state, below = state.after_value(value, names_of)
+            seen.append(below)
         return state.rules
 
 
@@ -144,8 +163,7 @@ def _may_match(head: p.Pattern, sight: _Sight, rule: Rule) -> bool:
     if isinstance(head, p.Exact) and _is_comparable(head.value):
         low, high = accepted_range(head.value, head.tolerance, sight.dtype)
         return sight.number is not None and low <= sight.number <= high
-    is_filled = sight.op is not None and sight.op.name in ("full", "expand")
-    return sight.const or is_filled or not _needs_constant(head, rule)
+    return sight.const or sight.op in _FILLING_OPS or not _needs_constant(head, rule)
 
 
 def _needs_constant(head: p.Pattern, rule: Rule) -> bool:

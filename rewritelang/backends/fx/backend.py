@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 class FxBackend(Backend):
     name = "fx"
+    read_in_context = ("cast",)  # by whether it moves the tensor to another device
 
     def __init__(self, source: Source) -> None:
         self.source = source

@@ -97,17 +97,22 @@ class Schema:
         return tuple(values[:count]), {self.names[i]: values[i] for i in given if i >= count}
 
 
-class Call:
+class Call(str):
     """A node's `attrs`: its target and arguments, with a slot for each input in turn.
 
     The target is an operator overload (then `args` follow its schema), a Python callable, a
     method's name or a module. `unpacked` says that the node has an output for each item of the
     sequence that the call returns.
+
+    Calls compare by their text, in which 1, 1.0 and True differ, and so do 0.0 and -0.0. Being
+    that text keeps Python code out of the engine's look-ups.
     """
 
-    __slots__ = (
-        "_hash", "_key", "_leading_slots", "args", "kwargs", "name", "schema", "target", "unpacked"
-    )  # fmt: skip
+    __slots__ = ("_leading_slots", "args", "kwargs", "name", "schema", "target", "unpacked")
+
+    def __new__(cls, target: Any, args: Any, kwargs: Any, unpacked: bool) -> Call:
+        identity = target if isinstance(target, str) else id(target)
+        return super().__new__(cls, repr((identity, args, kwargs, unpacked)))
 
     def __init__(self, target: Any, args: Any, kwargs: Any, unpacked: bool) -> None:
         self.target = target
@@ -117,16 +122,6 @@ class Call:
         self.schema = schema_of(target) if isinstance(target, OpOverload) else None
         self.name = self.schema.name if self.schema else ""
         self._leading_slots = len(list(takewhile(partial(operator.is_, _SLOT), args)))
-        # As text, 1, 1.0 and True differ, and so do 0.0 and -0.0.
-        identity = target if isinstance(target, str) else id(target)
-        self._key = identity, repr(args), repr(kwargs), unpacked
-        self._hash = hash(self._key)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Call) and self._key == other._key
 
     def __repr__(self) -> str:
         return f"{self.target}{self.args}{self.kwargs or ''}"

@@ -37,6 +37,7 @@ BLANK_OPSET = 24
 
 class OnnxBackend(Backend):
     name = "onnx"
+    read_in_context = ("attention",)  # by what its mask may hold
 
     def __init__(self, proto: ModelProto, store: Store, given: ModelProto | None = None) -> None:
         """`given` is the model before its conversion to another opset, or inlining."""

@@ -60,7 +60,7 @@ class Sketch:
         value = Value(*given, name)
         self.graph.inputs.append(value)
         self.feeds[value] = feed
-        self._index.add_value(value)
+        self._index.add_values([value])
         return value
 
     def hold(self, sizes: Sequence[Any]) -> None:
