@@ -23,7 +23,8 @@ from rewritelang.engine.driver import Attempt
 from rewritelang.engine.proposal import OtherReader, Unchanged
 from rewritelang.errors import Span
 from rewritelang.graph import Node, Number, Refused, Sym, Unknown, Value
-from rewritelang.match.matcher import Match, Miss
+from rewritelang.match.matcher import Match
+from rewritelang.match.search import Miss
 from rewritelang.match.transparency import is_matchable
 from rewritelang.ops.facts import uniform_value
 

@@ -13,7 +13,7 @@ from rewritelang.compile.rule import Rule
 from rewritelang.engine.draft import Draft
 from rewritelang.engine.driver import rewrite
 from rewritelang.graph import Graph, Node
-from rewritelang.match.matcher import Match, Matcher
+from rewritelang.match.matcher import Match, matches
 
 # An installed package's file is clear without the path of its environment.
 _INSTALLED = re.compile(r"\([^(]*[/\\](?:site|dist)-packages[/\\]")
@@ -50,4 +50,4 @@ def tidied_nodes(backend: Backend) -> list[tuple[Graph, Node]]:
 
 def first_match(backend: Backend, graph: Graph, rule: Rule, node: Node) -> Match | None:
     new_draft = partial(Draft, backend, graph, None)
-    return next(Matcher(backend, graph, rule, new_draft).matches(node), None)
+    return next(matches(backend, graph, rule, node, new_draft), None)

@@ -39,11 +39,12 @@ class Change:
     def __post_init__(self) -> None:
         self.used = dict.fromkeys(self.new)
         for node in self.added:
-            self.used.update(dict.fromkeys(node.operands()))
+            self.used.update(dict.fromkeys(filter(None, node.inputs)))
         self.dying = {}
+        dying = self.dying.keys()
         for node in reversed(in_running_order(self.matched)):
             for value in node.outputs:
-                if value in self.used or not (value in self.old or _within(value, self.dying)):
+                if value in self.used or not (value in self.old or value.readers.keys() <= dying):
                     break
             else:
                 self.dying[node] = None
@@ -64,10 +65,6 @@ class Change:
             for value in read
             if value.const
             and value not in self.used
-            and _within(value, self.dying)
+            and value.readers.keys() <= self.dying.keys()
             and value not in self.graph.captures
         ]
-
-
-def _within(value: Value, readers: dict[Node, None]) -> bool:
-    return value.readers.keys() <= readers.keys()

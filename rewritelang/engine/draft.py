@@ -116,7 +116,7 @@ class Draft:
             if value and value.producer and value.producer.position > node.position:
                 node.position = value.producer.position
         key = call_key(node)
-        twin = {call_key(root): root for root in self.roots}.get(key)
+        twin = {call_key(root): root for root in self.roots if root.kind == kind}.get(key)
         if twin is None and not (effects and effects & Effect.NO_MERGE):
             twin = self._calls.get(key) or self._index.caller(key)
         if twin is not None:
@@ -163,14 +163,14 @@ class Draft:
         """The new nodes that these values come from, in running order."""
         if not self.nodes:
             return []
-        needed: dict[Node, None] = {}
+        needed: set[Node] = set()
         stack = list(results)
         while stack:
             node = stack.pop().producer
             if node is not None and node in self.nodes and node not in needed:
-                needed[node] = None
+                needed.add(node)
                 stack.extend(node.operands())
-        return in_running_order(node for node in self.nodes if node in needed)
+        return in_running_order(filter(needed.__contains__, self.nodes))
 
     def finish(self, outputs: Sequence[Value]) -> None:
         for node in self.needed_for(outputs):

@@ -15,12 +15,12 @@ from rewritelang.compile.rule import DEFAULT_PHASE, PHASES, Rule
 from rewritelang.engine.change import Change
 from rewritelang.engine.editor import Editor
 from rewritelang.engine.folding import Allowance
-from rewritelang.engine.index import call_key
 from rewritelang.engine.proposal import OtherReader, propose
 from rewritelang.engine.quantizers import AheadOfQuantizer, Quantizers
 from rewritelang.engine.run import Options, Outcome, RewriteLoop, Run, StepLimitReached
 from rewritelang.graph import Graph, Node, Refused, Unknown
-from rewritelang.match.matcher import Match, Matcher, Miss
+from rewritelang.match.matcher import Match, matches
+from rewritelang.match.search import Miss
 from rewritelang.match.tree import DecisionTree
 
 # Rewrites in a row that one node's descendants may undergo without the graph shrinking.
@@ -71,7 +71,7 @@ def survey(backend: Backend, rule: Rule) -> Iterator[Attempt]:
         for value in graph.constants():
             editor.shared(value)
         for node in nodes:
-            editor.index.add(node, call_key(node))
+            editor.index.add(node)
         for node in nodes:
             misses: list[Miss] = []
             match, result = _first_change(editor, rule, node, misses.append)
@@ -106,9 +106,7 @@ def _first_change(
 ) -> tuple[Match | None, Change | Exception | None]:
     """The first match that may be applied, or else the most telling refusal."""
     refused: tuple[Match | None, Exception | None] = None, None
-    for match in Matcher(editor.backend, editor.graph, rule, editor.new_draft, on_miss).matches(
-        node
-    ):
+    for match in matches(editor.backend, editor.graph, rule, node, editor.new_draft, on_miss):
         try:
             change = propose(match)
             if editor.run.magnifies(match):
@@ -149,12 +147,13 @@ class _GraphRewriter:
     def _run_phase(self, phase: Phase) -> None:
         self._editor.reach, outcome = phase.depth - 1, self._run.outcome
         is_sweep = phase.own is phase.all
-        is_start = phase.own.may_start_at if is_sweep else phase.own.candidates
-        waiting = [node for node in self._graph.nodes if is_start(node, self._names_of)]
+        waiting = phase.own.starts(self._graph.nodes, self._names_of)
+        if not is_sweep:
+            waiting = [node for node in waiting if phase.own.candidates(node, self._names_of)]
         steps = -1
         while waiting and steps != outcome.steps:
             steps = outcome.steps
-            self._editor.worklist.extend(waiting, is_sweep)
+            self._editor.worklist.start(waiting, is_sweep)
             self._drain(phase.name, phase.all)
             waiting, self._blocked, is_sweep = list(self._blocked), {}, False
 

@@ -58,7 +58,7 @@ class Editor:
                 self.run.outcome.cleanups[SHARING] += 1
         for node in graph.nodes:
             node.stale = True
-        self.worklist.extend(graph.ordered())
+        self.worklist.start(graph.ordered())
 
     def new_draft(self, roots: Sequence[Node], matched: dict[Node, None]) -> Draft:
         return Draft(self.backend, self.graph, self.index, roots, matched)
@@ -70,11 +70,10 @@ class Editor:
                 return
             self._enter_bodies(node)
         read(self.backend, self.graph, node)
-        key = call_key(node)
-        twin = self.index.caller(key)
-        stays = not (twin or _may_be_constant(node)) or node.bodies or node.is_unread()
-        if stays or not (self._fold(node) or self._merge(node, twin)):
-            self.index.add(node, key)
+        if not _may_be_constant(node) and self.index.add_if_ordinary(node):
+            return
+        if node.bodies or node.is_unread() or not (self._fold(node) or self._merge(node)):
+            self.index.add(node)
 
     def affords(self, change: Change) -> bool:
         gained = change.gained_bytes()
@@ -83,10 +82,14 @@ class Editor:
 
     def commit(self, change: Change) -> None:
         self.run.announce(change)
+        if change.added:
+            self._note_descent(change)
+        self._swap_in(change)
+
+    def _note_descent(self, change: Change) -> None:
+        """The new nodes and results take over what is known of those they replace."""
         root = change.root
-        generation = root.generation + (
-            len(change.added) >= len(change.dying) if change.added else 0
-        )
+        generation = root.generation + (len(change.added) >= len(change.dying))
         for node in change.added:
             node.rule, node.origin, node.generation = change.name, root.origin, generation
         for old, new in zip(change.old, change.new):
@@ -94,7 +97,6 @@ class Editor:
                 new.dtype = old.dtype or new.dtype
                 new.shape = new.shape if old.shape is None else old.shape
                 new.contents = new.contents if old.contents is None else old.contents
-        self._swap_in(change)
 
     def _swap_in(self, change: Change) -> None:
         for node in change.added:
@@ -107,7 +109,7 @@ class Editor:
                 if reader.live:
                     self.worklist.push(reader, self.reach)
             self.graph.redirect(old, new)
-        self.remove_unread(change.matched, even=change.matched)
+        self.remove_unread(reversed(change.dying), even=change.matched)
 
     def remove_unread(self, nodes: Iterable[Node], even: Collection[Node] = ()) -> None:
         """Also what only they read. Nodes with effects stay, `even` those aside."""
@@ -120,7 +122,7 @@ class Editor:
                 continue
             self.graph.remove(node)
             for value in filter(None, node.inputs):
-                if value.producer is not None:
+                if value.producer is not None and not value.readers:
                     stack.append(value.producer)
                 elif value.const is not None and len(value.readers) == 1:
                     self._retry_folding(*value.readers)
@@ -175,9 +177,10 @@ class Editor:
         arrays = self.backend.evaluate(node)
         return None if arrays is None else [Constant.of(array) for array in arrays]
 
-    def _merge(self, node: Node, twin: Node | None) -> bool:
+    def _merge(self, node: Node) -> bool:
         if node.effects & Effect.NO_MERGE:
             return False
+        twin = self.index.caller(call_key(node))
         if twin is not None and twin is not node:
             twin.position = min(twin.position, node.position)
             return self._replace(MERGING, node, twin.outputs)

@@ -41,9 +41,17 @@ class Index:
         other = self._calls.get(key)
         return other if other and other.live and call_key(other) == key else None
 
-    def add(self, node: Node, key: Hashable) -> None:
-        if not (node.effects and node.effects & Effect.NO_MERGE) and not node.bodies:
-            self._calls[key] = node
+    def add_if_ordinary(self, node: Node) -> bool:
+        """The short way for most nodes: the first of its call, with one result that is no sizes."""
+        if node.effects or node.bodies or len(node.outputs) != 1:
+            return False
+        if is_first := self._calls.setdefault(call_key(node), node) is node:
+            self._unsorted += node.outputs
+        return is_first
+
+    def add(self, node: Node) -> None:
+        if not node.effects & Effect.NO_MERGE and not node.bodies:
+            self._calls[call_key(node)] = node
         self.add_values(node.outputs)
 
     def add_values(self, values: Sequence[Value]) -> None:

@@ -24,7 +24,7 @@ def read(backend: Backend, graph: Graph, node: Node) -> None:
         _read_afresh(backend, graph, node)
         return
     result = node.outputs[0]
-    likeness = graph, node.kind, node.attrs, _TYPE(result), *map(_TYPE, inputs)  # type: ignore[arg-type]
+    likeness = graph, node.kind, node.attrs, _TYPE(result), *map(_TYPE, inputs)
     if plain := backend.plain_calls.get(likeness):
         node.op, parameters, result.dtype, result.shape = plain
         node.args = (*inputs, *parameters)

@@ -6,8 +6,10 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 from heapq import heappop, heappush
+from operator import attrgetter
 
 from rewritelang.graph import Node
+from rewritelang.graph.core import POSITION
 
 Entry = tuple[int, int, int, Node]  # at one position, newer nodes feed older ones
 
@@ -19,7 +21,7 @@ class Worklist:
     """
 
     def __init__(self) -> None:
-        self._latest_first: list[Entry] = []
+        self._latest_first: list[Node] = []
         self._heap: list[Entry] = []
         self._reach: dict[Node, int] = {}
         self._serials = itertools.count()
@@ -28,13 +30,12 @@ class Worklist:
     def __len__(self) -> int:
         return len(self._reach)
 
-    def extend(self, nodes: Iterable[Node], is_sweep: bool = False) -> None:
-        """A sweep has every node at which a rule could start, whatever its operands become."""
+    def start(self, nodes: Iterable[Node], is_sweep: bool = False) -> None:
+        """Begin afresh. A sweep has every node whose operator some rule starts with."""
         self._swept = -1 if is_sweep else math.inf
-        new = [node for node in nodes if node not in self._reach]
-        self._reach.update(dict.fromkeys(new, 0))
-        self._latest_first += [(n.position, -n.generation, next(self._serials), n) for n in new]
-        self._latest_first.sort(reverse=True)
+        self._heap, self._reach = [], dict.fromkeys(nodes, 0)
+        newest_first = sorted(self._reach, key=attrgetter("generation"), reverse=True)
+        self._latest_first = sorted(newest_first, key=POSITION)[::-1]
 
     def push(self, node: Node, reach: int = 0) -> None:
         if node not in self._reach:
@@ -54,8 +55,10 @@ class Worklist:
         """Takes each node off, those that are pushed meanwhile too."""
         heap, listed, reach = self._heap, self._latest_first, self._reach
         while reach:
-            from_heap = heap and (not listed or heap[0] < listed[-1])
-            node = (heappop(heap) if from_heap else listed.pop())[3]
+            if heap and (not listed or heap[0] < (listed[-1].position, -listed[-1].generation)):
+                node = heappop(heap)[3]
+            else:
+                node = listed.pop()
             if node.position > self._swept:
                 self._swept = node.position
             yield node, reach.pop(node)

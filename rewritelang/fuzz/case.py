@@ -24,7 +24,8 @@ from rewritelang.fuzz.inputs import input_sets
 from rewritelang.fuzz.interpreter import Interpreter, Undefined
 from rewritelang.fuzz.targets import Target
 from rewritelang.graph import Node, Refused, Unknown, Value, dtypes
-from rewritelang.match.matcher import Matcher, Miss
+from rewritelang.match.matcher import matches
+from rewritelang.match.search import Miss
 
 # Keys of `Choices.forced` that no variable can have.
 OPSET, EXAMPLE = " opset", " example"
@@ -163,8 +164,8 @@ class Case:
         assert root is not None
         misses: list[Miss] = []
         rule, refusal = self.problem.rule, None
-        matcher = Matcher(sketch.backend, sketch.graph, rule, sketch.new_draft, misses.append)
-        for match in matcher.matches(root):
+        found = matches(sketch.backend, sketch.graph, rule, root, sketch.new_draft, misses.append)
+        for match in found:
             self.stage, self.progress = Stage.REPLACING, 0
             try:
                 self._replacement = list(propose(match).added)

@@ -72,7 +72,7 @@ class Constant:
 
     def head(self) -> np.ndarray:
         """The first elements (at most 16), without loading the rest where that is possible."""
-        return (self._peek() if self._peek else self.array()).flat[:16]
+        return (self._peek() if self._peek and self._array is None else self.array()).flat[:16]
 
     def uniform(self) -> Number | None:
         """The value of every element, if there are any and they agree bit for bit."""

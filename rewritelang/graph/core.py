@@ -286,7 +286,7 @@ def _unlink(node: Node) -> None:
 def in_running_order(nodes: Iterable[Node]) -> list[Node]:
     """Sorted by position, and by dependence among nodes that share one."""
     by_position = sorted(nodes, key=POSITION)
-    if len(set(map(POSITION, by_position))) == len(by_position):
+    if len(by_position) < 2 or len(set(map(POSITION, by_position))) == len(by_position):
         return by_position
     waiting = dict.fromkeys(by_position)
     order = []

@@ -78,6 +78,9 @@ class Place:
         return number if adds_nothing else None
 
 
+NOWHERE = Place()
+
+
 def equals(wanted: Any, tolerance: float, found: Any, place: Place) -> bool:
     if isinstance(found, Value):
         if isinstance(wanted, tuple | Value):

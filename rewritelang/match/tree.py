@@ -10,7 +10,9 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
+from itertools import compress
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from rewritelang.compile import patterns as p
@@ -25,6 +27,7 @@ Path = tuple[int, ...]  # parameter indices, from the node down
 Demands = dict[Path, p.Pattern]
 Rows = dict[Rule, list[Demands]]  # each rule's spellings that are still possible
 Names = Callable[[str], tuple[str, ...]]  # a backend's `native_names`
+_OPERATOR = attrgetter("kind", "op")
 _FILLING_OPS = (OPS["full"], OPS["expand"])
 _LOOKED_INTO = frozenset((*TRANSPARENT_OPS, *_FILLING_OPS))
 _DEEPEST_LOOK = 4
@@ -79,18 +82,15 @@ class _State:
 
     def after_value(self, given: Value | None, names_of: Names) -> tuple[_State, Node | None]:
         """For what may be a number, or lie behind no-ops. Also gives the node that is there."""
-        value = given and beneath(given)
-        below, const, skipped = (
-            value and value.producer,
-            bool(value and value.const),
-            value is not given,
-        )
+        value = beneath(given) if given else None
+        below = value.producer if value else None
+        const, skipped = bool(value and value.const), value is not given
         number = dtype = interval = None
         if self.literals and value and _is_comparable(number := uniform_value(value)):
             dtype = precision_of(value)
             number = rounded(number, dtype)
             interval = dtype, self._interval_of(number, dtype)
-        key = below and (below.kind, below.op), const, skipped, interval
+        key = below and _OPERATOR(below), const, skipped, interval
         if (following := self.edges.get(key)) is None:
             names, op = (names_of(below.kind), below.op) if below else ((), None)
             sight = _Sight(names, op, const, skipped, number if interval else None, dtype)
@@ -120,9 +120,12 @@ class DecisionTree:
     def __init__(self, rules: Sequence[Rule]) -> None:
         self._start = _State({rule: [{(): rule.roots[0]}] for rule in rules})
 
-    def may_start_at(self, node: Node, names_of: Names) -> bool:
-        """Whether some rule has the node's operator at its top."""
-        return bool(self._start.after_operator(node, names_of).rules)
+    def starts(self, nodes: Collection[Node], names_of: Names) -> list[Node]:
+        """The nodes whose operator some rule has at its top."""
+        operators = list(map(_OPERATOR, nodes))
+        samples = dict(zip(operators, nodes)).items()
+        rules = {each: self._start.after_operator(node, names_of).rules for each, node in samples}
+        return list(compress(nodes, map(rules.get, operators)))
 
     def candidates(self, node: Node, names_of: Names) -> list[Rule]:
         """In the order that the rules were given."""

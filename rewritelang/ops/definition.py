@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import enum
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -114,10 +115,11 @@ class Op:
         if len(positional) == len(self.params) and not keywords:
             return list(positional)
         rest = self.params[len(positional) :]
-        args = [*positional, *(keywords.get(param.name, param.default) for param in rest)]
-        if stray := keywords.keys() - {param.name for param in rest}:
-            raise IllTyped(f"{self.name} has no free parameter '{min(stray)}'")
-        if len(args) > len(self.params) or any(arg is REQUIRED for arg in args):
+        unused = dict(keywords)
+        args = [*positional, *[unused.pop(param.name, param.default) for param in rest]]
+        if unused:
+            raise IllTyped(f"{self.name} has no free parameter '{min(unused)}'")
+        if len(args) > len(self.params) or any(map(partial(operator.is_, REQUIRED), args)):
             raise IllTyped(f"{self.name} takes {', '.join(p.name for p in self.params)}")
         return args
 

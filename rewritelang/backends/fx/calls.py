@@ -59,7 +59,7 @@ class Schema:
             if name not in self.names[len(args) :]:
                 return None
             values[self.names.index(name)] = value
-        if any(value is REQUIRED for value in values):
+        if any(map(partial(operator.is_, REQUIRED), values)):
             return None
         return [list(value) if isinstance(value, tuple | list) else value for value in values]
 

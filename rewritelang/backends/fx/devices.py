@@ -64,8 +64,8 @@ class Devices:
 
     def objection(self, old: Value, new: Value) -> str | None:
         """Torch lets indices and scalars come from the CPU, but not in every operator."""
-        home = self._home(old)
-        if home is None or (len(self) == 1 and not is_absent(home)):
+        is_moot = len(self._used) == 1 and not is_absent(*self._used)
+        if is_moot or (home := self._home(old)) is None:
             return None
         sources = [new]
         for value in sources:

@@ -9,7 +9,7 @@ from typing import Any
 from rewritelang.compile.scope import Scope
 from rewritelang.fuzz.generate.left_side import LeftSide
 from rewritelang.graph import Number, Refused, Sym, Unknown, Value, dims
-from rewritelang.match.matcher import Miss
+from rewritelang.match.search import Miss
 
 _MOST_COMPARISONS = 3
 _TYPE_CHOICES = ("dtype", "rank", "dynamic")
