@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from rewritelang.authoring.wording import table
 from rewritelang.backends import backend_name
 from rewritelang.cli.expectations import ExpectedRule, ForbiddenOperators
 from rewritelang.cli.terminal import Terminal
+from rewritelang.collector import collector_paused
 from rewritelang.engine.run import Options
 from rewritelang.errors import CheckError, InputError
 
@@ -49,19 +51,15 @@ class Application:
         expected = [ExpectedRule(text, rules) for text in self.expect]
         with terminal.progress() as progress:
             inputs = None if self.no_verify else self.inputs
-            job = Job(
-                list(rules),
-                self.model,
-                inputs,
-                Options(
-                    progress=progress,
-                    profile=self.profile,
-                    allow_quantization_noise=self.allow_quantization_noise,
-                ),
-                opset=self.opset,
-                inline=self.inline,
-                trust=self.trust,
+            options = Options(
+                progress=progress,
+                profile=self.profile,
+                allow_quantization_noise=self.allow_quantization_noise,
             )
+            opening = {"opset": self.opset, "inline": self.inline, "trust": self.trust}
+            with collector_paused():
+                job = Job(list(rules), self.model, inputs, options, **opening)
+                gc.freeze()  # no collection need visit the model, which lives to the end
             result = self._work(job, expected, output)
         lines = [str(result), f"Wrote {output}" if output else "Wrote no model: a dry run."]
         lines += [f"Wrote {self.report}"] if self.report else []

@@ -145,7 +145,7 @@ def bounds(dim: Dim) -> tuple[float, float]:
 
 
 def is_static(shape: Iterable[Dim]) -> bool:
-    return not any(isinstance(dim, Sym) for dim in shape)
+    return Sym not in map(type, shape)
 
 
 def product(shape: Iterable[Dim]) -> Dim:
@@ -155,7 +155,7 @@ def product(shape: Iterable[Dim]) -> Dim:
             symbolic.append(dim)
         else:
             factor *= dim
-    return math.prod(symbolic, start=1) * factor
+    return math.prod(symbolic) * factor if symbolic else factor
 
 
 @_remembered

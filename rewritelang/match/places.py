@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 from rewritelang.compile.rule import Variable
@@ -121,7 +122,7 @@ def as_kind(found: Any, variable: Variable, place: Place) -> Any:
         return found if fits else None
     if kind in _ITEM_TYPES:
         found = items_of(found)
-        fits = found is not None and all(isinstance(item, _ITEM_TYPES[kind]) for item in found)
+        fits = found is not None and all(map(isinstance, found, repeat(_ITEM_TYPES[kind])))
     else:
         if isinstance(found, Value):
             found = place.number_in(found)

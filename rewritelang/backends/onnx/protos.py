@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from onnx import (
@@ -103,6 +104,7 @@ def domain_of(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
+@lru_cache(maxsize=1 << 10)  # all nodes of a kind then share one string
 def kind_of(domain: str, op_type: str, overload: str = "") -> str:
     prefix = {"": "onnx", "ai.onnx": "onnx", "onnx": "custom.onnx"}.get(domain, domain)
     return f"{prefix}.{op_type}:{overload}" if overload else f"{prefix}.{op_type}"
