@@ -16,9 +16,9 @@ from rewritelang.compile.rule import Rule
 from rewritelang.engine.change import Change
 from rewritelang.engine.driver import rewrite
 from rewritelang.engine.run import Options, Outcome
-from rewritelang.verify import Verification, Verifier
 
 if TYPE_CHECKING:
+    from rewritelang.verify import Verifier
     from rewritelang.verify.inputs import Given
 
 
@@ -41,7 +41,11 @@ class Job:
         self._is_converted = opening.get("opset") is not None or opening.get("inline")
         with self._stage("read model"), collector_paused():
             self.backend = open_model(model, **opening)
-        self._verifier = None if inputs is None else Verifier(self.backend, rules, inputs, options)
+        self._verifier: Verifier | None = None
+        if inputs is not None:
+            from rewritelang import verify
+
+            self._verifier = verify.Verifier(self.backend, rules, inputs, options)
 
     def rewrite(self, observe: Callable[[Change], None] | None = None) -> Result:
         with self._stage("rewrite"), collector_paused():
@@ -63,9 +67,7 @@ class Job:
         if self._verifier is None:
             return
         if not (result.counts or result.cleanups or self._is_converted):
-            result.verification = Verification(
-                needed=False, note="nothing changed, so nothing was run"
-            )
+            result.verification = self._verifier.needless()
             return
         # A pickled module opens without the examples that typed it, so perhaps with other inputs.
         is_pickle = written and self.backend.name == "fx" and written.suffix.lower() != ".pt2"

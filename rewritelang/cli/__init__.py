@@ -25,6 +25,8 @@ _ALLOCATIONS_PER_COLLECTION = 500_000
 def main() -> int:
     """The process's entry point."""
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    # NumPy's idle threads would spin for a tenth of a second, which slows the start.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(TERMINATED))  # removes partial files
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, reduce
+from operator import or_
 from typing import Any, NamedTuple, TypeVar
 
 from rewritelang.compile.builtins import CONSTANTS, FUNCTIONS, SETTINGS
@@ -39,11 +41,21 @@ class TooLarge(Exception):
     pass
 
 
-class Macro(NamedTuple):
+@dataclass(eq=False)
+class Macro:
     """A named pattern, with the named patterns that its own file knows."""
 
     definition: tree.PatternDefinition
     macros: dict[str, Macro]
+
+    @cached_property
+    def uses(self) -> Counter[str]:
+        """How often one alternative mentions each name, at most."""
+        return Counter(_mentions(self.definition.body))
+
+    @cached_property
+    def own_names(self) -> list[tree.Name]:
+        return given_names(self.definition.body)
 
 
 class Argument(NamedTuple):
@@ -140,8 +152,8 @@ class Context:
         """The body of a called pattern, and the names to read it with."""
         assert isinstance(call.function, tree.Name)
         name = call.function.id
-        definition, macros = names.macros[name]
-        wanted = [parameter.id for parameter in definition.parameters]
+        macro = names.macros[name]
+        wanted = [parameter.id for parameter in macro.definition.parameters]
         given = dict(zip(wanted, call.arguments)) | {k.name: k.value for k in call.keywords}
         count = len(call.arguments) + len(call.keywords)
         if name in names.inside:
@@ -150,12 +162,12 @@ class Context:
             self.error(call.span, f"pattern '{name}' takes ({', '.join(wanted)})")
         else:
             local: dict[str, str | Argument] = {
-                n: Argument(e, names, self.private(n) if _uses(definition.body, n) > 1 else None)
+                n: Argument(e, names, self.private(n) if macro.uses[n] > 1 else None)
                 for n, e in given.items()
             }
-            for inner in given_names(definition.body):
+            for inner in macro.own_names:
                 local.setdefault(inner.id, self.private(inner.id))
-            return definition.body, Names(macros, local, (*names.inside, name))
+            return macro.definition.body, Names(macro.macros, local, (*names.inside, name))
         return None
 
     def native_name(self, call: tree.Call) -> tuple[str, tuple[tree.Expr, ...]] | None:
@@ -221,14 +233,16 @@ def is_native(call: tree.Call) -> bool:
     return not isinstance(call.function, tree.Name) or call.function.id == "call"
 
 
-@lru_cache(maxsize=1 << 10)
-def _uses(syntax: tuple, name: str) -> int:
-    """How often one alternative mentions the name, at most."""
-    if isinstance(syntax, tree.Name):
-        return int(syntax.id == name)
-    if isinstance(syntax, tree.Alternatives):
-        return max(_uses(option, name) for option in syntax.options)
-    return sum(_uses(p, name) for p in syntax if isinstance(p, tuple) and not isinstance(p, Span))
+def _mentions(syntax: tuple) -> list[str]:
+    if type(syntax) is tree.Name:
+        return [syntax.id]
+    if type(syntax) is tree.Alternatives:
+        return list(reduce(or_, map(Counter, map(_mentions, syntax.options))).elements())
+    return [name for part in _children(syntax) for name in _mentions(part)]
+
+
+def _children(syntax: tuple) -> list[tuple]:
+    return [part for part in syntax if isinstance(part, tuple) and type(part) is not Span]
 
 
 def parts_of(syntax: tuple) -> list[tuple]:
@@ -236,13 +250,13 @@ def parts_of(syntax: tuple) -> list[tuple]:
     found, stack = [], [syntax]
     while stack:
         found.append(part := stack.pop())
-        stack += [p for p in reversed(part) if isinstance(p, tuple) and type(p) is not Span]
+        if type(part) is not tree.Name:
+            stack += _children(part)[::-1]
     return found
 
 
-@lru_cache(maxsize=1 << 10)
 def given_names(syntax: tuple) -> list[tree.Name]:
     """The names that `:=` and `**rest` introduce within a piece of syntax."""
     parts = parts_of(syntax)
-    rests = [part.rest for part in parts if isinstance(part, tree.Call) and part.rest]
-    return [part.name for part in parts if isinstance(part, tree.Named)] + rests
+    rests = [part.rest for part in parts if type(part) is tree.Call and part.rest]
+    return [part.name for part in parts if type(part) is tree.Named] + rests

@@ -254,6 +254,8 @@ class _RuleCompiler:
         return size
 
     def _constant(self, expr: tree.Expr) -> Any:
+        if isinstance(expr, tree.Literal) and not expr.approximate:
+            return expr.value
         errors_before = len(self.context.diagnostics)
         expression = self.expressions.expression(expr, Names({}))
         if len(self.context.diagnostics) == errors_before:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from itertools import repeat
+from operator import attrgetter
 from typing import NamedTuple
 
 from rewritelang.errors import Source, Span
@@ -28,6 +30,7 @@ _TOKEN = re.compile(
 )
 _TYPES = {**TERMINALS, "→": TERMINALS["->"]}
 _BRACKET_STEP = {"(": 1, "[": 1, ")": -1, "]": -1}
+_TEXT = attrgetter("text")
 _ITEM_START = re.compile(r"""(?:rule|pattern)[ \t]+\w+[ \t]*\(|from[ \t]*["']""")
 
 
@@ -75,7 +78,7 @@ def logical_lines(source: Source) -> list[Line]:
         else:
             lines.append(line)
             depth = 0
-        depth += sum([_BRACKET_STEP.get(token.text, 0) for token in line.tokens])
+        depth += sum(map(_BRACKET_STEP.get, map(_TEXT, line.tokens), repeat(0)))
     return lines
 
 

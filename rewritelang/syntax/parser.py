@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -128,11 +129,12 @@ def _parse_line(tokens: list[Token], start: str) -> Any:
     last = tokens[-1].span
     tokens = [*tokens, Token(Span(last.source, last.end, last.end), END, "")]
     automaton = Automaton(start)
-    for index, token in enumerate(tokens):
-        if token.text in _KEYWORDS and _is_name(tokens, index, automaton.possible):
-            token = tokens[index] = token._replace(type="NAME")
-        if not automaton.feed(token):
-            raise RuleError([explain(tokens, index, automaton.accepted(), start)])
+    keywords = [index for index, token in enumerate(tokens) if token.text in _KEYWORDS and index]
+    for first, end in pairwise([0, *keywords, len(tokens)]):
+        if tokens[first].text in _KEYWORDS and _is_name(tokens, first, automaton.possible):
+            tokens[first] = tokens[first]._replace(type="NAME")
+        if wrong := automaton.feed(tokens[first:end]):
+            raise RuleError([explain(tokens, tokens.index(wrong), automaton.accepted(), start)])
     if len(tokens) > MAX_DEPTH:
         _check_depth(automaton.result)
     return automaton.result

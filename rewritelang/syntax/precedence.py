@@ -26,6 +26,7 @@ class Chain:
 
     def __init__(self, parts: list[Token | tree.Expr]) -> None:
         self._parts = parts
+        self._texts = [part.text if type(part) is Token else "" for part in parts] + ["", ""]
         self._next = 0
 
     def group(self, lowest: int = OR, depth: int = 0) -> tree.Expr:
@@ -69,12 +70,12 @@ class Chain:
     def _number(self) -> tree.Literal | None:
         """Takes a number with its signs. The minus of `-2 ** 2` is not the number's."""
         signs = ""
-        while (sign := self._text(len(signs))) in ("-", "~") and sign not in signs:
+        while (sign := self._texts[self._next + len(signs)]) in ("-", "~") and sign not in signs:
             signs += sign
         token = self._parts[self._next + len(signs)]
         if not isinstance(token, Token) or token.type != "NUMBER":
             return None
-        if signs.startswith("-") and self._text(len(signs) + 1) == "**":
+        if signs.startswith("-") and self._texts[self._next + len(signs) + 1] == "**":
             return None
         span = between(self._parts[self._next].span, token.span)
         self._next += len(signs) + 1
@@ -82,15 +83,10 @@ class Chain:
         return tree.Literal(span, -value if "-" in signs else value, "~" in signs)
 
     def _operator(self) -> str:
-        pair = f"{self._text(0)} {self._text(1)}"
-        operator = pair if pair in ("not in", "is not") else self._text(0)
-        self._next += len(operator.split())
-        return operator
+        pair = self._texts[self._next : self._next + 2]
+        words = pair if pair in (["not", "in"], ["is", "not"]) else pair[:1]
+        self._next += len(words)
+        return " ".join(words)
 
     def _level(self) -> int:
-        return INFIX.get(self._text(0), -1)
-
-    def _text(self, ahead: int) -> str:
-        index = self._next + ahead
-        part = self._parts[index] if index < len(self._parts) else None
-        return part.text if isinstance(part, Token) else ""
+        return INFIX.get(self._texts[self._next], -1)

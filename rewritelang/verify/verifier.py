@@ -55,6 +55,9 @@ class Verifier:
         self._options = options or Options()
         self._progress = self._options.progress or (lambda *_: None)
 
+    def needless(self) -> Verification:
+        return Verification(needed=False, note="nothing changed, so nothing was run")
+
     @memory.capped()
     def verify(self, outcome: Outcome, written: Path | None = None) -> Verification:
         """`written` holds the rewritten graphs. Raises `Mismatch`."""
