@@ -48,7 +48,7 @@ def main():
     parser.add_argument(
         "--scale", type=float, default=1, help="a trial on smaller generated models"
     )
-    parser.add_argument("--minutes", type=float, default=30, help="start nothing new after this")
+    parser.add_argument("--minutes", type=float, default=45, help="start nothing new after this")
     args = parser.parse_args()
     if unknown := set(args.sections) - {*SECTIONS, "page"}:
         parser.error(f"there is no section {min(unknown)}")

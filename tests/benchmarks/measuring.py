@@ -14,23 +14,24 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 LONGEST_PROCESS = 120
-_REPEAT_SECONDS = 2
-_MOST_REPEATS = 5
+_REPEAT_SECONDS = 5
+_MOST_REPEATS = 9
 _LEAST_ROUNDS = 5
 _WANTED_NOISE = 0.01
 _TOLERANCE = 2e-3
 # A small process starts each command, because a child's peak memory starts at its parent's.
+# It has an alarm, since `wait` with a timeout polls, and would round times up by as much as 50 ms.
 _LAUNCHER = """
-import json, resource, subprocess, sys, time
-start = time.perf_counter()
-try:
-    code = subprocess.run(sys.argv[2:], stdout=sys.stderr, timeout=float(sys.argv[1])).returncode
-    failure = "crash" if code else None
-except subprocess.TimeoutExpired:
-    failure = f"over {sys.argv[1]} s"
+import json, resource, signal, subprocess, sys, time
+limit, start = int(sys.argv[1]), time.perf_counter()
+child = subprocess.Popen(sys.argv[2:], stdout=sys.stderr)
+signal.signal(signal.SIGALRM, lambda *_: child.kill())
+signal.alarm(limit)
+code, seconds = child.wait(), time.perf_counter() - start
+failure = None if not code else f"over {limit} s" if seconds >= limit else "crash"
 peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
 peak >>= 20 if sys.platform == "darwin" else 10
-print(json.dumps([failure, time.perf_counter() - start, peak]))
+print(json.dumps([failure, seconds, peak]))
 """
 
 
@@ -63,19 +64,41 @@ def script(code, *arguments):
     return [sys.executable, "-c", code, *arguments]
 
 
-def measure(arguments, output_folder=None, limit=LONGEST_PROCESS):
-    """The fastest of a few runs of a process; a slow one is run once. `failure` may be set."""
-    runs = []
-    while len(runs) < _MOST_REPEATS and sum(run["seconds"] for run in runs) < _REPEAT_SECONDS:
-        for file in output_folder.iterdir() if output_folder else ():
-            file.unlink()
-        launch = script(_LAUNCHER, str(limit), *map(str, arguments))
-        done = subprocess.run(launch, capture_output=True, text=True, errors="replace")
-        failure, seconds, peak = json.loads(done.stdout)
-        if failure:
-            return {"failure": failure, "why": done.stderr.strip()[-300:]}
-        runs.append({"seconds": seconds, "peak_mb": peak})
-    return min(runs, key=lambda run: run["seconds"])
+def measure(commands, output_folder=None, examine=None, limits=None, rounds=None):
+    """The fastest run of each named process; `failure` may be set.
+
+    They take turns, so that a slow spell of the machine hits all alike. Unless `rounds` is given, a
+    process drops out once it has used a few seconds. `examine(name)` describes its first output.
+    """
+    runs, notes = {name: [] for name in commands}, {name: {} for name in commands}
+    for _ in range(rounds or _MOST_REPEATS):
+        for name, arguments in commands.items():
+            spent = sum(run["seconds"] for run in runs[name])
+            has_failed = notes[name] and not runs[name]
+            if has_failed or (not rounds and spent >= _REPEAT_SECONDS):
+                continue
+            run = _run_once(arguments, output_folder, (limits or {}).get(name, LONGEST_PROCESS))
+            if "failure" in run:
+                runs[name], notes[name] = [], run
+                continue
+            if examine and not runs[name]:
+                notes[name] = examine(name)
+            runs[name].append(run)
+    return {
+        name: min(runs[name], key=lambda run: run["seconds"], default={}) | notes[name]
+        for name in commands
+    }
+
+
+def _run_once(arguments, output_folder, limit):
+    for file in output_folder.iterdir() if output_folder else ():
+        file.unlink()
+    launch = script(_LAUNCHER, str(limit), *map(str, arguments))
+    done = subprocess.run(launch, capture_output=True, text=True, errors="replace")
+    failure, seconds, peak = json.loads(done.stdout)
+    if failure:
+        return {"failure": failure, "why": done.stderr.strip()[-300:]}
+    return {"seconds": seconds, "peak_mb": peak}
 
 
 def seconds_of(work):

@@ -10,7 +10,6 @@ import onnxruntime as ort
 
 from tests.benchmarks.corpus import input_sets
 from tests.benchmarks.measuring import (
-    LONGEST_PROCESS,
     bytes_in,
     command,
     judge,
@@ -51,11 +50,13 @@ def tools(setting):
             for tool, code in {"floor": FLOOR, **PEERS}.items():
                 code = f"import sys; src, dst = sys.argv[1:]; {code}"
                 commands[tool] = script(code, source, target)
-            for tool, arguments in commands.items():
-                row = measure(arguments, target.parent, _LIMITS.get(tool, LONGEST_PROCESS))
-                if "failure" not in row and tool != "floor":
-                    row |= _size(target) | judge(_runner(target), cases)
+            examine = partial(_examined, target, cases)
+            for tool, row in measure(commands, target.parent, examine, _LIMITS).items():
                 yield {"model": name, "tool": tool, **row}
+
+
+def _examined(target, cases, tool):
+    return {} if tool == "floor" else _size(target) | judge(_runner(target), cases)
 
 
 def latency(setting):

@@ -18,7 +18,7 @@ from rewritelang.engine.driver import rewrite
 from tests.benchmarks.graphs import WIDTH, Builder
 
 LAYERS = 60
-_REPEATS = 9
+_REPEATS = 15
 _ABSENT = ("sin", "cos", "exp", "log", "tanh", "relu")
 RULES = """
 rule rms_norm_with_weight(x: float[..., N], w: float[N]):

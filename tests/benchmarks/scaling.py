@@ -17,6 +17,8 @@ from tests.benchmarks.onnx_models import count_nodes
 NODES = (20_000, 200_000)
 RULE_COUNTS = (100, 1000)
 HEAVY_LAYERS = 64
+_GROWTH_ROUNDS = 3
+_RULE_ROUNDS = 7
 _UNARY = ("sin", "cos", "tanh", "erf", "exp", "relu", "sigmoid", "sqrt", "abs", "log")
 _LOADING = """
 import json, sys, time
@@ -29,12 +31,16 @@ print(json.dumps({"seconds": seconds, "rules": len(rules), "torch": "torch" in s
 """
 
 
-def _applied(source, folder):
-    output = Path(folder, "output")
-    output.mkdir(exist_ok=True)
-    target = output / source.name
-    row = measure(command("apply", "std", source, "-o", target, "--no-verify"), output)
-    return row if "failure" in row else row | {"nodes_after": count_nodes(target)}
+def _applied(sources, folder, rounds):
+    target = Path(folder, "output", "model.onnx")
+    target.parent.mkdir()
+    commands = {
+        each: command("apply", "std", each, "-o", target, "--no-verify") for each in sources
+    }
+    found = measure(
+        commands, target.parent, lambda _: {"nodes_after": count_nodes(target)}, rounds=rounds
+    )
+    return found.values()
 
 
 def growth(setting):
@@ -42,24 +48,26 @@ def growth(setting):
     sizes = (10, *(round(size * setting.scale) for size in NODES))
     for form in graphs.FORMS:
         with setting.scratch() as folder:
-            source, runs = Path(folder, "model.onnx"), []
-            for size in sizes:
+            sources = [Path(folder, f"{place}.onnx") for place in range(len(sizes))]
+            for size, source in zip(sizes, sources):
                 onnx.save(graphs.generated(form, size), source)
-                runs.append({"nodes": size, **_applied(source, folder)})
+            found = _applied(sources, folder, _GROWTH_ROUNDS)
+            runs = [{"nodes": size, **run} for size, run in zip(sizes, found)]
             yield {"form": form.__name__.replace("_", " "), "runs": runs}
 
 
 def rules(setting):
     """Near misses of what the model has, so that more rules don't mean more rewrites."""
     model = graphs.generated(graphs.stacked_layers, round(NODES[0] * setting.scale))
-    for count in RULE_COUNTS:
-        text = "\n".join(map(_near_miss, range(count)))
-        seconds = []
-        for _ in range(3):
-            fresh = list(rewritelang.parse(text))  # so the decision tree is built every time
-            backend = open_model(model)
-            seconds.append(rewrite(backend, fresh).phase_seconds["simplify"])
-        yield {"rules": count, "nodes": len(model.graph.node), "seconds": min(seconds)}
+
+    def seconds(count):
+        # The rules are new, so the decision tree is built every time.
+        fresh = rewritelang.parse("\n".join(map(_near_miss, range(count))))
+        return rewrite(open_model(model), list(fresh)).phase_seconds["simplify"]
+
+    rounds = [list(map(seconds, RULE_COUNTS)) for _ in range(_RULE_ROUNDS)]
+    for count, times in zip(RULE_COUNTS, zip(*rounds)):
+        yield {"rules": count, "nodes": len(model.graph.node), "seconds": min(times)}
 
 
 def _near_miss(index):
@@ -80,14 +88,18 @@ def weights(setting):
         source = Path(folder, "model.onnx")
         graphs.save_heavy(source, max(2, round(HEAVY_LAYERS * setting.scale)))
         size = {"nodes": count_nodes(source), "bytes": bytes_in(source.parent)}
-        yield size | _applied(source, folder)
+        yield from (size | run for run in _applied([source], folder, 1))
 
 
 def startup(setting):
-    yield {"what": "`python -c pass`", **measure(script("pass"))}
-    yield {"what": "`rewritelang --help`", "aim": 0.3, **measure(command("--help"))}
     formatting = command("fmt", "--check", standard_library() / "identities.rw")
-    yield {"what": "`rewritelang fmt --check` on a file", "aim": 0.3, **measure(formatting)}
+    commands = {
+        "`python -c pass`": script("pass"),
+        "`rewritelang --help`": command("--help"),
+        "`rewritelang fmt --check` on a file": formatting,
+    }
+    for what, run in measure(commands).items():
+        yield {"what": what, **run} | ({"aim": 0.3} if "rewritelang" in what else {})
     with setting.scratch() as folder:
         source = Path(folder, "model.onnx")
         onnx.save(graphs.generated(graphs.stacked_layers, 10), source)

@@ -20,18 +20,19 @@ def programs(setting):
         with setting.scratch() as folder:
             target = Path(folder, "model.pt2")
             ours = command("apply", "std", source, "-o", target)
-            for tool, arguments in {
+            commands = {
                 "floor": script(FLOOR, source, target),
                 "verified": ours,
-            }.items():
-                yield {"model": name, "tool": tool, **measure(arguments, target.parent)}
-            row = measure([*ours, "--no-verify"], target.parent)
-            if "failure" not in row:
-                row |= _compared(source, target)
-            yield {"model": name, "tool": "rewritelang", **row}
+                "rewritelang": [*ours, "--no-verify"],
+            }
+            examine = partial(_compared, source, target)
+            for tool, row in measure(commands, target.parent, examine, rounds=2).items():
+                yield {"model": name, "tool": tool, **row}
 
 
-def _compared(source, target):
+def _compared(source, target, tool):
+    if tool != "rewritelang":
+        return {}
     before, after = map(torch.export.load, (source, target))
     original, rewritten = _runner(before), _runner(after)
     cases = [(feeds, original(feeds)) for feeds in input_sets(source)]
