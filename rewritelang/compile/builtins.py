@@ -202,6 +202,12 @@ def _is_finite(_: Scope, x: Any) -> bool:
 
 
 @function
+def _never_nan(_: Scope, x: Value) -> bool:
+    """Whether a tensor is sure to hold no NaN, by the constants and integers it is made from."""
+    return facts.is_never_nan(x)
+
+
+@function
 def _lowest(_: Scope, x: Any) -> float:
     """A bound below a tensor's elements (NaN aside), or a dtype's least finite value."""
     return _bounds(x)[0]

@@ -23,7 +23,7 @@ _LEAST_CASES = 30
 _DRAWS_PER_CASE = 2
 # A rule has to fire in this share of the wanted cases to count as tested.
 _LEAST_SHARE = 0.25
-_REFUSALS_TO_GIVE_UP = 6
+_REFUSALS_TO_GIVE_UP = 12
 
 
 class _Obstacle(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rewritelang.graph import Dim, Number, Shape, Unknown, Value, dims, dtypes
+from rewritelang.graph import Dim, Node, Number, Shape, Unknown, Value, dims, dtypes
 from rewritelang.ops.definition import Op, has_symbolic_parameter, tensors_in
 
 Range = tuple[float, float]
@@ -102,6 +102,33 @@ def is_never_empty(value: Value, size: Dim) -> bool:
             break
         value = sources[0]
     return dims.bounds(size)[0] > 0
+
+
+def is_never_nan(value: Value) -> bool:
+    sources = [value]
+    for each in sources:
+        node = each.producer
+        if each.dtype in (*dtypes.INTEGERS, "bool"):
+            continue
+        if each.const is not None and each.dtype in dtypes.FLOATS:
+            if np.isnan(each.const.array()).any():
+                return False
+        elif node is None or len(sources) > _RANGE_VISITS or _may_make_nan(node, each):
+            return False
+        else:
+            sources += [operand for operand in tensors_in(node.args) if operand not in sources]
+    return True
+
+
+def _may_make_nan(node: Node, result: Value) -> bool:
+    """From operands that hold none."""
+    if (op := node.op) is None:
+        return True
+    if op.name in ("add", "sub", "mul"):  # the range is open wherever a NaN may arise
+        return value_range(result) == (-math.inf, math.inf)
+    if op.name == "full":
+        return math.isnan(node.args[1])
+    return not op.rearranges and op.name not in ("cast", "where", "arange", "tril", "triu")
 
 
 def value_range(value: Value) -> Range:
