@@ -10,6 +10,7 @@ from rewritelang.compile.rule import Variable
 from rewritelang.graph import Node, Number, Sym, Unknown, Value, dtypes
 from rewritelang.match.literals import matches_element, matches_parameter, precision_of
 from rewritelang.ops import Kind, Param, tensors_in
+from rewritelang.ops.definition import listed
 from rewritelang.ops.elementwise import broadcast_shapes
 from rewritelang.ops.facts import uniform_value
 
@@ -38,15 +39,15 @@ class Place:
 
     def is_settled(self, found: Any) -> bool:
         """An axis that is still negative for want of a rank would mislead a rule's arithmetic."""
-        return not self.holds_axes or min(_listed(found), default=0) >= 0
+        return not self.holds_axes or min(listed(found), default=0) >= 0
 
     def counted_like_found(self, wanted: Any) -> Any:
         """A pattern's axes as the node's are stored: from the front, and a set of them sorted."""
         assert self.node is not None and self.node.op is not None and self.param is not None
         rank = self.node.op.axis_range(self.node.args)
-        if rank is None or not all(isinstance(axis, int) for axis in _listed(wanted)):
+        if rank is None or not all(isinstance(axis, int) for axis in listed(wanted)):
             return wanted
-        axes = [axis + rank if axis < 0 else axis for axis in _listed(wanted)]
+        axes = [axis + rank if axis < 0 else axis for axis in listed(wanted)]
         if not isinstance(wanted, tuple):
             return axes[0]
         return tuple(sorted(axes) if self.param.kind is Kind.AXES else axes)
@@ -147,10 +148,6 @@ def _without_letters(equation: str) -> list[int | str]:
     """An einsum means the same under any choice of letters."""
     equation = equation.replace(" ", "")
     return [equation.index(sign) if sign.isalpha() else sign for sign in equation]
-
-
-def _listed(found: Any) -> tuple:
-    return found if isinstance(found, tuple) else (found,)
 
 
 _ITEM_TYPES: dict[Kind | None, Any] = {Kind.INTS: int, Kind.AXES: int, Kind.SIZES: int | Sym}

@@ -138,7 +138,7 @@ class Op:
         """The rank that this call's axes count in."""
         first = args[0]
         if isinstance(first, Value):
-            added = len(_listed(args[1])) if self.name == "unsqueeze" else 0
+            added = len(listed(args[1])) if self.name == "unsqueeze" else 0
             return None if first.shape is None else len(first.shape) + added
         return next((len(value.shape) for value in first if value.shape is not None), None)
 
@@ -254,8 +254,9 @@ def normalized_axis(axis: int, rank: int | None) -> int:
     return axis % rank
 
 
-def _listed(axes: Any) -> Sequence[int]:
-    return (axes,) if isinstance(axes, int) else axes
+def listed(axes: Any) -> Sequence[Any]:
+    """One axis, or several, as several."""
+    return axes if isinstance(axes, tuple | list | range) else (axes,)
 
 
 @lru_cache(maxsize=1 << 10, typed=True)
@@ -264,6 +265,6 @@ def _normalized_axes(given: Any, kind: Kind, rank: int | None) -> Any:
         return normalized_axis(given, rank)
     if given is None:
         return None if rank is None else tuple(range(rank))
-    axes = tuple(sorted(normalized_axis(axis, rank) for axis in _listed(given)))
+    axes = tuple(sorted(normalized_axis(axis, rank) for axis in listed(given)))
     require(len(set(axes)) == len(axes), "an axis is named twice")
     return axes

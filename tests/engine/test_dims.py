@@ -1,6 +1,8 @@
 """Symbolic sizes against plain integers."""
 
+import copy
 import operator
+import pickle
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -46,3 +48,9 @@ def test_equal_sizes_get_one_form():
     assert (A * 4 + 3) // 2 == 2 * A + 1
     assert dims.broadcast(dims.minimum(A, 512), A) == A
     assert dims.equal(dims.symbol("a"), A) is None
+
+
+def test_a_size_is_itself_however_it_was_reached():
+    size = (A + 1) * B
+    assert size is B + B * A
+    assert copy.deepcopy(size) is pickle.loads(pickle.dumps(size)) is size

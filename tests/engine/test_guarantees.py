@@ -89,3 +89,21 @@ def test_long_chains_need_no_recursion():
     steps = " ".join(f"v{i + 1} = Neg(v{i})" for i in range(3000))
     graph = model("(float[N] v0) => (float[N] y)", f"{steps} y = Abs(v3000)")
     assert op_types(rules("rule r(x):\n  -(-x) -> x").apply(graph, verify=False)) == ["Abs"]
+
+
+def test_a_change_behind_the_sweep_reaches_nodes_that_it_has_passed():
+    # `pair` fires at the last node, and its other root lies two levels above the `Tanh`.
+    both = rules("""
+        rule pair(x):
+            abs(x), relu(x) -> abs(x), erf(x)
+            assume trusted
+
+        rule deep(x):
+            tanh(sin(cos(erf(x)))) -> x
+            assume trusted
+    """)
+    graph = model(
+        "(float[N] x) => (float[N] y, float[N] z)",
+        "r = Relu(x) c = Cos(r) s = Sin(c) y = Tanh(s) z = Abs(x)",
+    )
+    assert both.apply(graph, verify=False).counts == {"pair": 1, "deep": 1}

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from rewritelang.backends.forms import registrar
 from rewritelang.backends.onnx.dialect import need
 from rewritelang.backends.onnx.model import Model
 from rewritelang.backends.onnx.schemas import Signature
@@ -56,12 +57,7 @@ def _reader_of(known: Signature) -> tuple[Callable[..., tuple], set[str], dict[s
 
 
 def reads(*op_types: str) -> Callable[[Any], Any]:
-    def register(reader: Any) -> Any:
-        for op_type in op_types:
-            _READERS[f"onnx.{op_type}"] = reader
-        return reader
-
-    return register
+    return registrar(_READERS)(*(f"onnx.{op_type}" for op_type in op_types))
 
 
 def sizes(given: Value | Ints) -> Shape:
