@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
@@ -59,11 +58,6 @@ class Backend(ABC):
     name: ClassVar[str]  # "onnx" or "fx"
     read_in_context: ClassVar[tuple[str, ...]]  # the operators that no call is plain for
     graphs: list[Graph]  # the main graph first, then function bodies
-
-    @cached_property
-    def plain_calls(self) -> dict[Hashable, Any]:
-        """The engine's record of the plain calls that it has read; see `read`."""
-        return {}
 
     # Reading
 

@@ -42,7 +42,7 @@ class Index:
         return other if other and other.live and call_key(other) == key else None
 
     def add_if_ordinary(self, node: Node) -> bool:
-        """The short way for most nodes: the first of its call, with one result that is no sizes."""
+        """The short way for the first node of its call. The result must have no `contents`."""
         if node.effects or node.bodies or len(node.outputs) != 1:
             return False
         if is_first := self._calls.setdefault(call_key(node), node) is node:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
-from rewritelang.graph import Graph, Node, TensorType, Unknown, Value
+from rewritelang.graph import Effect, Graph, Node, TensorType, Unknown, Value
 from rewritelang.ops import IllTyped, Op
 from rewritelang.ops.facts import TRACKED_DTYPES, derive_contents, is_tracked
 
@@ -24,14 +24,14 @@ def read(backend: Backend, graph: Graph, node: Node) -> None:
         _read_afresh(backend, graph, node)
         return
     result = node.outputs[0]
-    likeness = graph, node.kind, node.attrs, _TYPE(result), *map(_TYPE, inputs)
-    if plain := backend.plain_calls.get(likeness):
+    likeness = node.kind, node.attrs, _TYPE(result), *map(_TYPE, inputs)
+    if plain := graph.plain_calls.get(likeness):
         node.op, parameters, result.dtype, result.shape = plain
         node.args = (*inputs, *parameters)
         return
     _read_afresh(backend, graph, node)
     if _is_plain(backend, node):
-        backend.plain_calls[likeness] = node.op, node.args[len(inputs) :], *result.type
+        graph.plain_calls[likeness] = node.op, node.args[len(inputs) :], *result.type
 
 
 def _is_plain(backend: Backend, node: Node) -> bool:
@@ -40,7 +40,9 @@ def _is_plain(backend: Backend, node: Node) -> bool:
     return (
         op is not None
         and list(node.args[: len(inputs)]) == inputs
-        and len(set(inputs)) == len(inputs)  # `rsub(x, x)` hides that it swaps its operands
+        # `rsub(x, x)` hides that it swaps its operands, as does `rsub(one, 1)` for a literal `one`.
+        and len(set(inputs)) == len(inputs)
+        and all(value.const is None or value.const.literal is None for value in inputs)
         and not (op.multiple or op.name in backend.read_in_context)
         and node.outputs[0].dtype not in TRACKED_DTYPES
         # Results may share a new symbol only if their operands are of the same sizes.
@@ -57,7 +59,8 @@ def _read_afresh(backend: Backend, graph: Graph, node: Node) -> None:
         for value, derived in zip(outputs, types):
             value.learn_type(derived)
         may_be_sizes = outputs[0].dtype in TRACKED_DTYPES and outputs[0].contents is None
-        if may_be_sizes and all(is_tracked(*each) for each in types):
+        may_change = node.effects & Effect.NO_MATCH
+        if may_be_sizes and not may_change and all(is_tracked(*each) for each in types):
             for value, contents in zip(outputs, derive_contents(node.op, node.args) or ()):
                 value.contents = contents
     if node.op is None or len(types) < len(outputs):

@@ -204,6 +204,7 @@ class Graph:
         self.nodes: dict[Node, None] = {}
         self.result = Node("result", [], [], effects=Effect.FROZEN)
         self.result.position = 1 << 62
+        self.plain_calls: dict[Hashable, Any] = {}  # readings to reuse; see `Backend.read`
         self._literals: dict[tuple[str, str], Value] = {}
 
     @property

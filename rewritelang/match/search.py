@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 
 # Keeps a node's cost constant, whatever the rule.
 MOST_STEPS = 200_000
-# (step, pattern, what the graph has there, its place, later goals), `DONE`, or None for a dead end.
+# (step, what is wanted, what the graph has, where, later goals), `DONE`, or None for a dead end.
+# Each step's signature says what the three are for it; mostly a pattern, an argument and a `Place`.
 Goals = tuple | None
 DONE: Goals = ()
 

@@ -239,7 +239,7 @@ def bind(
     if not fits:
         return search.miss(variable or pattern, "type", found)
     if name in bindings:
-        if bindings[name] is found or _same(bindings[name], found):
+        if _same(bindings[name], found):
             return later
         return search.miss(pattern, "different", (bindings[name], found))
     bindings[name] = found
@@ -251,7 +251,7 @@ def bind(
 def _same(bound: Any, found: Any) -> bool:
     """`name := cast(...)` may have been bound above a no-op that a later use sees through."""
     if type(bound) is Value and type(found) is Value:
-        return beneath(bound) is beneath(found)
+        return bound is found or beneath(bound) is beneath(found)
     return bool(bound == found)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rewritelang.graph import Dim, Node, Number, Shape, Unknown, Value, dims, dtypes
+from rewritelang.graph import Dim, Effect, Node, Number, Shape, Unknown, Value, dims, dtypes
 from rewritelang.ops.definition import Op, has_symbolic_parameter, tensors_in
 
 Range = tuple[float, float]
@@ -122,7 +122,7 @@ def is_never_nan(value: Value) -> bool:
 
 def _may_make_nan(node: Node, result: Value) -> bool:
     """From operands that hold none."""
-    if (op := node.op) is None:
+    if (op := node.op) is None or node.effects & Effect.NO_MATCH:
         return True
     if op.name in ("add", "sub", "mul"):  # the range is open wherever a NaN may arise
         return value_range(result) == (-math.inf, math.inf)
@@ -153,7 +153,7 @@ def _range(value: Value, range_of: Callable[[Value], Range] | None) -> Range:
         data = data[~np.isnan(data)]
         return (float(data.min()), float(data.max())) if data.size else anything
     node = value.producer
-    if node is None or node.op is None or range_of is None:
+    if node is None or node.op is None or range_of is None or node.effects & Effect.NO_MATCH:
         return anything
     found = _computed_range(node.op, node.args, range_of)
     if found is None or math.isnan(found[0]) or math.isnan(found[1]):

@@ -2,8 +2,10 @@
 
 import torch
 
+import rewritelang
 from rewritelang.authoring.sites import tidied_nodes
 from rewritelang.backends import open_model
+from tests.fx_backend.helpers import Model, exported
 from tests.models import model
 
 
@@ -47,3 +49,12 @@ def test_a_move_to_another_device_is_no_cast():
     program = torch.export.export(Moves(), (torch.ones(3, device="meta"), torch.ones(3)))
     moves = nodes_of(program, "aten.to.dtype_layout")
     assert [node.op is not None for node in moves] == [True, False]
+
+
+def test_a_call_on_the_literal_that_it_names_says_nothing_of_the_order_in_others():
+    def function(m, y):
+        return 1.0 - torch.where(m.yes, 1.0, y), 1.0 - torch.where(m.yes, m.three, y)
+
+    module, y = Model(function, yes=torch.tensor(True), three=torch.tensor(3.0)), torch.tensor(5.0)
+    result = rewritelang.load("std").apply(exported(module, y, dynamic=False), verify=False)
+    assert result.model.module()(y) == (0, -2)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import fx
 
+import rewritelang
 from rewritelang.backends.fx import FxBackend
 from tests.fx_backend.helpers import (
     RULES,
@@ -216,3 +217,45 @@ def test_no_copy_follows_a_copy():
     assert_behaves_like(result, Model(function), x)
     clones = [node for node in result.graph.nodes if node.target is torch.ops.aten.clone.default]
     assert clones and not any(node.args[0] in clones for node in clones)
+
+
+def overwritten(tensor, x):
+    tensor.view(-1).copy_(x)
+    return tensor
+
+
+def joined(m):
+    return torch.cat([m.a, m.b])
+
+
+def zeros_for_nan(m, x):
+    q = m.q * x[0]
+    scores = q @ q.transpose(2, 3) + overwritten(torch.zeros(3), x.log()) * 2
+    weights = scores.softmax(-1)
+    return torch.where(weights.isnan(), 0.0, weights) @ m.q
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: (overwritten(joined(m), x) + 1) * 2,
+        lambda m, x: torch.where(overwritten(torch.arange(3), x) * 1 >= 0, x, -x),
+        zeros_for_nan,
+    ],
+    ids=["elements", "range", "nan"],
+)
+def test_what_a_tensor_was_made_of_says_nothing_once_it_is_written_to(function):
+    parts = {"a": torch.tensor([1, 2]), "b": torch.tensor([3]), "q": torch.randn(1, 1, 3, 4)}
+    module, x = Model(function, **parts), torch.tensor([7.0, -9, 4])
+    result = rewritelang.load("std").apply(exported(module, x, dynamic=False), verify=False)
+    assert_behaves_like(result.model, module, x)
+
+
+def test_nor_does_it_in_a_traced_module():
+    def function(_, x):
+        places = [x.argmax(0, True), x.argmin(0, True)]
+        first, second = torch.cat(places), torch.cat(places)
+        return (overwritten(first, x[:2]) + 1) * 2 - (second + 1) * 2
+
+    module, x = Model(function), torch.tensor([7.0, -9, 4])
+    assert_behaves_like(rewritten(fx.symbolic_trace(module), example_inputs=(x,))[0], module, x)

@@ -1,4 +1,4 @@
-"""Masks that hold what no mask should."""
+"""Attention under masks that shut whole rows, or hold what no mask should."""
 
 import numpy as np
 import onnxruntime
@@ -13,21 +13,33 @@ SAFE_ATTENTION = """
 """
 
 
-def test_rows_that_a_test_for_nan_shut_stay_shut():
-    operands = ", ".join(f"float[1,1,4,4] {name}" for name in ("q", "keys", "v"))
-    signature = f"({operands}, float[4,4] mask) => (float[1,1,4,4] y)"
-    before = model(signature, SAFE_ATTENTION, "float zero = {0}", opset=23)
+def before_and_after(mask):
+    name = "float16" if mask.dtype == np.float16 else "float"
+    operands = ", ".join(f"{name}[1,1,4,4] {each}" for each in ("q", "keys", "v"))
+    signature = f"({operands}, {name}[4,4] mask) => ({name}[1,1,4,4] y)"
+    before = model(signature, SAFE_ATTENTION, f"{name} zero = {{0}}", opset=23)
     result = rewritelang.load("std").apply(before, verify=False)
     assert result.counts["fuse_safe_attention"] == 1
-    draw = np.random.default_rng(0).standard_normal
-    feeds = {name: draw((1, 1, 4, 4), np.float32) for name in ("q", "keys", "v")}
-    feeds["mask"] = np.diag(np.float32([np.inf, np.nan, -np.inf, 1]))
-    expected, found = (
-        onnxruntime.InferenceSession(each.SerializeToString()).run(None, feeds)[0]
+    data = np.random.default_rng(0).standard_normal((3, 1, 1, 4, 4)).astype(mask.dtype)
+    feeds = dict(zip(("q", "keys", "v"), data), mask=mask)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return (
+        onnxruntime.InferenceSession(each.SerializeToString(), options).run(None, feeds)[0][0, 0]
         for each in (before, result.model)
     )
-    assert not expected[0, 0, :2].any()
+
+
+def test_rows_that_a_test_for_nan_shut_stay_shut():
+    expected, found = before_and_after(np.diag(np.float32([np.inf, np.nan, -np.inf, 1])))
+    assert not expected[:2].any()
     np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_rows_under_a_finite_half_precision_mask_keep_their_scores():
+    rows = np.float16([-1e4, np.finfo(np.float16).min, -np.inf, 0])
+    expected, found = before_and_after(np.repeat(rows[:, None], 4, 1))
+    np.testing.assert_allclose(found, expected, atol=1e-2)
 
 
 @pytest.mark.parametrize(

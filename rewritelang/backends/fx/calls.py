@@ -126,6 +126,8 @@ class Call(str):
     def __repr__(self) -> str:
         return f"{self.target}{self.args}{self.kwargs or ''}"
 
+    __str__ = __repr__
+
     def filled(self, inputs: Sequence[Any]) -> tuple[Any, Any]:
         """The positional and keyword arguments, with these in the slots."""
         if self._leading_slots == len(inputs):

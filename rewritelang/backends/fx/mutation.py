@@ -78,6 +78,9 @@ def freeze_mutation(
     for value in mutated:
         for node in (*value.readers, *filter(None, [value.producer])):
             node.effects = Effect.FROZEN
+    # A traced module was read before the writes were known. The engine derives what still holds.
+    for value in (value for node in graph.nodes for value in node.outputs if value.is_tensor):
+        value.contents = None
     return mutated
 
 
