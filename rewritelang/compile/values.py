@@ -15,7 +15,7 @@ import numpy as np
 from rewritelang.compile.scope import Scope, check_length
 from rewritelang.graph import Number, Sym, Unknown, Value, dims
 from rewritelang.graph.constant import to_number
-from rewritelang.ops import OPS, Kind
+from rewritelang.ops import OPS, Kind, Op
 from rewritelang.ops.facts import sizes_in
 
 _LARGEST_INTEGER_BITS = 4096
@@ -38,10 +38,25 @@ COMPARISONS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "
 def call_operator(scope: Scope, name: str, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     op = OPS[name]
     given = op.bind(args, keywords)
+    if type(given[0]) is not Value and (result := _without_tensors(scope, op, given)) is not None:
+        return result
+    for index, param in enumerate(op.params):
+        if param.kind is Kind.TENSOR:
+            given[index] = _operand(scope, given[index], given if op.elementwise else ())
+        elif isinstance(given[index], Value) and param.kind in _FROM_TENSORS:
+            given[index] = _FROM_TENSORS[param.kind](given[index])
+        elif not _fits(given[index], param.kind) and given[index] is not param.default:
+            raise TypeError(f"'{param.name}' of {name} takes {param.kind.value}")
+    result = scope.draft.apply(name, *given)
+    return tuple(result) if op.multiple else result
+
+
+def _without_tensors(scope: Scope, op: Op, given: list[Any]) -> Any:
+    """What an operator gives for numbers or a list of them; None if it needs tensors."""
+    name, operands = op.name, [given[index] for index in op.tensor_places]
     if name in ("sum", "prod") and isinstance(given[0], tuple):
         symbol, start = ("+", 0) if name == "sum" else ("*", 1)
         return reduce(partial(arithmetic, scope, symbol), given[0], start)
-    operands = [given[index] for index in op.tensor_places]
     if name == "cast" and isinstance(given[0], Number):
         return scope.draft.literal(*given)
     if name in _MAY_WRAP and all(type(arg) is int for arg in operands):
@@ -52,15 +67,7 @@ def call_operator(scope: Scope, name: str, args: Sequence[Any], keywords: Mappin
         with np.errstate(all="ignore"):
             result = op.reference(*map(np.asarray, operands), *given[len(operands) :])
         return to_number(np.asarray(result)[()])
-    for index, param in enumerate(op.params):
-        if index in op.tensor_places:
-            given[index] = _operand(scope, given[index], given if op.elementwise else ())
-        elif isinstance(given[index], Value) and param.kind in _FROM_TENSORS:
-            given[index] = _FROM_TENSORS[param.kind](given[index])
-        elif not _fits(given[index], param.kind) and given[index] is not param.default:
-            raise TypeError(f"'{param.name}' of {name} takes {param.kind.value}")
-    result = scope.draft.apply(name, *given)
-    return tuple(result) if op.multiple else result
+    return None
 
 
 def arithmetic(scope: Scope, symbol: str, a: Any, b: Any) -> Any:
