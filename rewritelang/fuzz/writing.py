@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import textwrap
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ import numpy as np
 from rewritelang.compile.rule import Rule
 from rewritelang.graph import Graph, Number, Sym, Value, dtypes
 from rewritelang.ops import REQUIRED
+
+_LONGEST_RESULT = 400
 
 
 def number_text(number: Any) -> str:
@@ -33,9 +36,13 @@ def type_text(array: np.ndarray) -> str:
 
 
 def tensor_text(array: np.ndarray, value: Value | None = None) -> str:
-    """As in an example line. `value` gives the names of dynamic sizes, and constness."""
+    """As in an example line. `value` gives the names of dynamic sizes, and constness.
+
+    Without one it is a result, which needn't read back, and is cut short.
+    """
     if value is None:
-        return f"{type_text(array)} = {data_text(array)}"
+        elements = textwrap.shorten(data_text(array), _LONGEST_RESULT, placeholder=" ...")
+        return f"{type_text(array)} = {elements}"
     static = all(isinstance(size, int) for size in value.dims)
     bits = {each.tobytes() for each in array.flat}
     elements = data_text(array.flat[0] if len(bits) == 1 and static else array)
