@@ -10,6 +10,7 @@ from collections.abc import Callable
 from random import Random
 from typing import Any, NamedTuple
 
+from rewritelang.compile import patterns as p
 from rewritelang.fuzz.case import Case, Problem, Stage
 from rewritelang.fuzz.generate.choices import SEED_KEYS, Choices, Draw
 from rewritelang.fuzz.inputs import input_sets
@@ -39,10 +40,23 @@ class _Finished(BaseException):
 def fuzz_rule(problem: Problem, examples: int, seed: int, remember: bool) -> RuleResult:
     rule, start = problem.rule, time.perf_counter()
     result = RuleResult(rule.name, problem.target.name, Status.TRUSTED, str(rule.span))
-    if "trusted" not in rule.assumptions:
+    if "trusted" in rule.assumptions:
+        return result
+    if name := _foreign_root(problem):
+        result.status, result.reason = Status.UNSUPPORTED, f"{problem.target.runtime} has no {name}"
+    else:
         _Campaign(problem, result, examples).run(seed, remember)
     result.seconds = time.perf_counter() - start
     return result
+
+
+def _foreign_root(problem: Problem) -> str | None:
+    """The other backend's operator, if a pattern can start with nothing else."""
+    for root in problem.rule.roots:
+        names = [head.name if isinstance(head, p.Native) else "" for head in p.heads(root)]
+        if all(name.startswith(problem.target.foreign) for name in names):
+            return names[0]
+    return None
 
 
 class _Campaign:
