@@ -68,12 +68,13 @@ def measure(commands, output_folder=None, examine=None, limits=None, rounds=None
     """The fastest run of each named process; `failure` may be set.
 
     They take turns, so that a slow spell of the machine hits all alike. Unless `rounds` is given, a
-    process drops out once it has used a few seconds. `examine(name)` describes its first output.
+    process drops out once it has used a few seconds, its slowest run aside: on a virtual machine,
+    memory that is touched anew can cost more than the work. `examine(name)` describes its output.
     """
     runs, notes = {name: [] for name in commands}, {name: {} for name in commands}
     for _ in range(rounds or _MOST_REPEATS):
         for name, arguments in commands.items():
-            spent = sum(run["seconds"] for run in runs[name])
+            spent = sum(sorted(run["seconds"] for run in runs[name])[:-1])
             has_failed = notes[name] and not runs[name]
             if has_failed or (not rounds and spent >= _REPEAT_SECONDS):
                 continue
