@@ -70,9 +70,11 @@ class Editor:
                 return
             self._enter_bodies(node)
         read(self.backend, self.graph, node)
-        if not _may_be_constant(node) and self.index.add_if_ordinary(node):
+        may_fold = _may_be_constant(node)
+        if not may_fold and self.index.add_if_ordinary(node):
             return
-        if node.bodies or node.is_unread() or not (self._fold(node) or self._merge(node)):
+        stays = node.bodies or node.is_unread()
+        if stays or not ((may_fold and self._fold(node)) or self._merge(node)):
             self.index.add(node)
 
     def affords(self, change: Change) -> bool:
@@ -151,7 +153,7 @@ class Editor:
         return True
 
     def _fold(self, node: Node) -> bool:
-        if node.effects & Effect.NO_FOLD or not _may_be_constant(node):
+        if node.effects & Effect.NO_FOLD:
             return False
         if (same := behind(node.outputs[0])) is not None and same.const:
             return self._replace(FOLDING, node, [same])

@@ -47,7 +47,7 @@ class Quantizers:
         self._ahead: set[Node] = set()
         self._mark(value for node in found for value in node.operands())
         # What is written through a view reaches its readers along no edge.
-        mutated = [node for node in self._main.nodes if found and node.effects & Effect.NO_MATCH]
+        mutated = [n for n in self._main.nodes if n.effects & Effect.NO_MATCH] if found else []
         if not self._ahead.union(found).isdisjoint(mutated):
             self._mark(value for node in mutated for value in node.operands())
 

@@ -106,8 +106,8 @@ class TreeBuilder:
     declarations = shape = roots
 
     def declaration(self, parts: Parts) -> tree.Declaration:
-        given = {sign.text: part for sign, part in zip(parts[1::2], parts[2::2])}
-        return tree.Declaration(_span(parts), _name(parts[0]), given.get(":"), given.get("="))
+        name = _name(parts[0])
+        return tree.Declaration(_span(parts), name, _after(":", parts), _after("=", parts))
 
     def annotation(self, parts: Parts) -> tree.Annotation:
         const = parts[0].text == "const"
