@@ -14,6 +14,7 @@ from onnx import GraphProto, ModelProto, TensorProto, helper
 
 from rewritelang.backends.base import Backend, CannotRun, NativeCall, Runner
 from rewritelang.backends.onnx import control, emitters, native, protos, readers, running, saving
+from rewritelang.backends.onnx.bounds import Bounds
 from rewritelang.backends.onnx.builder import Builder
 from rewritelang.backends.onnx.conversion import converted
 from rewritelang.backends.onnx.inference import Inference
@@ -39,29 +40,44 @@ class OnnxBackend(Backend):
     name = "onnx"
     read_in_context = ("attention",)  # by what its mask may hold
 
-    def __init__(self, proto: ModelProto, store: Store, given: ModelProto | None = None) -> None:
+    def __init__(
+        self, proto: ModelProto, store: Store, bounds: Bounds, given: ModelProto | None = None
+    ) -> None:
         """`given` is the model before its conversion to another opset, or inlining."""
-        self._model = Model(proto, store)
+        self._model = Model(proto, store, bounds)
         self._given = given or proto
         self._inference = Inference(self._model)
         self.opset = self._model.opset
         self.graphs = load(self._model)
 
     @classmethod
-    def open(cls, model: Path | ModelProto, opset: int | None = None, inline: bool = False) -> Self:
-        """Raises `InputError`. With `opset` or `inline`, the graphs are the converted ones."""
+    def open(
+        cls,
+        model: Path | ModelProto,
+        opset: int | None = None,
+        inline: bool = False,
+        sizes: Bounds | None = None,
+    ) -> Self:
+        """Raises `InputError`. With `opset` or `inline`, the graphs are the converted ones.
+
+        `sizes` bounds dynamic sizes of the inputs, and the result holds only within those bounds.
+        """
+        bounds = dict(sizes or {})
         try:
             proto, store = (
                 (model, Store()) if isinstance(model, ModelProto) else read_model(Path(model))
             )
-            opened = cls(proto, store)
+            opened = cls(proto, store, bounds)
             if inline and proto.functions:
-                opened = cls(inlined(proto), store, proto)
+                opened = cls(inlined(proto), store, bounds, proto)
             if opset is None or opset == opened.opset:
                 return opened
             current = opened._model
             return cls(
-                converted(current.proto, opset, opened._lookup(), current.names), store, proto
+                converted(current.proto, opset, opened._lookup(), current.names),
+                store,
+                bounds,
+                proto,
             )
         except InputError as error:
             source = "the model" if isinstance(model, ModelProto) else model
@@ -84,13 +100,14 @@ class OnnxBackend(Backend):
 
         for name, given in inputs.items():
             proto.graph.input.add(name=name, type=protos.type_proto(given, size_name))
-        backend = cls(proto, Store())
+        backend = cls(proto, Store(), {})
         for value, given in zip(backend.graphs[0].inputs, inputs.values()):
             value.shape = given.shape
         return backend
 
     def reopen(self) -> Self:
-        return type(self)(self._model.proto, self._model.store, self._given)
+        model = self._model
+        return type(self)(model.proto, model.store, model.sizes.bounds, self._given)
 
     # Reading
 

@@ -14,7 +14,7 @@ from rewritelang.backends.onnx.model import Model, Scope
 from rewritelang.backends.onnx.protos import DTYPES, domain_of, kind_of
 from rewritelang.backends.onnx.schemas import signature
 from rewritelang.errors import InputError
-from rewritelang.graph import Constant, Dim, Effect, Graph, Node, Value, dims
+from rewritelang.graph import Constant, Effect, Graph, Node, Value
 
 _CONSTANT_DTYPES = {
     "value_int": np.int64,
@@ -53,15 +53,9 @@ def load(model: Model) -> list[Graph]:
 class _Shared:
     def __init__(self, model: Model) -> None:
         self.model = model
-        self._sizes: dict[str, Dim] = {}
         training = model.proto.training_info
         bindings = [b for t in training for b in (*t.initialization_binding, *t.update_binding)]
         self.trained = {binding.key for binding in bindings}
-
-    def named_size(self, name: str) -> Dim:
-        if name in ("", "?", "-1", "None"):
-            return dims.symbol()
-        return self._sizes.setdefault(name, dims.symbol(str(name)))
 
 
 class _Loader:
@@ -130,8 +124,8 @@ class _Loader:
             if has_default and name not in overridable:
                 continue
             value = self.values[name] if has_default else self._define(name, Value(name=name))
-            value.dtype, shape = protos.tensor_type(declared.type, self.shared.named_size)
-            value.shape = shape if is_main else None
+            value.dtype = DTYPES.get(declared.type.tensor_type.elem_type)
+            value.shape = self.model.sizes.shape_of(declared) if is_main else None
             if not has_default:
                 value.native = declared.type
             if not (has_default and is_main):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from onnx import FunctionProto, GraphProto, ModelProto
 
+from rewritelang.backends.onnx.bounds import Bounds, InputSizes
 from rewritelang.backends.onnx.protos import domain_of, split_kind
 from rewritelang.backends.onnx.schemas import (
     NEWEST_OPSET,
@@ -45,10 +46,11 @@ class Scope:
 class Model:
     """`proto` is never altered. A constant's `Value.native` is its initializer or Constant node."""
 
-    def __init__(self, proto: ModelProto, store: Store) -> None:
+    def __init__(self, proto: ModelProto, store: Store, bounds: Bounds) -> None:
         self.proto = proto
         self.main = proto.graph
         self.store = store
+        self.sizes = InputSizes(self.main, bounds)
         imports = [entry for each in (*proto.functions, proto) for entry in each.opset_import]
         self.opsets = {domain_of(entry.domain): entry.version for entry in imports}
         self.opset: int = self.opsets.get("", OLDEST_OPSET)

@@ -153,6 +153,10 @@ class _Writer:
         else:
             self._declare(outputs)
         self._copy_records()
+        if self.source is self.model.main:
+            shapes = {name: value.shape for value, name in (*self.names.items(), *copies)}
+            for declared in (*self.target.input, *self.target.output, *self.target.value_info):
+                self.model.sizes.declare_pinned(declared, shapes.get(declared.name))
 
     # Names
 
