@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -42,17 +43,25 @@ def open_model(
     inline: bool = False,
     example_inputs: Any = None,
     trust: bool = False,
+    training: bool = False,
+    sizes: Mapping[str, tuple[int, int | None]] | None = None,
 ) -> Backend:
-    """Open a path, `package.module:function`, ModelProto, ExportedProgram or GraphModule."""
+    """Open a path, `package.module:function`, ModelProto, ExportedProgram or GraphModule.
+
+    `training` keeps a PyTorch model's parameters and gradients. `sizes` has inclusive bounds for
+    dynamic sizes, each named by its symbol or as `INPUT:AXIS`.
+    """
     name = backend_name(model)
     if is_location(model) and not names_function(model):
         model = Path(model)
     if name == "onnx":
         if example_inputs is not None:
             raise InputError("example_inputs is for PyTorch models; to verify on them, use inputs")
+        if training:
+            raise InputError("training applies to PyTorch models only")
         from rewritelang.backends.onnx import OnnxBackend
 
-        return OnnxBackend.open(model, opset=opset, inline=inline)
+        return OnnxBackend.open(model, opset=opset, inline=inline, sizes=sizes)
     if opset is not None or inline:
         raise InputError(f"{'inlining' if inline else 'an opset'} applies to ONNX models only")
     if find_spec("torch") is None:
@@ -62,7 +71,7 @@ def open_model(
 
     if isinstance(model, Path) and model.suffix.lower() in _PICKLE_SUFFIXES and not trust:
         raise InputError(explain_unusable(model))
-    return FxBackend.open(model, example_inputs=example_inputs, trust=trust)
+    return FxBackend.open(model, example_inputs, trust, training, sizes)
 
 
 def backend_name(model: Any) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
@@ -13,6 +14,7 @@ import numpy as np
 from rewritelang.backends.base import Backend, NativeCall, Runner
 from rewritelang.backends.files import replacing
 from rewritelang.backends.fx import emitters, names, native, planning, readers, running, saving
+from rewritelang.backends.fx.bounds import admits, resolve
 from rewritelang.backends.fx.calls import Call
 from rewritelang.backends.fx.emission import Emission
 from rewritelang.backends.fx.loading import COND, Model
@@ -43,15 +45,26 @@ class FxBackend(Backend):
             self.model.load(partial(reading.read, self))
 
     @classmethod
-    def open(cls, model: Any, example_inputs: Any = None, trust: bool = False) -> Self:
+    def open(
+        cls,
+        model: Any,
+        example_inputs: Any = None,
+        trust: bool = False,
+        training: bool = False,
+        sizes: Mapping[str, tuple[int, int | None]] | None = None,
+    ) -> Self:
         """From a path, `package.module:function`, an ExportedProgram or a GraphModule.
 
         `example_inputs` are a traced module's positional arguments, and tell dtypes and ranks.
         """
-        backend = cls(open_source(model, trust))
-        if example_inputs is None or backend.source.exact:
-            return backend
-        return cls(running.with_examples(backend.model, example_inputs))
+        source = open_source(model, trust)
+        backend = cls(dataclasses.replace(source, trained=source.trained or training))
+        if example_inputs is not None and not source.exact:
+            backend = cls(running.with_examples(backend.model, example_inputs))
+        if sizes:
+            bounds = resolve(backend.model.graph.inputs, sizes)
+            backend = cls(dataclasses.replace(backend.source, bounds=bounds))
+        return backend
 
     @classmethod
     def blank(cls, inputs: Mapping[str, TensorType], **target: Any) -> Self:
@@ -198,7 +211,9 @@ class FxBackend(Backend):
         given: list[Any] = [samples.get(value) for value in model.graph.inputs]
         if not samples or not all(has_data(each) or isinstance(each, int) for each in given):
             return None
-        return [np.array(each if isinstance(each, int) else to_array(each)) for each in given]
+        arrays = [np.array(each if isinstance(each, int) else to_array(each)) for each in given]
+        fits = not self.source.bounds or all(map(admits, model.graph.inputs, arrays))
+        return arrays if fits else None
 
     def fragment(
         self, inputs: Sequence[Value], nodes: Sequence[Node], outputs: Sequence[Value]

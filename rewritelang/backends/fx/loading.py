@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -53,7 +54,7 @@ class Model:
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self.symbols = Symbols(source.ranges)
+        self.symbols = Symbols(source.ranges, source.bounds)
         self.graph = Graph()
         self.placeholders: list[Value] = []
         self.stored: dict[Value, Any] = {}
@@ -142,7 +143,7 @@ class _Loader:
             model.devices.note(value, example)
         else:
             if not self.source.exact:
-                example = traced.describe_input(value, node, self.source.examples)
+                example = traced.describe_input(value, node, self.source.examples, model.symbols)
             if value.is_tensor or value.contents is not None:
                 self.graph.inputs.append(value)
             else:
@@ -202,7 +203,8 @@ class _Loader:
         if self._may_write_anything(node, source):
             self.writers.add(node)
         if not self.source.exact:
-            traced.describe_call(node, self.source.examples, lambda: self.read(self.graph, node))
+            read = partial(self.read, self.graph, node)
+            traced.describe_call(node, self.source.examples, self.model.symbols, read)
             self.model.devices.follow(node)
 
     def _arguments(

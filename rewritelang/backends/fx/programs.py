@@ -15,6 +15,7 @@ from torch.export.graph_signature import InputKind, InputSpec, OutputKind, Outpu
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils import _pytree as pytree
 
+from rewritelang.backends.fx.bounds import narrowed_ranges
 from rewritelang.backends.fx.calls import schema_of
 from rewritelang.backends.fx.loading import Model
 from rewritelang.backends.fx.planning import Plan
@@ -134,7 +135,9 @@ def write_program(model: Model, plan: Plan) -> ExportedProgram:
     program._graph_module.meta.update(old.graph_module.meta)
     program._graph_signature = specs.ExportGraphSignature(inputs, outputs)
     program._state_dict, program._constants = state_dict, constants
-    program._range_constraints = dict(old.range_constraints)
+    program._range_constraints = narrowed_ranges(
+        old.range_constraints, model.source.bounds, old.graph_module
+    )
     program._guards_code = list(old._guards_code)
     names = {node.name for node in writer.graph.nodes}
     program._module_call_graph = [_call_entry(entry, names) for entry in old.module_call_graph]

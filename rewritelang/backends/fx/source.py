@@ -10,6 +10,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
+from rewritelang.backends.fx.bounds import Bounds
 from rewritelang.graph import Node, Value
 
 DIALECTS = ("default", "functional", "core")
@@ -33,6 +34,7 @@ class Source:
     lifted: Mapping[str, Any] = field(default_factory=dict)  # state, by its placeholder's name
     updated: frozenset[str] = frozenset()  # placeholders that an output is copied into
     ranges: Mapping[Any, Any] = field(default_factory=dict)
+    bounds: Bounds = field(default_factory=dict)  # the user's, which narrow the ranges
     samples: list[Any] | None = None  # one for each placeholder that isn't lifted
     examples: Mapping[fx.Node, Any] = field(default_factory=dict)
     seen_writing: frozenset[fx.Node] = frozenset()  # altered an argument in the example run

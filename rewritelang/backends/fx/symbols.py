@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from rewritelang.backends.fx.bounds import Bounds
 from rewritelang.backends.fx.calls import Call
 from rewritelang.backends.fx.tensors import dtype_name, torch_dtype
-from rewritelang.graph import Dim, Sym, Unknown, Value, dims
+from rewritelang.graph import Dim, Shape, Sym, Unknown, Value, dims
 
 _FROM_SYMPY: dict[str, Callable[[Any, Any], Dim]] = {
     "Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv,
@@ -61,8 +62,9 @@ def build_size(size: Dim, known: Callable[[Sym], Any], apply: Callable[..., Any]
 class Symbols:
     """One model's sizes. Where it has no fake mode, one is made when it is first needed."""
 
-    def __init__(self, ranges: Mapping[Any, Any]) -> None:
+    def __init__(self, ranges: Mapping[Any, Any], bounds: Bounds) -> None:
         self.ranges = dict(ranges)
+        self._bounds = bounds
         self._mode: Any = None
         self._owns_mode = False
         self._dims: dict[Any, Dim] = {}
@@ -80,6 +82,10 @@ class Symbols:
             hold_sizes(value, self._dim(example))
         else:
             value.is_tensor = False
+
+    def free_shape(self, name: str, rank: int) -> Shape:
+        """New sizes for a value of a traced module."""
+        return tuple(self._bounded(f"{name}_{axis}", 0, dims.LARGEST_SIZE) for axis in range(rank))
 
     def fake(self, value: Value, device: torch.device) -> Any:
         """A contiguous fake tensor of the value's type, or its symbolic integer."""
@@ -176,15 +182,22 @@ class Symbols:
                 self._dims[expr] = self._symbol(expr, env)
         return self._dims[expr]
 
-    def _symbol(self, expr: Any, env: Any) -> Sym:
+    def _symbol(self, expr: Any, env: Any) -> Dim:
         limits = self.ranges.get(expr) or env.bound_sympy(expr)
         low, high = (int(e) if e.is_Integer else float(e) for e in (limits.lower, limits.upper))
         if low == 2:
             low = 1  # torch reasons as if sizes were at least 2, yet lets programs run at 1
         if low >= 0 and expr.is_Symbol and not env.is_unbacked_symint(expr):
             high = min(high, dims.LARGEST_SIZE)
-        symbol = dims.symbol(str(expr), low, high)
+        symbol = self._bounded(str(expr), low, high)
         if expr.is_Symbol:
             hint = env.backed_var_to_val.get(expr)
             self._symints[symbol] = env.create_symintnode(expr, hint=hint and int(hint))
         return symbol
+
+    def _bounded(self, name: str, low: float, high: float) -> Dim:
+        """A new symbol within the user's bounds, or the number that they pin it to."""
+        given = self._bounds.get(name)
+        return (
+            given[0] if given and given[0] == given[1] else dims.symbol(name, *given or (low, high))
+        )

@@ -12,30 +12,34 @@ from torch import fx, nn
 from rewritelang.backends.fx.behaviour import is_pure_python
 from rewritelang.backends.fx.calls import Call
 from rewritelang.backends.fx.source import original_target
-from rewritelang.backends.fx.symbols import SIZE_ARITHMETIC, hold_sizes
+from rewritelang.backends.fx.symbols import SIZE_ARITHMETIC, Symbols, hold_sizes
 from rewritelang.backends.fx.tensors import dtype_name
-from rewritelang.graph import Node, Value, dims
+from rewritelang.graph import Node, Value
 
 _RANK_DEMANDED = {nn.BatchNorm2d: 4, nn.BatchNorm3d: 5}
 _TENSOR_ATTRIBUTES = ("T", "mT", "H", "mH", "data", "real", "imag", "grad", "values", "indices")
 _NUMBER_METHODS = ("size", "dim", "numel", "item", "tolist", "stride", "is_contiguous")
 
 
-def describe_input(value: Value, node: fx.Node, examples: Mapping[fx.Node, Any]) -> Any:
+def describe_input(
+    value: Value, node: fx.Node, examples: Mapping[fx.Node, Any], symbols: Symbols
+) -> Any:
     """Type a placeholder, and give its example or default."""
     example = examples.get(node, node.args[0] if node.args else None)
     if isinstance(example, torch.Tensor):
-        _take_example(value, example, with_rank=True)
+        _take_example(value, example, symbols, with_rank=True)
     elif node in examples or node.args or node.type in (int, float, bool, str):
         value.is_tensor = False
     return example
 
 
-def describe_call(node: Node, examples: Mapping[fx.Node, Any], read: Callable[[], None]) -> None:
+def describe_call(
+    node: Node, examples: Mapping[fx.Node, Any], symbols: Symbols, read: Callable[[], None]
+) -> None:
     """Type a node's outputs by its reading, and where that says nothing by the example run."""
     call: Call = node.attrs
     inputs = node.operands()
-    _pin_operand(node)
+    _pin_operand(node, symbols)
     if _gives_no_tensor(call, inputs):
         node.outputs[0].is_tensor = False
     for value in node.outputs:
@@ -53,7 +57,7 @@ def describe_call(node: Node, examples: Mapping[fx.Node, Any], read: Callable[[]
     for value in node.outputs:
         if isinstance(example := examples.get(value.native), torch.Tensor):
             value.is_tensor = True
-            _take_example(value, example, ranks_follow)
+            _take_example(value, example, symbols, ranks_follow)
     node.stale = True
 
 
@@ -102,10 +106,10 @@ def _gives_no_tensor(call: Call, inputs: list[Value]) -> bool:
     return is_pure_python(call.target) and not any(value.is_tensor for value in inputs)
 
 
-def _take_example(value: Value, example: torch.Tensor, with_rank: bool) -> None:
+def _take_example(value: Value, example: torch.Tensor, symbols: Symbols, with_rank: bool) -> None:
     value.dtype = dtype_name(example.dtype)  # under autocast, a reading has another
     if value.shape is None and with_rank:
-        value.shape = tuple(dims.symbol(f"{value.name}_{axis}") for axis in range(example.ndim))
+        value.shape = symbols.free_shape(value.name, example.ndim)
 
 
 def _of_one_type(value: Value) -> Iterator[Value]:
@@ -117,7 +121,7 @@ def _of_one_type(value: Value) -> Iterator[Value]:
         yield (value := node.operands()[0])
 
 
-def _pin_operand(node: Node) -> None:
+def _pin_operand(node: Node, symbols: Symbols) -> None:
     """A layer runs only on its weight's dtype and width, and some norms only on one rank."""
     call: Call = node.attrs
     is_conv = call.name.startswith("conv") and call.name.endswith(("1d", "2d", "3d"))
@@ -129,7 +133,7 @@ def _pin_operand(node: Node) -> None:
         demanding = source.users if is_conv else [source]
         ranks = [_RANK_DEMANDED.get(type(original_target(each))) for each in demanding]
         if rank := next(filter(None, ranks), None):
-            shape = tuple(dims.symbol(f"{x.name}_{axis}") for axis in range(rank))
+            shape = symbols.free_shape(x.name, rank)
             for value in _of_one_type(x):
                 value.shape = shape
     if call.name == "batch_norm":

@@ -1,0 +1,71 @@
+"""Bounds on the dynamic sizes of the inputs."""
+
+import pytest
+import torch
+from torch import fx
+
+from rewritelang.backends import open_model
+from rewritelang.errors import InputError
+from rewritelang.graph import dims
+from tests.fx_backend.helpers import RULES, Model, calls, rewritten
+
+WHOLE_SLICE = """
+rule whole_slice(x: tensor[N, _]):
+    slice(x, [0], [N], [0]) -> x
+"""
+
+
+class Joined(torch.nn.Module):
+    def forward(self, x, y):
+        return (x * 1).reshape(x.shape[0] * 2, 2).sin() + y[:, None]
+
+
+@pytest.fixture(scope="module")
+def program():
+    n = torch.export.Dim("n", max=64)
+    given = torch.ones(3, 4), torch.ones(6)
+    return torch.export.export(Joined(), given, dynamic_shapes=({0: n}, {0: 2 * n}))
+
+
+def test_bounds_reach_the_symbols_and_survive_reopening(program):
+    name = str(open_model(program).graphs[0].inputs[0].shape[0])
+    backend = open_model(program, sizes={name: (1, None), "x:0": (0, 8), "x:1": (1, 4)})
+    for each in (backend, backend.reopen()):
+        x, y = each.graphs[0].inputs
+        assert [dims.bounds(value.shape[0]) for value in (x, y)] == [(1, 8), (2, 16)]
+    assert backend.sample_inputs()[0].shape == (3, 4)
+
+
+@pytest.mark.parametrize("bounds", [(5, 8), (5, 5)])
+def test_the_result_has_the_bounds_as_its_ranges(program, bounds, tmp_path):
+    assert open_model(program, sizes={"x:0": bounds}).sample_inputs() is None
+    torch.export.save(rewritten(program, sizes={"x:0": bounds})[0], tmp_path / "out.pt2")
+    module = torch.export.load(tmp_path / "out.pt2").module()
+    given = torch.randn(5, 4), torch.randn(10)
+    torch.testing.assert_close(module(*given), Joined()(*given))
+    for size in (2, 9):
+        with pytest.raises((AssertionError, RuntimeError)):
+            module(torch.randn(size, 4), torch.randn(2 * size))
+    assert sorted(each.upper for each in program.range_constraints.values()) == [64, 128]
+
+
+def test_bounds_let_a_rule_fire_on_a_traced_module():
+    traced, x = fx.symbolic_trace(Model(lambda _, x: x[:8].sin())), torch.ones(3, 4)
+    for sizes, wanted in (({}, ["getitem", "sin"]), ({"x:0": (0, 8)}, ["sin"])):
+        result, _ = rewritten(traced, RULES + WHOLE_SLICE, example_inputs=(x,), sizes=sizes)
+        assert calls(result) == wanted
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [
+        ({"xx:0": (1, 1)}, "no input has a dynamic size 'xx:0'; did you mean 'x:0'"),
+        ({"batch": (1, 1)}, r"there are s\d+"),
+        ({"x:0": (65, None)}, r"outside its range, 0\.\.64"),
+        ({"x:1": (5, 5)}, r"outside its range, 4\.\.4"),
+        ({"y:0": (2, 2)}, r"is 2 \* s\d+; bound s\d+ instead"),
+    ],
+)
+def test_unusable_bounds_are_refused(program, sizes, message):
+    with pytest.raises(InputError, match=message):
+        open_model(program, sizes=sizes)
