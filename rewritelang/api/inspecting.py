@@ -1,9 +1,10 @@
-"""Looking into a model. `opening` is `opset`, `example_inputs` or `trust`, as for `apply`."""
+"""Looking into a model. `opening` is `opset`, `sizes`, `trust` and so on, as for `apply`."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from rewritelang.api.opening import open_model
 from rewritelang.authoring import find as finding
 from rewritelang.authoring.show import (
     DEFAULT_DEPTH,
@@ -12,7 +13,6 @@ from rewritelang.authoring.show import (
     histogram,
     neighbourhood,
 )
-from rewritelang.backends import open_model
 from rewritelang.compile.loader import query_from_text
 
 

@@ -6,24 +6,31 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rewritelang.api.opening import open_model
 from rewritelang.api.result import Result
-from rewritelang.backends import open_model
+from rewritelang.authoring.sites import all_nodes
+from rewritelang.backends.base import Runner
 from rewritelang.collector import collector_paused
 from rewritelang.compile.rule import Rule
 from rewritelang.engine.change import Change
 from rewritelang.engine.driver import rewrite
 from rewritelang.engine.run import Options, Outcome
+from rewritelang.errors import InputError
+from rewritelang.threads import exclusive
 
 if TYPE_CHECKING:
-    from rewritelang.verify import Verifier
     from rewritelang.verify.inputs import Given
 
 
 class Job:
-    """Call `rewrite`, then `finish`. `inputs` are to verify on; None switches verification off."""
+    """Call `rewrite`, then `finish`. `inputs` are to verify on; None switches verification off.
+
+    `opening` is for `open_model`.
+    """
 
     def __init__(
         self,
@@ -31,6 +38,7 @@ class Job:
         model: Any,
         inputs: Sequence[Given] | None,
         options: Options,
+        timeout: float | None = None,
         **opening: Any,
     ) -> None:
         self.seconds: dict[str, float] = {}
@@ -38,17 +46,19 @@ class Job:
         self._rules = rules
         self._model = model
         self._options = options
-        self._is_converted = opening.get("opset") is not None or opening.get("inline")
-        with self._stage("read model"), collector_paused():
+        self._timeout = timeout
+        self._opening = opening
+        with self._stage("read model"), exclusive, collector_paused():
             self.backend = open_model(model, **opening)
-        self._verifier: Verifier | None = None
-        if inputs is not None:
-            from rewritelang import verify
+            self._given = None
+            if inputs is not None:  # read now, so that unusable ones are refused at once
+                from rewritelang.verify.inputs import given_arrays
 
-            self._verifier = verify.Verifier(self.backend, rules, inputs, options)
+                self._given = [given_arrays(each, self.backend.graphs[0].inputs) for each in inputs]
+                self._nodes = [node for _, node in all_nodes(self.backend)]
 
     def rewrite(self, observe: Callable[[Change], None] | None = None) -> Result:
-        with self._stage("rewrite"), collector_paused():
+        with self._stage("rewrite"), exclusive, collector_paused():
             before = self.backend.node_count()
             options = replace(self._options, observe=observe)
             self.outcome = rewrite(self.backend, self._rules, options)
@@ -64,17 +74,28 @@ class Job:
         self.seconds["write"] -= self.seconds.get("verify", 0)
 
     def _verify(self, result: Result, written: Path | None) -> None:
-        if self._verifier is None:
+        if self._given is None:
             return
-        if not (result.counts or result.cleanups or self._is_converted):
-            result.verification = self._verifier.needless()
-            return
-        # A pickled module opens without the examples that typed it, so perhaps with other inputs.
-        is_pickle = written and self.backend.name == "fx" and written.suffix.lower() != ".pt2"
+        from rewritelang.verify import Mismatch, Verifier
+
+        # An ONNX model is exported just as it is run, but with all its weights in memory.
+        shipped = written or (None if self.backend.name == "onnx" else result.model)
+        plain: Any = self._opening | {"opset": None, "inline": False, "trust": True}
+
+        def runner() -> Runner:
+            if shipped is None:
+                return self.backend.runner()
+            try:
+                return open_model(shipped, **plain | {"sizes": None}).runner(original=True)
+            except InputError as error:
+                raise Mismatch(f"no rule is to blame, but the result won't open: {error}") from None
+
+        is_converted = self._opening.get("opset") is not None or self._opening.get("inline")
+        unconverted = partial(open_model, self._model, **plain) if is_converted else None
+        run = self.backend, self._nodes, self._rules, self._options, self.outcome
         with self._stage("verify"):
-            result.verification = self._verifier.verify(
-                self.outcome, None if is_pickle else written
-            )
+            found = Verifier(*run, runner, unconverted).verify(self._given, self._timeout)
+        result.verification = replace(found, written_file=bool(written and found.runs))
 
     @contextmanager
     def _stage(self, name: str) -> Iterator[None]:

@@ -13,6 +13,7 @@ from rewritelang.authoring.sites import all_nodes
 from rewritelang.authoring.wording import counted, table
 from rewritelang.backends.base import Backend
 from rewritelang.engine.run import Outcome
+from rewritelang.threads import exclusive
 
 if TYPE_CHECKING:
     from rewritelang.verify import Verification
@@ -40,7 +41,8 @@ class Result:
     @cached_property
     def model(self) -> Any:
         """A ModelProto, an ExportedProgram or a GraphModule, as went in."""
-        return self._backend.export()
+        with exclusive:
+            return self._backend.export()
 
     @property
     def operators(self) -> Counter[str]:
@@ -60,7 +62,8 @@ class Result:
     def save(self, path: str | os.PathLike) -> None:
         """Write the model whole or not at all, in the format that it came in."""
         check_output(Path(path), self._source)
-        self._backend.save(Path(path))
+        with exclusive:
+            self._backend.save(Path(path))
 
     def to_json(self) -> dict[str, Any]:
         wanted = self.wanted_opsets.items()

@@ -8,8 +8,9 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
 from rewritelang.api.job import Job
+from rewritelang.api.opening import Size, open_model
 from rewritelang.api.result import Result
-from rewritelang.backends import is_location, open_model
+from rewritelang.backends import is_location
 from rewritelang.compile.loader import load_rules, rules_from_text
 from rewritelang.engine.driver import rewrite
 from rewritelang.engine.run import Options
@@ -87,8 +88,11 @@ class Rules:
         *,
         verify: bool = True,
         inputs: Given | Sequence[Given] = (),
+        timeout: float | None = None,
         opset: int | None = None,
         inline: bool = False,
+        sizes: Mapping[str, Size] | None = None,
+        training: bool = False,
         example_inputs: Any = None,
         trust: bool = False,
         allow_quantization_noise: bool = False,
@@ -96,8 +100,10 @@ class Rules:
         """Rewrite a path, a ModelProto, an ExportedProgram or a GraphModule, leaving it as it was.
 
         Verification raises `Mismatch`. It runs on `inputs` (arrays by name, an .npz file, or a
-        list of those), or else on made-up ones. `opset` converts an ONNX model first, and
-        `inline` replaces the calls of its local functions by their bodies.
+        list of those), or else on made-up ones, for at most `timeout` seconds a run.
+        `opset` converts an ONNX model first, and `inline` replaces the calls of its local functions
+        by their bodies. `sizes` gives dynamic sizes a number, or bounds such as `(1, None)`.
+        `training` keeps a PyTorch model's parameters and their gradients.
         `example_inputs` type a traced module, and `trust` allows a pickled one.
         `allow_quantization_noise` lets rules change rounding ahead of a quantizer.
         """
@@ -106,14 +112,18 @@ class Rules:
             raise InputError("inputs are a dict of arrays by name, an .npz file or a list of those")
         if given and not verify:
             raise InputError("inputs are only used to verify, which is switched off")
+        if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < 1e6):
+            raise InputError(f"the timeout is a number of seconds above 0, not {timeout!r}")
         opening = {
+            "sizes": sizes,
+            "training": training,
             "opset": opset,
             "inline": inline,
             "example_inputs": example_inputs,
             "trust": trust,
         }
         options = Options(allow_quantization_noise=allow_quantization_noise)
-        job = Job(self._rules, model, given if verify else None, options, **opening)
+        job = Job(self._rules, model, given if verify else None, options, timeout, **opening)
         result = job.rewrite()
         job.finish(result)
         if not is_location(model):

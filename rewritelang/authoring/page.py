@@ -9,15 +9,12 @@ from typing import TYPE_CHECKING
 
 from rewritelang.authoring.drawing import svg
 from rewritelang.authoring.wording import counted, printable
+from rewritelang.verdicts import Verdict
 
 if TYPE_CHECKING:
     from rewritelang.authoring.report import Report, RuleRecord
 
-_VERDICTS = {
-    True: ("passed", "Verified"),
-    False: ("failed", "Verification failed"),
-    None: ("unchecked", "Not verified"),
-}
+_STYLES = {Verdict.VERIFIED: "passed", Verdict.FAILED: "failed"}
 _OPERATORS_SHOWN = 28
 _USUAL_PARTS = re.compile(r"^(onnx|aten)\.|\.default$")
 
@@ -27,7 +24,7 @@ def page(report: Report) -> str:
     before, after = sum(report.before.values()), sum(report.after.values())
     share = f"{after / before - 1:+.0%}".replace("-", "−") if before else ""
     rewrites = sum(rule.count for rule in report.rules)
-    verdict, heading = _VERDICTS[report.verified]
+    style_class = _STYLES.get(report.verdict, "unchecked")
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -39,7 +36,7 @@ def page(report: Report) -> str:
 <div class="cards">
 <div><b>{before:,} → {after:,}</b>nodes <span>{share}</span></div>
 <div><b>{counted(rewrites, "rewrite")}</b>by {counted(len(report.rules), "rule")}</div>
-<div class="verdict {verdict}"><b>{heading}</b><p>{_lines(report.verification)}</p></div>
+<div class="verdict {style_class}"><b>{report.verdict}</b><p>{_lines(report.verification)}</p></div>
 </div>
 <main>
 <aside><h2>Operators</h2>{_operators(report)}{_cleanups(report)}</aside>

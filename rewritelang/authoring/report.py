@@ -14,6 +14,7 @@ from rewritelang.backends.base import Backend
 from rewritelang.backends.files import replacing
 from rewritelang.compile.rule import Rule
 from rewritelang.engine.change import Change
+from rewritelang.verdicts import Verdict
 
 MOST_SITES = 200  # for each rule
 
@@ -34,7 +35,7 @@ class RuleRecord:
 
 @dataclass(frozen=True)
 class Report(Result):
-    """`before` and `after` count native operators. `verified` is None if nothing was checked."""
+    """`before` and `after` count native operators."""
 
     model: str
     backend: str
@@ -42,7 +43,7 @@ class Report(Result):
     after: dict[str, int]
     rules: list[RuleRecord]
     cleanups: dict[str, int]
-    verified: bool | None
+    verdict: Verdict
     verification: str
 
     def __str__(self) -> str:
@@ -83,12 +84,14 @@ class Recorder:
         if len(record.sites) < MOST_SITES:
             record.sites.append(Site.of(self._backend, change.root))
 
-    def report(self, model: str, verified: bool | None = None, verification: str = "") -> Report:
+    def report(
+        self, model: str, verdict: Verdict = Verdict.NOTHING, verification: str = ""
+    ) -> Report:
         """After the run. `model` is the page's title, and `verification` says what was checked."""
         rules = sorted(self._rules.values(), key=lambda record: (-record.count, record.name))
         counts = self._before, _operator_counts(self._backend)
         cleanups = dict(self._cleanups.most_common())
-        return Report(model, self._backend.name, *counts, rules, cleanups, verified, verification)
+        return Report(model, self._backend.name, *counts, rules, cleanups, verdict, verification)
 
 
 def _operator_counts(backend: Backend) -> dict[str, int]:

@@ -86,6 +86,10 @@ class Backend(ABC):
         kinds = set(filter(_QUANTIZER_KIND.search, {node.kind for node in graph.nodes}))
         return [node for node in graph.nodes if node.kind in kinds]
 
+    def weight_bytes(self) -> int:
+        graphs = (inner for top in self.graphs for inner in top.walk())
+        return sum(v.const.nbytes for graph in graphs for v in graph.constants() if v.const)
+
     @abstractmethod
     def native_names(self, kind: str) -> tuple[str, ...]:
         """The names by which a pattern may ask for this kind: `aten.add.Tensor` and `aten.add`."""
@@ -159,6 +163,10 @@ class Backend(ABC):
         It takes one array for each of `graphs[0].inputs`, and returns the outputs followed by any
         state that the run mutated. Random operators repeat their draws. Raises `CannotRun`.
         """
+
+    def prepare_fork(self) -> bool:
+        """Import what running needs, once for all children. False if a child couldn't run."""
+        return True
 
     def sample_inputs(self) -> list[np.ndarray] | None:
         """Inputs that came with the model."""

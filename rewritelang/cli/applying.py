@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rewritelang.api.job import Job
+from rewritelang.api.opening import Size
 from rewritelang.api.outputs import check_output, check_writable, default_output
 from rewritelang.api.result import Result
 from rewritelang.api.rules import Rules
@@ -20,9 +21,12 @@ from rewritelang.cli.terminal import Terminal
 from rewritelang.collector import collector_paused
 from rewritelang.engine.run import Options
 from rewritelang.errors import CheckError, InputError
+from rewritelang.verdicts import Verdict
 
 if TYPE_CHECKING:
     from rewritelang.authoring.report import Recorder
+
+_OPENING = ("opset", "inline", "sizes", "training", "trust")
 
 
 @dataclass
@@ -34,8 +38,11 @@ class Application:
     dry_run: bool
     no_verify: bool
     inputs: Sequence[Path]
+    timeout: int | None
     opset: int | None
     inline: bool
+    sizes: dict[str, Size]
+    training: bool
     trust: bool
     allow_quantization_noise: bool
     expect: Sequence[str]
@@ -56,9 +63,9 @@ class Application:
                 profile=self.profile,
                 allow_quantization_noise=self.allow_quantization_noise,
             )
-            opening = {"opset": self.opset, "inline": self.inline, "trust": self.trust}
+            opening = {name: getattr(self, name) for name in _OPENING}
             with collector_paused():
-                job = Job(list(rules), self.model, inputs, options, **opening)
+                job = Job(list(rules), self.model, inputs, options, self.timeout, **opening)
                 gc.freeze()  # no collection need visit the model, which lives to the end
             result = self._work(job, expected, output)
         lines = [str(result), f"Wrote {output}" if output else "Wrote no model: a dry run."]
@@ -92,15 +99,15 @@ class Application:
         result = job.rewrite(recorder)
         unmet = [failure for each in expected for failure in each.failures(result.counts)]
         if unmet := [*unmet, *forbidden.failures()]:
-            self._write_report(recorder, None, "\n".join(unmet))
+            self._write_report(recorder, Verdict.NOTHING, "\n".join(unmet))
             raise CheckError("\nerror: ".join(unmet))
         try:
             job.finish(result, output)
         except CheckError as error:
-            self._write_report(recorder, False, str(error))
+            self._write_report(recorder, Verdict.FAILED, str(error))
             raise
         found = result.verification
-        self._write_report(recorder, (found and found.complete) or None, str(found or ""))
+        self._write_report(recorder, found.verdict if found else Verdict.NOTHING, str(found or ""))
         return result
 
     def _recorder(self, job: Job) -> Recorder | None:
@@ -110,9 +117,9 @@ class Application:
 
         return Recorder(job.backend)
 
-    def _write_report(self, recorder: Recorder | None, verified: bool | None, text: str) -> None:
+    def _write_report(self, recorder: Recorder | None, verdict: Verdict, text: str) -> None:
         if recorder and self.report:
-            recorder.report(Path(self.model).name, verified, text).write(self.report)
+            recorder.report(Path(self.model).name, verdict, text).write(self.report)
 
 
 def _profile(job: Job, seconds: dict[str, float]) -> dict[str, Any]:

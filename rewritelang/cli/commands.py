@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -35,12 +36,28 @@ def _set_json(context: click.Context, _: click.Parameter, value: bool) -> None:
         context.obj.as_json = value
 
 
+def _sizes(_: click.Context, __: click.Parameter, given: Sequence[str]) -> dict[str, Any]:
+    sizes: dict[str, Any] = {}
+    for text in given:
+        parts = re.fullmatch(r"(.+)=(?:(\d{1,18})|(\d{0,18})\.\.(\d{0,18}))", text)
+        if parts is None:
+            raise click.BadParameter(f"'{text}' isn't NAME=N or NAME=LOW..HIGH, as in batch=1..")
+        name, *numbers = parts.groups()
+        exact, low, high = (int(each) if each else None for each in numbers)
+        size = (low, high) if exact is None else exact
+        if sizes.setdefault(name, size) != size:
+            raise click.BadParameter(f"'{name}' is given twice")
+    return sizes
+
+
 def _flag(*names: str, help: str) -> Decorator:
     return click.option(*names, is_flag=True, help=help)
 
 
-def _number(name: str, help: str, least: int = 0, **settings: Any) -> Decorator:
-    return click.option(name, type=click.IntRange(least), metavar="N", help=help, **settings)
+def _number(
+    name: str, help: str, least: int = 0, most: int | None = None, **settings: Any
+) -> Decorator:
+    return click.option(name, type=click.IntRange(least, most), metavar="N", help=help, **settings)
 
 
 def _names(name: str, metavar: str, help: str) -> Decorator:
@@ -64,6 +81,15 @@ _choosing = _together(
 _opening = _together(
     _number("--opset", "Convert an ONNX model to this opset first.", least=1),
     _flag("--inline", help="Inline an ONNX model's local functions first."),
+    click.option(
+        "--size",
+        "sizes",
+        multiple=True,
+        metavar="NAME=LOW..HIGH",
+        callback=_sizes,
+        help="Bound a dynamic size (either end optional), or pin it with NAME=N. Repeatable.",
+    ),
+    _flag("--training", help="Keep a PyTorch model's parameters and their gradients."),
     _flag("--trust", help="Allow a pickled GraphModule (.pt), which can run any code."),
 )
 _optional = _flag("--all", "optional", help="Include the optional files in subfolders.")
@@ -118,6 +144,7 @@ def commands() -> None:
 @_flag("--dry-run", help="Do everything but write the model.")
 @_flag("--no-verify", help="Don't run the original and the result to compare them.")
 @click.option("--inputs", multiple=True, type=_FILE, help="Verify on this .npz file. Repeatable.")
+@_number("--timeout", "Seconds that verification waits for one run.", least=1, most=999_999)
 @_choosing
 @_opening
 @_flag("--allow-quantization-noise", help="Let rules change rounding ahead of a quantizer.")

@@ -81,9 +81,7 @@ def survey(backend: Backend, rule: Rule) -> Iterator[Attempt]:
 
 
 def _new_run(backend: Backend, options: Options) -> Run:
-    graphs = (inner for top in backend.graphs for inner in top.walk())
-    weights = sum(v.const.nbytes for graph in graphs for v in graph.constants() if v.const)
-    return Run(backend, options, Allowance(weights), Quantizers(backend))
+    return Run(backend, options, Allowance(backend.weight_bytes()), Quantizers(backend))
 
 
 @lru_cache(maxsize=8)

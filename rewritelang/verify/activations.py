@@ -8,7 +8,7 @@ import numpy as np
 
 from rewritelang.backends.base import Backend
 from rewritelang.graph import Value, dtypes
-from rewritelang.verify.region import ancestors
+from rewritelang.verify.fragments import Fragment, ancestors
 
 _MOST_BYTES = 256 << 20
 
@@ -59,5 +59,5 @@ class Activations:
             if value.dtype in dtypes.COMPUTABLE and not inside.issuperset(value.readers)
         ]
         outputs = list(dict.fromkeys([*frontier, *wanted]))
-        run = self._backend.fragment(inputs, nodes, outputs)
+        run = Fragment(self._backend, inputs, nodes, outputs).run
         self.keep(outputs, run([self._get(value) for value in inputs]))

@@ -17,11 +17,15 @@ _MASK_FILL = 1e4  # from here on, a magnitude that both sides share says nothing
 
 
 class Difference(NamedTuple):
-    """`deviation` is relative, and infinite where it has no size. `excess` over 1 is too much."""
+    """`deviation` is the worst element's, and infinite where it has no size; `mean` is over all.
+
+    An `excess` over 1 is too much.
+    """
 
     deviation: float = 0.0
     excess: float = 0.0
     detail: str = ""
+    mean: float = 0.0
 
     @property
     def agrees(self) -> bool:
@@ -45,39 +49,48 @@ def _arrays(output: Any) -> list[np.ndarray]:
     return [] if output is None else [np.asarray(output)]
 
 
-def is_telling(outputs: Sequence[Any]) -> bool:
-    """Outputs that are empty or NaN throughout would agree with nearly anything."""
+def telling(outputs: Sequence[Any]) -> list[bool]:
+    """For each float output, or for each output if none is a float: whether it has a number.
+
+    One that is empty or NaN throughout would agree with nearly anything.
+    """
     outputs = _arrays(outputs)
-    floats = [array for array in outputs if is_float(array) and array.size]
-    if floats:
-        return any(np.isfinite(array).any() for array in floats)
-    return any(array.size for array in outputs)
+    floats = [bool(np.isfinite(array).any()) for array in outputs if is_float(array)]
+    return floats or [bool(array.size) for array in outputs]
+
+
+def differences(
+    expected: Sequence[np.ndarray],
+    found: Sequence[np.ndarray],
+    assumptions: Collection[str] = (),
+    tolerance: float | None = None,
+) -> list[Difference]:
+    """One for each output. `tolerance` takes the place of that of the outputs' own dtypes."""
+    expected, found = _arrays(expected), _arrays(found)
+    if len(expected) != len(found):
+        return [_unmeasurable(f"has {len(found)} tensors instead of {len(expected)}")]
+    return [_compare(a, b, assumptions, tolerance) for a, b in zip(expected, found)]
 
 
 def compare(
     expected: Sequence[np.ndarray],
     found: Sequence[np.ndarray],
     assumptions: Collection[str] = (),
-    tolerance: float = 0.0,
+    tolerance: float | None = None,
 ) -> Difference:
-    """The worst output's difference. `tolerance` raises that of the outputs' own dtypes."""
-    expected, found = _arrays(expected), _arrays(found)
-    if len(expected) != len(found):
-        return _unmeasurable(f"there are {len(found)} outputs instead of {len(expected)}")
-    differences = [_compare(a, b, assumptions, tolerance) for a, b in zip(expected, found)]
-    if not differences:
-        return Difference()
-    place, worst = max(enumerate(differences), key=lambda pair: pair[1].excess)
-    name = f"output {place}" if differences[1:] else "the output"
-    return Difference(max(d.deviation for d in differences), worst.excess, f"{name} {worst.detail}")
+    """The worst output's difference."""
+    each = differences(expected, found, assumptions, tolerance) or [Difference()]
+    place, worst = max(enumerate(each), key=lambda pair: pair[1].excess)
+    name = f"output {place}" if each[1:] else "the output"
+    return worst._replace(deviation=max(d.deviation for d in each), detail=f"{name} {worst.detail}")
 
 
 def _unmeasurable(detail: str) -> Difference:
-    return Difference(math.inf, math.inf, detail)
+    return Difference(math.inf, math.inf, detail, math.inf)
 
 
 def _compare(
-    expected: np.ndarray, found: np.ndarray, assumptions: Collection[str], tolerance: float
+    expected: np.ndarray, found: np.ndarray, assumptions: Collection[str], tolerance: float | None
 ) -> Difference:
     kind = type_of(expected)
     if kind != type_of(found):
@@ -107,7 +120,9 @@ def _compare(
     errors = _relative_errors(a, b, differs)
     worst = int(errors.argmax())
     deviation = float(errors[worst])
-    return Difference(deviation, deviation / max(tolerance, TOLERANCES[kind.dtype]), element(worst))
+    allowed = TOLERANCES[kind.dtype] if tolerance is None else tolerance
+    excess = deviation / allowed if allowed else math.inf if deviation else 0.0
+    return Difference(deviation, excess, element(worst), float(errors.mean()))
 
 
 def _relative_errors(a: np.ndarray, b: np.ndarray, differs: np.ndarray) -> np.ndarray:

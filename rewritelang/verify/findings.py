@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from rewritelang.authoring.wording import counted
 from rewritelang.errors import CheckError, printable
+from rewritelang.verdicts import Verdict
 
 
 class Mismatch(CheckError):
@@ -22,12 +23,16 @@ class Mismatch(CheckError):
 
 @dataclass(frozen=True)
 class ModelRun:
-    """Both models on one set of inputs. `deviation` is None if the result couldn't be run."""
+    """Both models on one set of inputs.
+
+    `noise` is how far the original itself moves when it rounds otherwise, if that was measured.
+    """
 
     source: Literal["generated", "given", "example"]
     inputs: dict[str, str]
-    deviation: float | None
+    deviation: float
     agrees: bool
+    noise: float | None = None
 
 
 @dataclass(frozen=True)
@@ -47,9 +52,9 @@ class TrustedSites:
 
 @dataclass
 class Verification:
-    """Exactly what was checked. `note` says why the runs alone didn't settle it."""
+    """Exactly what was checked. `note` gives the reason for any verdict but the first."""
 
-    needed: bool = True
+    verdict: Verdict = Verdict.NOTHING
     runs: list[ModelRun] = field(default_factory=list)
     note: str = ""
     written_file: bool = False  # the result was run from the very file that was then kept
@@ -59,17 +64,8 @@ class Verification:
 
     @property
     def complete(self) -> bool:
-        """Whether everything was checked: the model as a whole, or else each of its sites."""
-        is_settled_whole = bool(self.runs) and not self.note
-        return not self.needed or is_settled_whole or (self._ran and not self.unchecked)
-
-    @property
-    def verdict(self) -> str:
-        return "Verified" if self.complete else "Verified in part" if self._ran else "Not verified"
-
-    @property
-    def _ran(self) -> bool:
-        return bool(self.runs or self.sites_checked or self.trusted)
+        """Whether the result, run whole, agreed with the original."""
+        return self.verdict is Verdict.VERIFIED
 
     def to_json(self) -> dict[str, Any]:
         """JSON has no infinity, so a deviation without a size is the string "inf"."""
@@ -84,14 +80,16 @@ class Verification:
         lines += [self.note] if self.note else []
         if self.sites_checked or self.unchecked:
             total = self.sites_checked + len(self.unchecked)
-            lines.append(f"{self.sites_checked} of {total} sites were run one by one and agree")
+            lines.append(
+                f"{self.sites_checked} of {total} rewrites were run on their own and agree"
+            )
         for name, found in self.trusted.items():
-            sites = counted(found.sites, "site")
+            sites = counted(found.sites, "rewrite")
             lines.append(f"trusted rule {name}: {sites} run, {_deviation(found.deviation)}")
         example = {(site.rule, site.reason): site.node for site in reversed(self.unchecked)}
         for key, count in Counter((site.rule, site.reason) for site in self.unchecked).items():
             node = f", {'such as ' * (count > 1)}'{example[key]}'" if example[key] else ""
-            lines.append(f"not checked: {counted(count, 'site')} of {key[0]}{node}: {key[1]}")
+            lines.append(f"not checked: {counted(count, 'rewrite')} by {key[0]}{node}: {key[1]}")
         return list(map(printable, lines))
 
     def __str__(self) -> str:
@@ -105,9 +103,8 @@ def listed(inputs: dict[str, str]) -> str:
 
 def _run_line(run: ModelRun) -> str:
     inputs = f"{run.source} inputs ({listed(run.inputs) or 'none'})"
-    if run.deviation is None:
-        return f"the result can't be run on {inputs}"
-    return f"{'same' if run.agrees else 'other'} outputs on {inputs}, {_deviation(run.deviation)}"
+    line = f"{'same' if run.agrees else 'other'} outputs on {inputs}, {_deviation(run.deviation)}"
+    return line + (f"; rounding moves the original itself by {run.noise:.1e}" if run.noise else "")
 
 
 def _deviation(deviation: float) -> str:

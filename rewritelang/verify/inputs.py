@@ -6,7 +6,7 @@ import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,20 +32,28 @@ class CannotGuess(Exception):
     pass
 
 
+class MadeUp(NamedTuple):
+    """`tame` data is positive, or 0 and 1, for models that reject anything else."""
+
+    sizes: Sizes
+    arrays: Arrays
+    tame: bool
+
+
 def generated(
     inputs: Sequence[Value],
     computed: Sequence[Value],
     chooser: SizeChooser,
     draw: int,
     roles: Sequence[str] = (),
-) -> Iterator[tuple[Sizes, Arrays]]:
+) -> Iterator[MadeUp]:
     """Ever more cautious inputs, for the caller to take the first that runs. `draw` is 0 or 1.
 
     The values `computed` from them have to fit in memory. Only a whole model's inputs have
     `roles`: names that tell what they hold. Raises `CannotGuess`.
     """
     too_large, fitted = "", False
-    for sizes in chooser.candidates(draw, grow=bool(roles)):
+    for sizes in chooser.candidates(draw, guess=bool(roles)):
         makers = [_Maker(inputs, sizes, draw, tame) for tame in (False, True)]
         try:
             if sum(math.prod(makers[0].shape(value)) for value in inputs) > _MOST_ELEMENTS:
@@ -55,8 +63,8 @@ def generated(
             too_large = too_large or str(reason)
             continue
         fitted = True
-        for maker in makers:
-            yield sizes, list(map(maker.array, inputs, roles or [""] * len(inputs)))
+        for maker, tame in zip(makers, (False, True)):
+            yield MadeUp(sizes, list(map(maker.array, inputs, roles or [""] * len(inputs))), tame)
     if too_large and not fitted:
         raise CannotGuess(too_large)
 
@@ -71,8 +79,6 @@ def roles_of(inputs: Sequence[Value], samples: Arrays | None) -> list[str]:
 
 
 class _Maker:
-    """`tame` data is positive, or 0 and 1, for models that reject anything else."""
-
     def __init__(self, inputs: Sequence[Value], sizes: Sizes, draw: int, tame: bool) -> None:
         self._inputs = inputs
         self._sizes = sizes

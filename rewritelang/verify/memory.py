@@ -6,13 +6,11 @@ import contextlib
 import math
 import os
 import re
-import sys
-import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-from rewritelang.backends.base import CannotRun, Runner
+from rewritelang.backends.base import CannotRun
 from rewritelang.graph import Value, dtypes
 from rewritelang.verify.sizes import Sizes, evaluated
 
@@ -22,7 +20,6 @@ _SHARE_OF_FREE = 0.75
 _LEAST_ROOM = 1 << 30  # a runtime needs some to start at all
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _STARVED = re.compile(r"bad_alloc|Failed to allocate|can't allocate memory|out of memory")
-_capping = threading.Lock()
 
 
 @cache
@@ -50,46 +47,26 @@ def require_room(values: Iterable[Value], sizes: Sizes) -> None:
             raise MemoryError(f"{name} ({value.type}) is too large for this machine")
 
 
-def watched(new_runner: Callable[[], Runner]) -> Runner:
-    """A runtime reports a lack of memory like any other failure, but no rule is to blame for it."""
-
-    @contextlib.contextmanager
-    def told_apart() -> Iterator[None]:
-        try:
-            yield
-        except CannotRun as reason:
-            if _STARVED.search(str(reason)):
-                raise MemoryError from None
-            raise
-
-    with told_apart():
-        return told_apart()(new_runner())
+def is_exhausted(reason: CannotRun) -> bool:
+    """A runtime reports a lack of memory like any other failure."""
+    return bool(_STARVED.search(str(reason)))
 
 
 def complaint(error: MemoryError) -> str:
     return str(error) or "it takes more memory than is free"
 
 
-@contextlib.contextmanager
-def capped() -> Iterator[None]:
+def cap_this_process() -> None:
     """For sizes that only a run tells: Linux then fails an allocation, and kills no process."""
-    with contextlib.ExitStack() as stack:
-        # Of several threads the first sets the cap, so that the caller's own limit comes back.
-        if sys.platform == "linux" and _capping.acquire(blocking=False):
-            import resource
+    import resource
 
-            stack.callback(_capping.release)
-            with contextlib.suppress(OSError):  # no /proc
-                free = _figure("meminfo", "MemAvailable")
-                free = min(free, memory_bytes() - _figure("self/status", "RssAnon"))
-                cap = int(
-                    _figure("self/status", "VmData") + max(free * _SHARE_OF_FREE, _LEAST_ROOM)
-                )
-                soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-                if soft == resource.RLIM_INFINITY or cap < soft:
-                    resource.setrlimit(resource.RLIMIT_DATA, (cap, hard))
-                    stack.callback(resource.setrlimit, resource.RLIMIT_DATA, (soft, hard))
-        yield
+    with contextlib.suppress(OSError):  # no /proc
+        free = _figure("meminfo", "MemAvailable")
+        free = min(free, memory_bytes() - _figure("self/status", "RssAnon"))
+        cap = int(_figure("self/status", "VmData") + max(free * _SHARE_OF_FREE, _LEAST_ROOM))
+        soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+        if soft == resource.RLIM_INFINITY or cap < soft:
+            resource.setrlimit(resource.RLIMIT_DATA, (cap, hard))
 
 
 def _figure(file: str, name: str) -> float:

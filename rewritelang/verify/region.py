@@ -2,70 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Sequence
 
+from rewritelang.backends.base import Backend
 from rewritelang.engine.change import Change
-from rewritelang.graph import Node, Value, dims, dtypes, in_running_order
-from rewritelang.graph.constant import KEPT_BYTES
-from rewritelang.ops.facts import uniform_value, value_range
-from rewritelang.verify.compare import TOLERANCES
-from rewritelang.verify.sizes import recorded_sizes
+from rewritelang.engine.reading import read
+from rewritelang.graph import Node, Value
+from rewritelang.verify.fragments import Fragment, ancestors, is_stored
 
 _DEEPEST_REUSE = 16
 
 
-class Region:
-    """`before` has the graph's own nodes, and `after` those that give the new values.
+def sides_of(backend: Backend, change: Change) -> tuple[Fragment, Fragment]:
+    """Valid only until the change is made, since nodes go on changing."""
+    region = _Region(change)
+    after = ancestors(change.new, lambda value: value.producer in region.nodes)
+    reused = [value for node in after if node.live for value in node.outputs]
+    before = ancestors([*change.old, *reused], lambda value: value.producer in region.nodes)
+    inputs = list(dict.fromkeys(region.read_from_outside([*before, *after], change.new)))
+    return Fragment(backend, inputs, before, change.old), Fragment(
+        backend, inputs, after, change.new
+    )
 
-    Valid only until the change is made, since nodes go on changing.
-    """
 
+class _Region:
     def __init__(self, change: Change) -> None:
-        self.change = change
-        self._nodes = dict.fromkeys(change.matched)
-        self._free = dict.fromkeys(self._read_from_outside(self._nodes))
-        self._nodes.update(dict.fromkeys(change.added))
+        self._graph = change.graph
+        self.nodes = dict.fromkeys(change.matched)
+        self._free = dict.fromkeys(self.read_from_outside(self.nodes))
+        self.nodes.update(dict.fromkeys(change.added))
         self._computable: dict[Node, bool] = {}
         for value in change.used:
             self._adopt(value, _DEEPEST_REUSE)
-        self.after = ancestors(change.new, lambda value: value.producer in self._nodes)
-        reused = [value for node in self.after if node.live for value in node.outputs]
-        self.before = ancestors([*change.old, *reused], lambda value: value.producer in self._nodes)
-        outside = self._read_from_outside([*self.before, *self.after], change.new)
-        self.inputs = list(dict.fromkeys(outside))
 
-    @cached_property
-    def computed(self) -> list[Value]:
-        return [value for node in (*self.before, *self.after) for value in node.outputs]
-
-    @cached_property
-    def sized(self) -> list[Value]:
-        """The old side's inner values whose recorded sizes hold for some inputs only."""
-        inner = (v for node in self.before for v in node.outputs if v not in self.change.old)
-        return [
-            value
-            for value in inner
-            if value.dtype in dtypes.COMPUTABLE
-            and value.readers
-            and not dims.is_static(recorded_sizes(value))
-        ]
-
-    def _read_from_outside(self, nodes: Iterable[Node], also: Sequence[Value] = ()) -> list[Value]:
-        read = [*(value for node in nodes for value in node.operands()), *also]
-        return [v for v in read if not self._is_stored(v) and v.producer not in self._nodes]
-
-    def _is_stored(self, value: Value) -> bool:
-        """A constant, or a weight that may be trained or overridden: the backend supplies it."""
-        graph = self.change.graph
-        return bool(value.const) or not (
-            value.producer or value in graph.inputs or value in graph.captures
-        )
+    def read_from_outside(self, nodes: Iterable[Node], also: Sequence[Value] = ()) -> list[Value]:
+        found = [*(value for node in nodes for value in node.operands()), *also]
+        return [v for v in found if not is_stored(self._graph, v) and v.producer not in self.nodes]
 
     def _adopt(self, value: Value, depth: int) -> bool:
         """Take in the nodes of the graph that the replacement reuses instead of building them."""
         node = value.producer
-        if self._is_stored(value) or value in self._free or node in self._nodes:
+        if is_stored(self._graph, value) or value in self._free or node in self.nodes:
             return True
         if value.contents is not None:
             return True
@@ -74,41 +51,41 @@ class Region:
         if node not in self._computable:
             self._computable[node] = all(self._adopt(v, depth - 1) for v in node.operands())
         if self._computable[node]:
-            self._nodes[node] = None
+            self.nodes[node] = None
         return self._computable[node]
 
-    def loosest_tolerance(self) -> float:
-        """That of the least precise float that is computed on either side."""
-        return max((TOLERANCES.get(v.dtype or "", 0.0) for v in self.computed), default=0.0)
 
-    def key(self) -> Hashable | None:
-        """Equal for sites that compute the very same; None for one with large weights."""
-        nodes = [*self.before, *self.after]
-        names: dict[Value | None, Hashable] = {None: None}
-        names |= {value: place for place, value in enumerate((*self.inputs, *self.computed))}
-        for value in (*(v for node in nodes for v in node.operands()), *self.change.new):
-            if const := value.const:
-                if const.nbytes > KEPT_BYTES or const.dtype not in dtypes.COMPUTABLE:
-                    return None
-                names[value] = const.dtype, const.shape, const.literal, const.array().tobytes()
-            names.setdefault(value, value)
-        return (
-            self.change.name,
-            tuple(
-                (v.type, uniform_value(v), value_range(v), *recorded_sizes(v)) for v in self.inputs
-            ),
-            tuple((node.kind, node.attrs, *(names[v] for v in node.inputs)) for node in nodes),
-            tuple(names[value] for value in (*self.change.old, *self.change.new)),
-        )
+def converted_nodes(given: Backend, converted: Backend) -> Iterator[tuple[Fragment, Fragment]]:
+    """Each node of the main graph, with what inlining or another opset made of it.
+
+    A conversion keeps the names of the values.
+    """
+    old, new = (_typed_values(backend) for backend in (given, converted))
+    graph = given.graphs[0]
+    for node in graph.ordered():
+        outputs = [value for value in node.outputs if value.readers and value.name in new]
+        twins = [new[value.name] for value in outputs]
+        after = ancestors(twins, lambda v, twins=twins: v in twins or v.name not in old)  # type: ignore[misc]
+        names = (value.name for each in (node, *after) for value in each.operands())
+        inputs = [
+            old[name]
+            for name in dict.fromkeys(names)
+            if name in old and not is_stored(graph, old[name]) and old[name].producer is not node
+        ]
+        for value in inputs:
+            twin = new.setdefault(value.name, Value())
+            value.learn_type(twin.type)
+            twin.learn_type(value.type)
+        if outputs:
+            yield (
+                Fragment(given, inputs, [node], outputs),
+                Fragment(converted, [new[value.name] for value in inputs], after, twins),
+            )
 
 
-def ancestors(values: Iterable[Value], follow: Callable[[Value], bool]) -> list[Node]:
-    """In running order, the nodes behind these values, through the values to `follow` only."""
-    found: dict[Node, None] = {}
-    stack = list(values)
-    while stack:
-        value = stack.pop()
-        if (node := value.producer) and node not in found and follow(value):
-            found[node] = None
-            stack += node.operands()
-    return in_running_order(found)
+def _typed_values(backend: Backend) -> dict[str, Value]:
+    graph = backend.graphs[0]
+    for node in graph.ordered():
+        read(backend, graph, node)
+    found = (value for node in graph.nodes for value in (*node.operands(), *node.outputs))
+    return {value.name: value for value in found if value.name}

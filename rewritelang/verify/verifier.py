@@ -7,197 +7,294 @@ reopened model, and checked one by one; so the usual run records nothing.
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from rewritelang.authoring.sites import all_nodes
-from rewritelang.backends import open_model
 from rewritelang.backends.base import Backend, CannotRun, Runner
 from rewritelang.compile.rule import Rule
 from rewritelang.engine.change import Change
 from rewritelang.engine.driver import rewrite
 from rewritelang.engine.run import Options, Outcome
-from rewritelang.errors import InputError
-from rewritelang.graph import Effect, Node, dtypes
+from rewritelang.graph import Node
+from rewritelang.verdicts import Verdict
 from rewritelang.verify import memory
-from rewritelang.verify.compare import Difference, compare, is_telling
+from rewritelang.verify.compare import Difference, compare, telling
 from rewritelang.verify.findings import Mismatch, ModelRun, Verification, listed
-from rewritelang.verify.inputs import Arrays, Given, given_arrays
-from rewritelang.verify.sites import SiteChecker, blame
+from rewritelang.verify.inputs import Arrays
+from rewritelang.verify.isolation import CAN_FORK, GaveUp, Progress, in_child, supervised
+from rewritelang.verify.rounding import Rounding
+from rewritelang.verify.sites import SiteChecker, assumptions_of, blame
 from rewritelang.verify.whole import Case, original_cases
 
-Progress = Callable[[str, int, int], None]
-Trial = Difference | CannotRun
+Outputs = Arrays | CannotRun
 
-_SLIGHT_EXCESS = 30  # times the tolerance; deep networks magnify rounding that much
-# Operators that can turn a change in the last place into a whole step.
-_STEP_OPERATORS = frozenset(["floor", "ceil", "round", "argmax", "argmin", "lt", "le", "gt", "ge"])
-_STEP_WORDS = ("quantize", "topk", "sort", "nonmaxsuppression", "sign")
+_LEAST_SECONDS = 20
+_WEIGHT_BYTES_PER_SECOND = 1 << 20
 
 
+@dataclass(frozen=True)
 class Verifier:
-    """Made before the rewrite, so that unusable `inputs` are refused at once."""
+    """`backend` has been rewritten by `rules`, with this `outcome`; `nodes` are those it had.
 
-    def __init__(
-        self,
-        backend: Backend,
-        rules: Sequence[Rule],
-        inputs: Sequence[Given] = (),
-        options: Options | None = None,
-    ) -> None:
-        self._backend = backend
-        self._rules = rules
-        self._given = [given_arrays(each, backend.graphs[0].inputs) for each in inputs]
-        self._computed = [value for _, node in all_nodes(backend) for value in node.outputs]
-        self._options = options or Options()
-        self._progress = self._options.progress or (lambda *_: None)
+    `result` runs the model that the user gets. `unconverted` opens the model as it was before
+    inlining or a change of opset, if there was any.
+    """
 
-    def needless(self) -> Verification:
-        return Verification(needed=False, note="nothing changed, so nothing was run")
+    backend: Backend
+    nodes: Sequence[Node]
+    rules: Sequence[Rule]
+    options: Options
+    outcome: Outcome
+    result: Callable[[], Runner]
+    unconverted: Callable[[], Backend] | None = None
 
-    @memory.capped()
-    def verify(self, outcome: Outcome, written: Path | None = None) -> Verification:
-        """`written` holds the rewritten graphs. Raises `Mismatch`."""
-        found = Verification()
-        trusted = any("trusted" in r.assumptions and r.name in outcome.counts for r in self._rules)
+    def verify(self, given: Sequence[Arrays], timeout: float | None = None) -> Verification:
+        """`timeout` is the deadline of each run, in seconds. Raises `Mismatch`."""
+        if not (CAN_FORK and self.backend.prepare_fork()):
+            return self._verify(given)
+
+        def work(progress: Progress) -> Verification:
+            options = replace(self.options, progress=self.options.progress and progress)
+            return replace(self, options=options)._verify(given)
+
+        usual = _LEAST_SECONDS + self.backend.weight_bytes() / _WEIGHT_BYTES_PER_SECOND
         try:
-            self._progress("running the original", 0, 0)
-            cases = original_cases(self._backend, self._given, self._computed)
-            self._progress("running the result", 0, 0)
-            trials = _trials(partial(self._runner, written), cases)
+            return in_child(work, self._progress, timeout or usual)
+        except GaveUp as reason:
+            return Verification(note=f"neither the model nor its parts can be run: {reason}")
+
+    def _verify(self, given: Sequence[Arrays]) -> Verification:
+        try:
+            self._progress("running the original")
+            return self._on(original_cases(self.backend, given, self.nodes))
         except CannotRun as reason:
-            found.note = f"the original can't be run whole: {reason}"
-        except MemoryError as error:
-            found.note = f"the model can't be run whole: {memory.complaint(error)}"
-        if found.note:
-            self._check_sites(outcome, found, None)
+            found = self._by_sites(f"the original can't be run whole: {reason}")
+            self._check_loading()
             return found
-        found.written_file = written is not None
-        found.runs = [self._record(*pair) for pair in zip(cases, trials)]
-        if failed := [pair for pair, run in zip(zip(cases, trials), found.runs) if not run.agrees]:
-            case, trial = max(failed, key=lambda pair: isinstance(pair[1], CannotRun))
-            self._account_for(case, trial, outcome, found)
-        elif not any(is_telling(case.expected) for case in cases):
-            found.note = "those outputs are empty or not finite, so they prove little"
-            self._check_sites(outcome, found, None)
-        elif trusted:
-            self._check_sites(outcome, found, cases[0].inputs, only_trusted=True)
+        except MemoryError as error:
+            return self._by_sites(f"the model can't be run whole: {memory.complaint(error)}")
+
+    def _check_loading(self) -> None:
+        """Without inputs, the result must at least load if the original does."""
+        with suppress(CannotRun, MemoryError):
+            try:
+                supervised(self.result)
+            except CannotRun as reason:
+                supervised(partial(self.backend.runner, original=True))
+                if "trusted" not in self._assumptions():
+                    raise Mismatch(f"the original loads, but not the result: {reason}") from None
+
+    def _on(self, cases: Sequence[Case]) -> Verification:
+        self._progress("running the result")
+        outputs = _outputs(self.result, cases)
+        for case, each in zip(cases, outputs):
+            if isinstance(each, CannotRun):
+                return self._without_result(cases, case, each)
+        runs = [self._record(*pair) for pair in zip(cases, outputs)]
+        found = Verification(Verdict.VERIFIED, runs)
+        if not all(run.agrees for run in runs):
+            return self._account_for(cases, outputs, found)
+        seen = [any(each) for each in zip(*(telling(case.expected) for case in cases))]
+        if not any(seen):
+            note = "those outputs are empty or not finite, so they prove little"
+            return replace(self._by_sites(note), runs=runs)
+        self._check_unseen(cases[0], found, all(seen))
         return found
 
-    def _replay(self, backend: Backend, **settings: Any) -> None:
-        rewrite(backend, self._rules, replace(self._options, progress=None, **settings))
+    def _check_unseen(self, case: Case, found: Verification, all_outputs_tell: bool) -> None:
+        """The sites of which equal outputs say too little."""
+        fired = self._assumptions()
+        is_exact = "rounding" not in fired and any(run.deviation for run in found.runs)
+        # A run takes one branch only.
+        has_branches = any(node.bodies for node in self.nodes)
 
-    def _runner(self, written: Path | None) -> Runner:
-        if written is None:
-            return self._backend.runner()
-        try:
-            return open_model(written, trust=True).runner(original=True)
-        except InputError as error:
-            raise CannotRun(f"the written file doesn't open: {error}") from None
+        def wanted(backend: Backend, change: Change) -> bool:
+            return (
+                not all_outputs_tell
+                or "trusted" in assumptions_of(change)
+                or (is_exact and change.rule is not None)
+                or (has_branches and change.graph is not backend.graphs[0])
+            )
 
-    def _record(self, case: Case, trial: Trial) -> ModelRun:
-        deviation = None if isinstance(trial, CannotRun) else trial.deviation
-        inputs = case.described(self._backend.graphs[0])
-        return ModelRun(case.source, inputs, deviation, _agrees(trial))
+        if self.outcome.counts and (
+            not all_outputs_tell or "trusted" in fired or is_exact or has_branches
+        ):
+            backend = self.backend.reopen()
+            self._check_sites(backend, found, case.inputs, lambda change: wanted(backend, change))
+
+    def _by_sites(self, note: str) -> Verification:
+        found = Verification(note=note)
+        if self.unconverted:
+            checker = SiteChecker(self.backend.reopen(), found, None, bool)
+            checker.check_conversion(self.unconverted())
+        self._check_sites(self.backend.reopen(), found, None)
+        return _judged_by_sites(found)
+
+    def _without_result(self, cases: Sequence[Case], case: Case, why: CannotRun) -> Verification:
+        """Only a trusted rule may write what the local runtime can't run."""
+        found = Verification(note=f"the result can't be run whole: {why}")
+        checker = self._sites_on(case, why, self.backend.reopen(), found)
+        if not checker.deliberate.intersection(site.rule for site in found.unchecked):
+            raise self._culprit(case, why)
+        self._verify_without(checker.deliberate, cases)
+        return _judged_by_sites(found)
+
+    def _account_for(
+        self, cases: Sequence[Case], outputs: Sequence[Any], found: Verification
+    ) -> Verification:
+        """Returns only with evidence that the difference was asked for, or comes from rounding."""
+        failed = [place for place, run in enumerate(found.runs) if not run.agrees]
+        case, differing = cases[failed[0]], outputs[failed[0]]
+        backend = self.backend.reopen()
+        rounding = Rounding(backend)
+        checker = self._sites_on(case, differing, backend, found)
+        if checker.deliberate:
+            self._verify_without(checker.deliberate, cases)
+            (unwritten,) = _outputs(backend.runner, [case])
+            if not _difference(differing, unwritten).agrees:
+                raise self._fault_of("writing the file", case, differing)
+            names = ", ".join(sorted(checker.deliberate))
+            found.note = f"the difference comes from rules that may change results: {names}"
+            return replace(found, verdict=Verdict.DELIBERATE)
+        self._progress("measuring the effect of rounding")
+        for place in failed:
+            case, differing = cases[place], outputs[place]
+            cause = rounding.explain(case, differing, checker.rounded) if checker.rounded else None
+            if cause is None:
+                return self._unless_erratic(case, differing)
+            found.runs[place] = replace(
+                found.runs[place], agrees=cause.is_slight, noise=cause.noise
+            )
+            if not cause.is_slight:
+                found.verdict = Verdict.ROUNDING
+                found.note = (
+                    f"{cause.step} turns a change in the last digits into a whole step; "
+                    "the two models agree up to such nodes, and from them on"
+                    if cause.step
+                    else found.note or "the model magnifies changes in the last digits"
+                )
+        return found
+
+    def _unless_erratic(self, case: Case, differing: Arrays) -> Verification:
+        (again,) = _outputs(partial(self.backend.runner, original=True), [case])
+        if _difference(case.expected, again).agrees:
+            raise self._culprit(case, differing)
+        return self._by_sites("the original gives other outputs each time that it is run")
+
+    def _verify_without(self, names: set[str], cases: Sequence[Case]) -> None:
+        """The other rules must give the original's outputs."""
+        backend, rules = self.backend.reopen(), [r for r in self.rules if r.name not in names]
+        outcome = rewrite(backend, rules, replace(self.options, progress=None))
+        replace(self, backend=backend, rules=rules, outcome=outcome, result=backend.runner)._on(
+            cases
+        )
+
+    # Making the rewrites again
+
+    def _replay(self, backend: Backend, **settings: Any) -> Backend:
+        rewrite(backend, self.rules, replace(self.options, progress=None, **settings))
+        return backend
 
     def _check_sites(
         self,
-        outcome: Outcome,
+        backend: Backend,
         found: Verification,
         inputs: Arrays | None,
-        only_trusted: bool = False,
+        wanted: Callable[[Change], bool] = bool,
     ) -> SiteChecker:
-        backend = self._backend.reopen()
-        checker = SiteChecker(backend, found, inputs, only_trusted)
+        checker, steps = SiteChecker(backend, found, inputs, wanted), itertools.count()
 
         def observe(change: Change) -> None:
-            self._progress("checking each rewrite", checker.steps, outcome.steps)
+            self._progress("checking each rewrite", next(steps), self.outcome.steps)
             checker.observe(change)
 
         self._replay(backend, observe=observe)
         return checker
 
-    def _account_for(self, case: Case, trial: Trial, outcome: Outcome, found: Verification) -> None:
-        """Returns only if the difference comes from rounding or was asked for."""
-        shown = listed(case.described(self._backend.graphs[0])) or "none"
-        whole = f"on {case.source} inputs ({shown}), {_complaint(trial)}"
+    def _sites_on(
+        self, case: Case, outputs: Outputs, backend: Backend, found: Verification
+    ) -> SiteChecker:
         try:
-            checker = self._check_sites(outcome, found, case.inputs)
+            return self._check_sites(backend, found, case.inputs)
         except Mismatch as error:
+            whole = self._complaint(case, outputs)
             raise Mismatch(f"{error}; {whole}", error.rule, error.node) from None
-        runs = not isinstance(trial, CannotRun)
-        if checker.trusted_cannot_run or (runs and found.trusted):
-            found.note = "a trusted rule fired, so the sites decide"
-            return
-        nodes = (node for _, node in all_nodes(self._backend))
-        if runs and (node := next(filter(_amplifies, nodes), None)):
-            found.note = f"{node.kind} can turn rounding into a larger change, so the sites decide"
-            return
-        found.note = "the model magnifies rounding, so the sites decide"
-        is_slight = isinstance(trial, Difference) and trial.excess <= _SLIGHT_EXCESS
-        if is_slight and checker.rounded_steps and not found.unchecked:
-            return
-        step = self._first_bad_step(case, outcome.steps, must_run_only=not runs)
-        if runs and step in checker.rounded_steps:
-            return
-        if not 1 <= step <= outcome.steps:
-            stage = "writing the file" if step else "reading or converting the model"
-            raise Mismatch(f"no rule is to blame, but {stage} went wrong: {whole}")
-        raise self._blame_step(step, f"it is the first rewrite after which, {whole}")
 
-    def _first_bad_step(self, case: Case, steps: int, must_run_only: bool) -> int:
-        """0 if the model is wrong before any step, and `steps + 1` if it never is."""
-        rounds = iter(range(steps + 2))
+    def _culprit(self, case: Case, outputs: Outputs) -> Mismatch:
+        """Bisects for the step that brings most of the difference."""
+        steps, rounds = self.outcome.steps, itertools.count()
+        enough = max(_difference(case.expected, outputs).excess / 2, 1)
 
         def is_bad(limit: int) -> bool:
             self._progress("bisecting", next(rounds), (steps + 1).bit_length())
-            backend = self._backend.reopen()
-            self._replay(backend, step_limit=limit)
-            (trial,) = _trials(backend.runner, [case])
-            return isinstance(trial, CannotRun) if must_run_only else not _agrees(trial)
+            backend = self._replay(self.backend.reopen(), step_limit=limit)
+            (now,) = _outputs(backend.runner, [case])
+            if isinstance(outputs, CannotRun):
+                return isinstance(now, CannotRun)
+            return _difference(case.expected, now).excess >= enough
 
-        return bisect.bisect_left(range(steps + 1), True, key=is_bad)
-
-    def _blame_step(self, step: int, what: str) -> Mismatch:
-        backend = self._backend.reopen()
+        step = bisect.bisect_left(range(steps + 1), True, key=is_bad)
+        if not 1 <= step <= steps:
+            stage = "writing the file" if step else "reading or converting the model"
+            return self._fault_of(stage, case, outputs)
         changes: list[Change] = []
-        self._replay(backend, step_limit=step, observe=changes.append)
+        backend = self._replay(self.backend.reopen(), step_limit=step, observe=changes.append)
+        what = f"it is the first rewrite after which, {self._complaint(case, outputs)}"
         return blame(backend, changes[-1], what)
 
+    # Words
 
-def _trials(new_runner: Callable[[], Runner], cases: Sequence[Case]) -> list[Trial]:
+    def _fault_of(self, stage: str, case: Case, outputs: Outputs) -> Mismatch:
+        what = self._complaint(case, outputs)
+        return Mismatch(f"no rule is to blame, but {stage} went wrong: {what}")
+
+    def _complaint(self, case: Case, outputs: Outputs) -> str:
+        shown = listed(case.described(self.backend.graphs[0])) or "none"
+        if isinstance(outputs, CannotRun):
+            return f"on {case.source} inputs ({shown}), the rewritten model can't be run: {outputs}"
+        detail = compare(case.expected, outputs).detail.removeprefix("the ")
+        return f"on {case.source} inputs ({shown}), the model's {detail}"
+
+    def _record(self, case: Case, outputs: Outputs) -> ModelRun:
+        difference = _difference(case.expected, outputs)
+        inputs = case.described(self.backend.graphs[0])
+        return ModelRun(case.source, inputs, difference.deviation, difference.agrees)
+
+    def _assumptions(self) -> set[str]:
+        fired = (rule for rule in self.rules if rule.name in self.outcome.counts)
+        return {level for rule in fired for level in rule.assumptions}
+
+    def _progress(self, stage: str, done: int = 0, total: int = 0) -> None:
+        if self.options.progress:
+            self.options.progress(stage, done, total)
+
+
+def _outputs(new_runner: Callable[[], Runner], cases: Sequence[Case]) -> list[Outputs]:
     try:
-        run = memory.watched(new_runner)
+        run = supervised(new_runner)
     except CannotRun as reason:
         return [reason] * len(cases)
-    trials: list[Trial] = []
+    outputs: list[Outputs] = []
     for case in cases:
         try:
-            trials.append(compare(case.expected, run(case.inputs)))
+            outputs.append(run(case.inputs))
         except CannotRun as reason:
-            trials.append(reason)
-    return trials
+            outputs.append(reason)
+    return outputs
 
 
-def _agrees(trial: Trial) -> bool:
-    return isinstance(trial, Difference) and trial.agrees
+def _difference(expected: Arrays, outputs: Outputs) -> Difference:
+    failed = Difference(float("inf"), float("inf"))
+    return failed if isinstance(outputs, CannotRun) else compare(expected, outputs)
 
 
-def _complaint(trial: Trial) -> str:
-    if isinstance(trial, CannotRun):
-        return f"the rewritten model can't be run: {trial}"
-    return f"the model's {trial.detail.removeprefix('the ')}"
-
-
-def _amplifies(node: Node) -> bool:
-    """Whether equal outputs can't be expected past this node, even of a right rewrite."""
-    if node.op is None:
-        is_random = node.effects & Effect.NO_MERGE and not node.bodies
-        return bool(is_random) or any(word in node.kind.lower() for word in _STEP_WORDS)
-    precision = dtypes.PRECISION_BITS.get(node.operands()[0].dtype or "") if node.inputs else None
-    if node.op.name == "cast":
-        return bool(precision) and node.args[1] not in ("f32", "f64", "bool")
-    return bool(precision) and node.op.name in _STEP_OPERATORS
+def _judged_by_sites(found: Verification) -> Verification:
+    if found.sites_checked or found.trusted:
+        found.verdict = Verdict.SOME_SITES if found.unchecked else Verdict.ALL_SITES
+    if found.verdict is Verdict.ALL_SITES and any(t.deviation for t in found.trusted.values()):
+        found.verdict = Verdict.DELIBERATE
+    return found

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Literal, NamedTuple
 
 from rewritelang.backends.base import Backend, CannotRun, Runner
 from rewritelang.errors import InputError
-from rewritelang.graph import Graph, Value, dims, dtypes
+from rewritelang.graph import Graph, Node, dims, dtypes
 from rewritelang.verify import memory
-from rewritelang.verify.compare import is_telling, type_of
-from rewritelang.verify.inputs import Arrays, CannotGuess, generated, roles_of
+from rewritelang.verify.compare import telling, type_of
+from rewritelang.verify.inputs import Arrays, CannotGuess, MadeUp, generated, roles_of
+from rewritelang.verify.isolation import TimedOut, supervised
 from rewritelang.verify.sizes import SizeChooser, recorded_sizes
+
+_MOST_UNTELLING = 3  # runs for one draw, in search of outputs that are finite and not empty
 
 
 class Case(NamedTuple):
@@ -24,66 +27,73 @@ class Case(NamedTuple):
         return {value.name: str(type_of(array)) for value, array in zip(graph.inputs, self.inputs)}
 
 
-def original_cases(
-    backend: Backend, given: Sequence[Arrays], computed: Sequence[Value] = ()
-) -> list[Case]:
+def original_cases(backend: Backend, given: Sequence[Arrays], nodes: Sequence[Node]) -> list[Case]:
     """At least one, or else `CannotRun` or `MemoryError`.
 
-    The backend's graphs, and the values that were `computed` in the original, have been typed by a
-    rewrite.
+    `nodes` are the original's, and have been typed by a rewrite.
     """
-    graphs = (inner for top in backend.graphs for inner in top.walk())
-    memory.require_room_for_weights(
-        sum(v.const.nbytes for graph in graphs for v in graph.constants() if v.const)
-    )
-    memory.require_room(computed, {})
-    run = memory.watched(partial(backend.runner, original=True))
+    memory.require_room_for_weights(backend.weight_bytes())
+    memory.require_room((value for node in nodes for value in node.outputs), {})
+    run = supervised(partial(backend.runner, original=True))
+    if not given:
+        return _Search(backend, run, nodes).cases()
     try:
-        cases = [Case("given", arrays, run(arrays)) for arrays in given]
-        return cases or _made_up(backend, run, computed)
-    except CannotRun as reason:
-        if given:
-            raise InputError(f"the original model rejects the given inputs: {reason}") from None
+        return [Case("given", arrays, run(arrays)) for arrays in given]
+    except TimedOut:
         raise
+    except CannotRun as reason:
+        raise InputError(f"the original model rejects the given inputs: {reason}") from None
 
 
-def _made_up(backend: Backend, run: Runner, computed: Sequence[Value]) -> list[Case]:
-    graph = backend.graphs[0]
-    chooser = SizeChooser(graph.inputs, graph.nodes)
-    # With static sizes and float data, a second run would take the very same path.
-    varies = any(
-        v.dtype not in dtypes.FLOATS or not dims.is_static(recorded_sizes(v)) for v in graph.inputs
-    )
-    samples = backend.sample_inputs()
-    roles = roles_of(graph.inputs, samples)
-    reasons: list[str] = []
+class _Search:
+    """For inputs that the original accepts."""
 
-    def first_accepted(
-        source: Literal["generated", "example"], tries: Iterator[Arrays]
-    ) -> list[Case]:
+    def __init__(self, backend: Backend, run: Runner, nodes: Sequence[Node]) -> None:
+        self._inputs = backend.graphs[0].inputs
+        self._samples = backend.sample_inputs()
+        self._run = run
+        self._nodes = nodes
+        self._reasons: list[str] = []
+        self._timeouts = 0
+
+    def cases(self) -> list[Case]:
+        inputs, samples = self._inputs, self._samples
+        chooser, roles = SizeChooser(inputs, self._nodes), roles_of(inputs, samples)
+        computed = [value for node in self._nodes for value in node.outputs]
+        # With static sizes and float data, a second run would take the very same path.
+        varies = any(
+            v.dtype not in dtypes.FLOATS or not dims.is_static(recorded_sizes(v)) for v in inputs
+        )
+        draws = (0, 1) if varies else (0,)
+        cases: list[Case] = []
+        try:
+            for draw in draws:
+                cases += self._first_accepted(generated(inputs, computed, chooser, draw, roles))
+        except CannotGuess as reason:
+            self._reasons.append(str(reason))
+        if len(cases) < len(draws) and samples is not None:
+            cases += self._tried("example", samples)
+        if not cases:
+            reason_text = self._reasons[0] if self._reasons else "no sizes fit its inputs"
+            raise CannotRun(f"{reason_text}; give it some with --inputs")
+        return cases
+
+    def _first_accepted(self, tries: Iterable[MadeUp]) -> list[Case]:
         accepted: list[Case] = []
-        for arrays in tries:
-            try:
-                accepted.append(Case(source, arrays, run(arrays)))
-            except CannotRun as reason:
-                reasons.append(f"it rejects made-up inputs ({reason})")
-            if accepted and is_telling(accepted[-1].expected):
-                return accepted[-1:]
-            if accepted[2:]:
+        for _, arrays, tame in tries:
+            # A loop that doesn't end may end on tame data, but hardly at other sizes.
+            if self._timeouts > 1 or len(accepted) == _MOST_UNTELLING:
                 break
-        return accepted[:1]
+            if tame or not self._timeouts:
+                accepted += self._tried("generated", arrays)
+            if accepted and all(telling(accepted[-1].expected)):
+                break
+        return sorted(accepted, key=lambda case: -sum(telling(case.expected)))[:1]
 
-    cases: list[Case] = []
-    draws = (0, 1) if varies else (0,)
-    try:
-        for draw in draws:
-            tries = generated(graph.inputs, computed, chooser, draw, roles)
-            cases += first_accepted("generated", (arrays for _, arrays in tries))
-    except CannotGuess as reason:
-        reasons.append(str(reason))
-    if len(cases) < len(draws) and samples is not None:
-        cases += first_accepted("example", iter([samples]))
-    if not cases:
-        reason_text = reasons[0] if reasons else "no sizes fit its inputs"
-        raise CannotRun(f"{reason_text}; give it some with --inputs")
-    return cases
+    def _tried(self, source: Literal["generated", "example"], arrays: Arrays) -> list[Case]:
+        try:
+            return [Case(source, arrays, self._run(arrays))]
+        except CannotRun as reason:
+            self._timeouts += isinstance(reason, TimedOut)
+            self._reasons.append(f"it fails on made-up inputs ({reason})")
+            return []

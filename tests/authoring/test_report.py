@@ -9,6 +9,7 @@ from rewritelang.compile.loader import rules_from_text
 from rewritelang.engine.driver import rewrite
 from rewritelang.engine.run import Options
 from rewritelang.graph import Node, Value
+from rewritelang.verdicts import Verdict
 from tests.authoring.models import fx_norm, onnx_model, opened
 
 HOSTILE = "</svg><script>alert(1)</script><img src=x>"
@@ -39,7 +40,7 @@ def recorded(backend, text):
 
 
 def test_counts_sites_and_drawings(tmp_path):
-    report = recorded(fx_norm(), NORM).report("norm.pt2", True, "equal on 2 input sets")
+    report = recorded(fx_norm(), NORM).report("norm.pt2", Verdict.VERIFIED, "equal on 2 input sets")
     (rule,) = json.loads(json.dumps(report.to_json()))["rules"]
     assert report.before["aten.mul.Tensor"] == 2 and report.after["aten.rms_norm.default"] == 1
     assert rule["count"] == 1 and "models.py" in rule["sites"][0]["location"]
@@ -69,7 +70,7 @@ def test_names_stay_text_and_nothing_is_fetched():
     rule = (
         f'rule r(x):\n    "{HOSTILE}"\n    -call("my.domain.{HOSTILE}", x) -> x\n    assume trusted'
     )
-    page = Page(recorded(open_model(model), rule).report(HOSTILE, False, HOSTILE).html())
+    page = Page(recorded(open_model(model), rule).report(HOSTILE, Verdict.FAILED, HOSTILE).html())
     assert not {tag for tag, _ in page.tags} & {"script", "img", "link"}
     assert not any({"src", "href"} & attrs.keys() for _, attrs in page.tags)
     assert page.text.count(HOSTILE) >= 8 and "Verification failed" in page.text

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from rewritelang.verify.compare import compare, is_telling
+from rewritelang.verify.compare import compare, telling
 
 DATA = np.random.default_rng(0).normal(size=200).astype(np.float32)
 LOWEST = np.finfo(np.float32).min
@@ -34,8 +34,8 @@ def test_values_that_are_not_finite():
     assert agrees([np.nan], [np.inf], "rounding")
     assert agrees([np.nan], [0], "finite")
     assert not agrees([0], [np.nan], "finite")
-    assert not is_telling([np.float32([np.nan]), np.int64([3])])
-    assert is_telling([np.float32([np.nan, 1])])
+    assert telling([np.float32([np.nan]), np.int64([3])]) == [False]
+    assert telling([np.float32([np.nan, 1]), np.float32([])]) == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_values_that_are_not_finite():
         ([np.int64([1, 10**9 + 1])], "the output has 1000000001 at [1] instead of 1000000000"),
         ([np.int32([1, 10**9])], "the output is i32[2] instead of i64[2]"),
         ([np.int64([[1, 10**9]])], "the output is i64[1, 2] instead of i64[2]"),
-        ([], "there are 0 outputs instead of 1"),
+        ([], "the output has 0 tensors instead of 1"),
     ],
 )
 def test_integers_and_types_are_exact(found, detail):

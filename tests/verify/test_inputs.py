@@ -11,8 +11,9 @@ from tests.verify.helpers import RIGHT, model, simple, weight
 
 def made_up(proto):
     backend = open_model(proto)
+    nodes = list(backend.graphs[0].nodes)
     rewrite(backend, [])
-    return [case.inputs for case in original_cases(backend, [])]
+    return [case.inputs for case in original_cases(backend, [], nodes)]
 
 
 def test_each_dynamic_dimension_gets_two_sizes_of_its_own():
@@ -57,7 +58,49 @@ def test_a_mask_spans_the_cache_and_the_new_tokens():
         assert mask.shape[1] == past.shape[1] + x.shape[1]
 
 
-def test_sizes_grow_until_the_model_accepts_them():
+@pytest.mark.parametrize(
+    "lookup",
+    [
+        "picked = Gather<axis = 1>(mask, columns)",
+        "t = Transpose(mask) i = Unsqueeze(columns, last) picked = GatherND(t, i)",
+    ],
+)
+def test_a_mask_that_is_read_by_index(lookup):
+    proto = model(
+        "(float[b, new] x, float[b, total] mask, float[b, old] past) => (float[?, ?] y)",
+        "all = Concat<axis = 1>(past, x) s = Shape(all) n = Gather(s, one)"
+        f" columns = Range(zero, n, one) {lookup} y = Neg(picked)",
+        zero=0,
+        one=1,
+        last=[1],
+    )
+    for x, mask, past in (cases := made_up(proto)):
+        assert mask.shape[1] >= past.shape[1] + x.shape[1] and 1 < x.shape[1] != past.shape[1] > 1
+    assert len(cases) == 2
+
+
+@pytest.mark.parametrize("rows", [147, 101, 2048])
+def test_a_flattened_size_is_factored(rows):
+    proto = model(
+        "(float[n, c, h, w] x) => (float[n, 2] y)",
+        "f = Flatten(x) y = MatMul(f, dense)",
+        dense=weight(rows, 2),
+    )
+    assert [inputs[0][0].size for inputs in made_up(proto)] == [rows, rows]
+
+
+def test_sizes_that_have_to_divide_and_to_hold_a_window():
+    proto = model(
+        "(float[1, 1, n] x) => (float[1, 1, m] y)",
+        "down = Conv<strides = [13]>(x, kernel) up = ConvTranspose<strides = [13]>(down, kernel)"
+        " sum = Add(x, up) y = Conv(sum, wide)",
+        kernel=weight(1, 1, 13),
+        wide=weight(1, 1, 700),
+    )
+    assert [inputs[0].shape[2] for inputs in made_up(proto)] == [702, 702]
+
+
+def test_round_sizes_are_tried_for_native_operators():
     proto = model(
         "(float[b, 1, h, w] x) => (float[b, 256, m, n] y)", "y = SpaceToDepth<blocksize = 16>(x)"
     )

@@ -52,4 +52,4 @@ def test_no_rule_is_blamed_when_the_result_lacks_memory(monkeypatch):
 
     monkeypatch.setattr(OnnxBackend, "runner", runner)
     found = rewritelang.parse(RIGHT).apply(simple()).verification
-    assert "more memory than is free" in found.note and found.complete
+    assert "more memory than is free" in found.note and found.sites_checked == 2

@@ -1,4 +1,5 @@
 import math
+import time
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ import torch
 import rewritelang
 from rewritelang.backends.base import CannotRun
 from rewritelang.backends.onnx import OnnxBackend
+from rewritelang.backends.onnx import backend as onnx_backend
 from rewritelang.verify import memory
 from tests.verify.helpers import RIGHT, WRONG, model, simple, weight
 
@@ -41,10 +43,16 @@ def test_a_right_result_needs_no_site_check():
     assert found.complete and not found.sites_checked
 
 
-def test_nothing_is_run_when_nothing_changed(monkeypatch):
-    monkeypatch.delattr(OnnxBackend, "runner")
-    found = verified(RIGHT, model("(float[2] x) => (float[2] y)", "y = Relu(x)"))
-    assert "nothing changed" in str(found)
+def test_writing_is_checked_though_no_rule_fired(monkeypatch):
+    def write(*args, real=onnx_backend.write, **keywords):
+        proto = real(*args, **keywords)
+        proto.graph.node[0].op_type = "Abs"
+        return proto
+
+    plain = model("(float[8] x) => (float[8] y)", "y = Relu(x)")
+    assert verified(RIGHT, plain).runs
+    monkeypatch.setattr(onnx_backend, "write", write)
+    assert "no rule is to blame" in str(mismatch(RIGHT, plain))
 
 
 def test_one_percent_in_one_of_many_layers_is_named():
@@ -89,6 +97,7 @@ def test_trusted_sites_report_their_deviation_while_other_rules_are_checked():
     assert found.trusted["rough_tanh"].sites == 1
     assert found.trusted["rough_tanh"].deviation > 1e-3
     assert "trusted rule rough_tanh" in str(found)
+    assert found.verdict == found.to_json()["verdict"] == "Changed on purpose"
     assert mismatch(WRONG + TRUSTED, simple()).rule == "sloppy_half"
 
 
@@ -97,7 +106,8 @@ def test_sites_are_checked_where_the_original_cannot_run():
     found = verified(RIGHT + text, with_custom_operator())
     assert not found.runs
     assert (found.sites_checked, [site.rule for site in found.unchecked]) == (1, ["swap"])
-    assert "1 of 2 sites" in str(found)
+    assert "1 of 2 rewrites" in str(found) and found.verdict == "Verified in part"
+    assert "onnxruntime has no operator my.domain.Op" in found.note
     assert mismatch(RIGHT + WRONG, with_custom_operator()).node == "halve"
 
 
@@ -105,7 +115,7 @@ def test_sites_are_checked_when_the_model_is_too_large(monkeypatch):
     monkeypatch.setattr(memory, "_PER_WEIGHT_BYTE", math.inf)
     found = verified(RIGHT, simple())
     assert "too large" in found.note
-    assert found.sites_checked and not found.runs and found.complete
+    assert found.sites_checked and not found.runs and not found.complete
     assert mismatch(WRONG, simple()).node == "halve"
 
 
@@ -127,7 +137,7 @@ def test_made_up_site_inputs_keep_what_the_graph_says_of_them():
         " twin = Abs(x) b = Add(again, twin) y = my.domain.Op(b)",
     )
     found = verified(RIGHT + "rule plus_zero(x):\n    x + 0 -> x", proto)
-    assert found.sites_checked == 2 and found.complete
+    assert found.sites_checked == 2 and found.verdict == "Checked rewrite by rewrite"
 
 
 def test_a_site_in_a_branch():
@@ -138,29 +148,6 @@ def test_a_site_in_a_branch():
         two=2.0,
     )
     assert mismatch(WRONG, proto).node == "halve"
-
-
-@pytest.mark.parametrize(
-    ("result", "ending"),
-    [
-        ("float[n, 999] y", "f = Floor(v) y = Mod<fmod = 1>(f, two)"),
-        ("int32[n, 999] y", "y = Cast<to = 6>(v)"),
-        ("int64[2, m] y", "f = Floor(v) h = Mod<fmod = 1>(f, two) y = NonZero(h)"),
-    ],
-)
-def test_rounding_that_flips_a_step_is_no_alarm(result, ending):
-    body = f"u = Mul(x, p) v = Mul(u, q) {ending}"
-    proto = model(f"(float[n, 999] x) => ({result})", body, p=3333.3, q=777.7, two=2.0)
-    found = verified(RIGHT, proto)
-    assert not all(run.agrees for run in found.runs)
-    assert "the sites decide" in found.note and found.complete
-
-
-def test_rounding_that_a_smooth_model_magnifies_is_no_alarm():
-    body = "u = Mul(x, p) v = Mul(u, q) y = Sin(v)"
-    found = verified(RIGHT, model("(float[n, 99] x) => (float[n, 99] y)", body, p=3333.3, q=777.7))
-    assert not found.runs[0].agrees
-    assert "magnifies" in found.note
 
 
 def test_random_operators_repeat_their_draws():
@@ -230,6 +217,49 @@ def test_a_weight_that_can_be_overridden_keeps_its_default():
     )
     assert list(verified(RIGHT, proto).runs[0].inputs) == ["x"]
     assert mismatch(RIGHT + WRONG, proto).node == "halve"
+
+
+def test_a_branch_that_no_run_takes_is_checked():
+    proto = model(
+        "(float[n] x) => (float[n] y)",
+        """top = ReduceMax<keepdims = 0>(x) c = Less(top, large)
+           y = If(c) <then_branch = a () => (float[n] t) { t = Relu(x) },
+                      else_branch = b () => (float[n] e) { [halve] e = Div(x, two) }>""",
+        two=2.0,
+        large=1e6,
+    )
+    assert mismatch(WRONG, proto).node == "halve"
+
+
+def test_one_output_of_nan_does_not_hide_a_wrong_rule():
+    body = "[halve] h = Div(x, two) y = Add(h, nan) z = Relu(x)"
+    proto = model("(float[n] x) => (float[n] y, float[n] z)", body, two=2.0, nan=np.nan)
+    assert mismatch(WRONG, proto).node == "halve"
+
+
+def test_a_conversion_is_checked_where_the_original_cannot_run(monkeypatch):
+    def converted(*args, real=onnx_backend.converted):
+        proto = real(*args)
+        proto.graph.node[0].op_type = "LogSoftmax"
+        return proto
+
+    body = "[weigh] a = Softmax(x) b = ReduceMax<axes = [0]>(a) y = my.domain.Op(b)"
+    proto = model("(float[n, 4] x) => (float[1, 4] y)", body, opset=13)
+    assert verified(RIGHT, proto, opset=18).sites_checked == 1
+    monkeypatch.setattr(onnx_backend, "converted", converted)
+    assert "the conversion is wrong at node weigh" in str(mismatch(RIGHT, proto, opset=18))
+
+
+def test_an_original_that_never_repeats_is_not_held_against_the_result():
+    graph = torch.fx.Graph()
+    noise = graph.call_function(time.perf_counter_ns)
+    twice = graph.call_function(
+        torch.neg, (graph.call_function(torch.neg, (graph.placeholder("x"),)),)
+    )
+    graph.output((twice, noise))
+    module = torch.fx.GraphModule(torch.nn.Module(), graph)
+    found = verified(RIGHT, module, example_inputs=(torch.ones(3),))
+    assert "each time" in found.note and found.sites_checked and not found.complete
 
 
 def test_sites_that_give_sequences():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +19,23 @@ from rewritelang.backends.onnx.wire import LARGE
 
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _MANY_NODES = 100  # starting threads costs more than running a smaller graph
+# A file and a line, a function's signature, and the condition that failed in it.
+_CPP = re.compile(
+    r"\S+\.(?:cc|cpp|h|hpp):\d+ (?:.*?\w::\S+\(.*?\)(?: const)?(?: \[with .*?\])? |\w+ )"
+    r"(?:.{1,200}? was false\. ?(?=\S))?"
+)
+_PLAIN_WORDS = {
+    r"(\S+):(\S+)\(-?\d+\) is not a registered": r"onnxruntime has no operator \1.\2",
+    r"No Op registered for (\S+) with domain_version of (\d+)": (
+        r"onnxruntime has no operator \1 at opset \2"
+    ),
+    r"implementation for (\w+)\((\d+)\) node with name '(.*?)'": (
+        r"onnxruntime can't run \1 node '\3' for its dtypes at this opset"
+    ),
+    r"while running (\w+) node\. Name:'([^']*)' Status Message: (?!Non-zero)(.*)": (
+        r"\1 node '\2' fails: \3"
+    ),
+}
 
 
 def runner(model: ModelProto, store: Store, input_names: Sequence[str]) -> Runner:
@@ -43,7 +61,7 @@ def runner(model: ModelProto, store: Store, input_names: Sequence[str]) -> Runne
                 model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
             )
         except Exception as error:  # its errors have no common base
-            raise _shortened(error) from None
+            raise _in_plain_words(error) from None
 
     sessions = [new_session()]
 
@@ -57,7 +75,7 @@ def runner(model: ModelProto, store: Store, input_names: Sequence[str]) -> Runne
         try:
             return session.run(None, feed)
         except Exception as error:
-            raise _shortened(error) from None
+            raise _in_plain_words(error) from None
 
     return run
 
@@ -98,6 +116,11 @@ def _seed(model: ModelProto) -> bool:
     return found
 
 
-def _shortened(error: Exception) -> CannotRun:
-    message = " ".join(str(error).split()).split(" : ", 3)[-1]
+def _in_plain_words(error: Exception) -> CannotRun:
+    """Without onnxruntime's status codes and its places in the C++ source."""
+    message = _CPP.sub("", " ".join(str(error).split()).split(" : ", 3)[-1])
+    for pattern, words in _PLAIN_WORDS.items():
+        if found := re.search(pattern, message):
+            message = found.expand(words).replace(" node ''", "")
+            break
     return CannotRun(message if len(message) <= 400 else f"{message[:150]} ... {message[-250:]}")

@@ -1,0 +1,242 @@
+"""Finds out whether rounding explains a difference between two whole models.
+
+Two experiments give the evidence. *Nudging* moves the original's values by a last place wherever a
+rewrite may round otherwise, which shows how far rounding alone moves its outputs. *Pinning* gives
+both models the original's values at the discontinuous nodes, so that neither can take another step
+there; what each computes up to those nodes, and from them on, then has to agree.
+"""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from rewritelang.authoring.sites import Site, all_nodes
+from rewritelang.backends.base import Backend, CannotRun
+from rewritelang.engine.draft import Draft
+from rewritelang.engine.index import exists
+from rewritelang.graph import Effect, Graph, Node, Refused, Unknown, Value, dtypes
+from rewritelang.verify.compare import TOLERANCES, Difference, compare, differences
+from rewritelang.verify.fragments import Fragment
+from rewritelang.verify.inputs import Arrays
+from rewritelang.verify.isolation import supervised
+from rewritelang.verify.trial import last_place
+from rewritelang.verify.whole import Case
+
+_NOISE_ALLOWED = 4  # times what nudging does to the original
+_NUDGES = 3  # runs: at random, all up, and all down
+_DISCONTINUOUS = {
+    "floor", "ceil", "round", "argmax", "argmin", "lt", "le", "gt", "ge", "eq", "ne",
+    "floor_divide", "remainder", "fmod",
+}  # fmt: skip
+
+
+class Explanation(NamedTuple):
+    """`step` is where rounding becomes a whole step. Without one, the model magnifies it smoothly:
+    nudges move the original by `noise`. If `is_slight`, the outputs keep half their precision."""
+
+    step: Site | None = None
+    noise: float | None = None
+    is_slight: bool = False
+
+
+class Rounding:
+    """Made before `result` is rewritten, so that it can follow the original's values."""
+
+    def __init__(self, result: Backend) -> None:
+        self._result = result
+        self._nodes = [node for _, node in all_nodes(result)]
+        self._operands = {node: node.operands() for node in result.graphs[0].ordered()}
+
+    def explain(self, case: Case, found: Arrays, rounded: Collection[Node]) -> Explanation | None:
+        """`found` are the result's outputs, and `rounded` the nodes that may round otherwise."""
+        is_smooth = True
+        if pins := self._pins():
+            try:
+                own = self._agrees_when_pinned(case, found, pins, rounded)
+                if own is None:
+                    return None
+                if step := self._first_step(case, pins, own):
+                    return Explanation(step)
+            except CannotRun:
+                is_smooth = False  # for all we know, so the noise may be some unrelated step's
+
+        def nudged_run(round_: int) -> Arrays:
+            return supervised(self._nudged(rounded, round_).backend.runner)(case.inputs)
+
+        noise = _noise_that_covers(case.expected, found, nudged_run)
+        is_slight = all(
+            each.agrees or each.deviation * each.excess <= 1  # within the tolerance's square root
+            for each in differences(case.expected, found)
+        )
+        if noise is None or not (is_smooth or is_slight):
+            return None
+        return Explanation(None, noise, is_slight)
+
+    def _pins(self) -> list[Value]:
+        """The floats that discontinuous nodes read; for those that are gone, the ones before."""
+        stack = [
+            v for node, read in self._operands.items() if _is_discontinuous(node) for v in read
+        ]
+        seen: set[Value] = set()
+        pins: dict[Value, Value] = {}
+        while stack:
+            value = stack.pop()
+            node, heir = value.producer, value.current()
+            if node is None or value in seen or value.dtype not in dtypes.FLOATS:
+                continue
+            seen.add(value)
+            if not (exists(heir) and heir.readers):
+                stack += self._operands[node]
+            elif value.is_tensor and not node.effects & Effect.NO_MATCH:
+                pins.setdefault(heir, value)
+        return list(pins.values())
+
+    def _agrees_when_pinned(
+        self, case: Case, found: Arrays, pins: list[Value], rounded: Collection[Node]
+    ) -> tuple[Arrays, Arrays] | None:
+        """If so, what the original and the result compute for the pins."""
+        original, count = self._original(), len(self._result.graphs[0].outputs)
+        twins = original.twins(pins)
+        expected = _run_pinned(original.backend, [], twins, case.inputs)
+        inputs = [*case.inputs, *expected[: len(pins)]]
+        heirs = [value.current() for value in pins]
+        pinned = _run_pinned(self._result, heirs, heirs, inputs)
+        if not (
+            # Both stand in for files that were run as they are. A file also gives mutated state.
+            compare(case.expected, [*expected[len(pins) :], *case.expected[count:]]).agrees
+            and compare(found, supervised(self._result.runner)(case.inputs)).agrees
+            and compare(case.expected[count:], found[count:]).agrees
+        ):
+            return None
+
+        def nudged_run(round_: int) -> Arrays:
+            nudged = self._nudged(rounded, round_)
+            values = [value.current() for value in nudged.twins(pins)]
+            return _run_pinned(nudged.backend, values, values, inputs)
+
+        if _noise_that_covers(expected, pinned, nudged_run) is None:
+            return None
+        return expected[: len(pins)], pinned[: len(pins)]
+
+    def _first_step(
+        self, case: Case, pins: list[Value], computed: tuple[Arrays, Arrays]
+    ) -> Site | None:
+        """The first discontinuous node that tells the result's values from the original's."""
+        original = self._original()
+        nodes = [node for node in self._operands if _is_discontinuous(node)]
+        values = [value for node in nodes for value in node.outputs if value.dtype]
+        twins = original.twins(pins), original.twins(values)
+        runs = (_run_pinned(original.backend, *twins, [*case.inputs, *each]) for each in computed)
+        for value, a, b in zip(values, *runs):
+            # A node of which nothing is known may just pass the last digits on.
+            if node := value.producer:
+                tolerance = 0.0 if node.op else TOLERANCES["f32"]
+                if not compare([a], [b], tolerance=tolerance).agrees:
+                    return Site.of(self._result, node)
+        return None
+
+    def _original(self) -> _Copy:
+        return _Copy(self._result.reopen(), self._nodes)
+
+    def _nudged(self, rounded: Collection[Node], round_: int) -> _Copy:
+        copy, signs = self._original(), random.Random(0)
+        for node in rounded:
+            graph, twin = copy.places[node]
+            for value in twin.outputs:
+                sign = (signs.choice((1, -1)), 1, -1)[round_]
+                if value.dtype in dtypes.FLOATS and value.is_tensor and value.readers:
+                    _scale(copy.backend, graph, value, 1 + sign * last_place(value.dtype))
+        return copy
+
+
+class _Copy:
+    """The original's graphs once more, with the dtypes that rewriting `nodes` has found."""
+
+    def __init__(self, backend: Backend, nodes: Sequence[Node]) -> None:
+        self.backend = backend
+        self.places = dict(zip(nodes, all_nodes(backend), strict=True))
+        self._twins: dict[Value, Value] = {}
+        for node, (_, twin) in self.places.items():
+            for typed, value in zip(node.outputs, twin.outputs):
+                self._twins[typed] = value
+                value.dtype = value.dtype or typed.dtype
+
+    def twins(self, values: Sequence[Value]) -> list[Value]:
+        return [self._twins[value] for value in values]
+
+
+def _is_discontinuous(node: Node) -> bool:
+    """Any node may be, of which nothing is known."""
+    if node.op is None:
+        return True
+    if node.op.name == "cast":
+        return not dtypes.holds(node.args[1], node.args[0].dtype or "")
+    return node.op.name in _DISCONTINUOUS
+
+
+def _scale(backend: Backend, graph: Graph, value: Value, factor: float) -> None:
+    assert value.producer is not None
+    draft = Draft(backend, graph, fold=False)
+    draft.position = value.producer.position
+    with suppress(Refused, Unknown):  # the runtime can't multiply this dtype
+        graph.redirect(value, draft.apply("mul", value, factor))
+        for node in draft.nodes:
+            graph.insert(node)
+
+
+def _run_pinned(
+    backend: Backend, pins: Sequence[Value], shown: Sequence[Value], arrays: Arrays
+) -> Arrays:
+    """Gives the `shown` values, then the outputs. Nodes read the last `arrays` for the `pins`."""
+    graph = backend.graphs[0]
+    stand_ins = {value: Value(value.dtype, value.shape) for value in pins}
+    readers = {node: node.inputs for value in pins for node in value.readers if node.live}
+    try:
+        for node, inputs in readers.items():
+            node.inputs = [each and stand_ins.get(each, each) for each in inputs]
+        given = [*graph.inputs, *stand_ins.values()]
+        return Fragment(backend, given, graph.ordered(), [*shown, *graph.outputs]).run(arrays)
+    finally:
+        for node, inputs in readers.items():
+            node.inputs = inputs
+
+
+def _noise_that_covers(
+    expected: Arrays, found: Arrays, nudged_run: Callable[[int], Arrays]
+) -> float | None:
+    """How far nudges move the original, if that is about as far as `found` is, in each output."""
+    unexplained = {
+        place: each
+        for place, each in enumerate(differences(expected, found, ["rounding"]))
+        if not each.agrees
+    }
+    noise = 0.0
+    for moved in _nudged_differences(expected, nudged_run) if unexplained else ():
+        for place, own in enumerate(moved):
+            if place in unexplained and _covers(own, unexplained[place]):
+                del unexplained[place]
+                noise = max(noise, own.deviation)
+        if not unexplained:
+            break
+    return None if unexplained else noise
+
+
+def _nudged_differences(
+    expected: Arrays, nudged_run: Callable[[int], Arrays]
+) -> Iterator[list[Difference]]:
+    for round_ in range(_NUDGES):
+        with suppress(CannotRun):
+            yield differences(expected, nudged_run(round_), ["rounding"])
+
+
+def _covers(noise: Difference, difference: Difference) -> bool:
+    """The mean counts too, so that a few sensitive elements don't excuse all the others."""
+    return (
+        math.isfinite(noise.deviation)
+        and difference.deviation <= _NOISE_ALLOWED * noise.deviation
+        and difference.mean <= _NOISE_ALLOWED * noise.mean
+    )
