@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Hashable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rewritelang.engine import folding
+from rewritelang.engine.evaluation import evaluate
 from rewritelang.engine.index import Index, call_key, contents_key
 from rewritelang.engine.reading import read
 from rewritelang.graph import (
@@ -26,13 +29,15 @@ from rewritelang.graph import (
     dtypes,
     in_running_order,
 )
+from rewritelang.graph.constant import HALVES
 from rewritelang.graph.core import POSITION
-from rewritelang.ops import OPS, IllTyped, Kind, Op
+from rewritelang.ops import OPS, IllTyped, Kind, Op, tensors_in
 
 if TYPE_CHECKING:
     from rewritelang.backends.base import Backend
 
 _NEUTRAL_OPERANDS = {"bias": 0, "weight": 1}  # an optional operand with this value is left out
+_SCALINGS = ("neg", "mul", "div", "reciprocal")
 
 
 class Draft:
@@ -57,7 +62,7 @@ class Draft:
         self.position = min(map(POSITION, roots)) if roots else len(graph.nodes)
         self.nodes: dict[Node, None] = {}
         self._index = index or Index()
-        self._matched = matched
+        self.matched = matched
         self._fold = fold
         self._calls: dict[Hashable, Node] = {}
         if index is None:
@@ -73,10 +78,10 @@ class Draft:
             types = op.result_types(args)
         except IllTyped as reason:
             raise Refused(f"the replacement is ill-typed: {reason}") from None
+        if op.rearranges or op.name == "cast":
+            _require_digits(args)
         if self._fold and folding.is_computable(args, types) and not folding.inflates(args, types):
-            if (constants := folding.compute(op, args, types)) is None:
-                raise Refused(f"{name} fails on these constants")
-            values: Sequence[Value] = [self.shared(Value.of(each)) for each in constants]
+            values: Sequence[Value] = self._folded(op, args, types)
         else:
             values = self.backend.emit(self, op, args)
             for value, expected in zip(values, types):
@@ -145,7 +150,7 @@ class Draft:
 
     def holder_of(self, size: Sym) -> tuple[Value, int] | None:
         """A tensor, usable here, with an axis of this size, and that axis."""
-        nearby = (value for node in self._matched for value in node.operands())
+        nearby = (value for node in self.matched for value in node.operands())
         for candidates in (self._index.holders(size), nearby):
             for value in candidates:
                 if value.is_tensor and size in (value.shape or ()) and self._is_usable(value):
@@ -153,6 +158,14 @@ class Draft:
         return None
 
     # For the engine and for building models
+
+    def apart(self, op: Op, args: tuple[Any, ...]) -> list[Node]:
+        """A call on constants as nodes that join no graph; none if the backend can't write it."""
+        scratch = Draft(self.backend, self.graph, Index(), matched=self.matched, fold=False)
+        try:
+            return scratch.needed_for(self.backend.emit(scratch, op, args))
+        except (Refused, Unknown):
+            return []
 
     def assume_type(self, value: Value, expected: TensorType) -> None:
         """Fill in what isn't known of a new value's type."""
@@ -177,10 +190,23 @@ class Draft:
             self.graph.append(node)
         self.graph.set_outputs(outputs)
 
+    def _folded(self, op: Op, args: tuple[Any, ...], types: Sequence[TensorType]) -> list[Value]:
+        dtype = types[0].dtype
+        if op.name in _SCALINGS and dtype in HALVES:
+            # A factor stays a number, which torch doesn't round to half precision.
+            numbers = [each.const.literal for each in args]
+            if None not in numbers:
+                with np.errstate(all="ignore"):
+                    return [self.literal(float(op.reference(*np.array(numbers, float))), dtype)]
+        constants = evaluate(self.backend, op, args, types, partial(self.apart, op))
+        if constants is None:
+            raise Refused(f"{op.name} fails on these constants")
+        return [self.shared(Value.of(each)) for each in constants]
+
     def _is_usable(self, value: Value) -> bool:
         producer = value.producer
         return producer is None or (
-            producer not in self._matched
+            producer not in self.matched
             and producer.position <= self.position
             and not any(depends_on(value, root) for root in self.roots)
         )
@@ -218,3 +244,12 @@ class Draft:
             else:
                 args[index] = self.literal(args[index], dtype if neighbours else replaced)
         return args
+
+
+def _require_digits(args: Sequence[Any]) -> None:
+    """A number may become a tensor at the cost of a rounding, but not of an underflow."""
+    for value in tensors_in(args):
+        if (constant := value.const) and constant.has_wider_literal:
+            precision = 2.0 ** -dtypes.PRECISION_BITS[constant.dtype]
+            if not math.isclose(float(constant.array()), constant.literal or 0, rel_tol=precision):
+                raise Refused(f"{constant.dtype} can't hold {constant.literal}")

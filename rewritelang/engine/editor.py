@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from rewritelang.engine import folding
 from rewritelang.engine.change import BRANCHING, DEAD_CODE, FOLDING, MERGING, SHARING, Change
 from rewritelang.engine.draft import Draft
+from rewritelang.engine.evaluation import evaluate, evaluate_native
 from rewritelang.engine.index import Index, call_key, contents_key
-from rewritelang.engine.quantizers import rounds_its_own_way
 from rewritelang.engine.reading import read
 from rewritelang.engine.run import Run
 from rewritelang.engine.worklist import Worklist
@@ -172,12 +172,17 @@ class Editor:
         room = self.run.allowance.left + sum(v.const.nbytes for v in operands if v.const)
         if sum(size for size in sizes if size and size > folding.FREE_BYTES) > room:
             return None
-        needs_runtime = self.run.keeps_digits(self.graph, node) and rounds_its_own_way(node)
-        if node.op is not None and not needs_runtime:
-            computable = folding.is_computable(node.args, types)
-            return folding.compute(node.op, node.args, types) if computable else None
-        arrays = self.backend.evaluate(node)
-        return None if arrays is None else [Constant.of(array) for array in arrays]
+        if (op := node.op) is None:
+            return evaluate_native(self.backend, node)
+        if not folding.is_computable(node.args, types):
+            return None
+
+        def emit(args: tuple) -> list[Node]:
+            if args is node.args and all(value.const for value in node.operands()):
+                return [node]
+            return self.new_draft((), {node: None}).apart(op, args)
+
+        return evaluate(self.backend, op, node.args, types, emit)
 
     def _merge(self, node: Node) -> bool:
         if node.effects & Effect.NO_MERGE:

@@ -1,16 +1,12 @@
-"""Computing on constants, and the limit on how much that may enlarge a model."""
+"""Which calls on constants are folded, and the limit on how much that may enlarge a model."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import Any
 
-import numpy as np
-
-from rewritelang.graph import Constant, Node, TensorType, Unknown, Value, dims, dtypes
-from rewritelang.graph.constant import KEPT_BYTES
-from rewritelang.ops import Op, tensors_in
+from rewritelang.graph import Constant, Node, TensorType, dims, dtypes
+from rewritelang.ops import tensors_in
 from rewritelang.ops.definition import has_symbolic_parameter
 
 # A constant this small takes about as much room as the node that it replaces.
@@ -18,8 +14,6 @@ FREE_BYTES = 256
 LEAST_ALLOWANCE = 8 << 10
 ALLOWANCE_SHARE = 0.005
 LARGEST_FOLD = 2 << 30
-# A large constant is computed when it is written; a longer recipe is run at once instead.
-_LONGEST_RECIPE = 24
 
 
 class Allowance:
@@ -64,34 +58,6 @@ def inflates(args: Sequence[Any], results: Sequence[TensorType]) -> bool:
     return sum(static_bytes(each) or 0 for each in results) > max(LEAST_ALLOWANCE, 4 * given)
 
 
-def compute(op: Op, args: Sequence[Any], results: Sequence[TensorType]) -> list[Constant] | None:
-    """The results of a call that `is_computable`; None if it would fail at run time too."""
-
-    def unwrap(arg: Any) -> Any:
-        if isinstance(arg, tuple):
-            return tuple(map(unwrap, arg))
-        return arg.const if isinstance(arg, Value) else arg
-
-    dtype: Any = results[0].dtype
-    run = partial(op.compute, unwrap(tuple(args)), dtype)
-    sources = unwrap(tuple(tensors_in(args)))
-    large = sum(static_bytes(each) or 0 for each in results) > KEPT_BYTES
-    if large and op.name not in _MAY_FAIL and _recipe_length(sources) < _LONGEST_RECIPE:
-        shapes: Any = [each.shape for each in results]
-        return [
-            Constant(dtype, shape, partial(_nth, run, index), sources=sources)
-            for index, shape in enumerate(shapes)
-        ]
-    try:
-        if op.name in _DIVISIONS and dtype in dtypes.INTEGERS and not sources[1].array().all():
-            return None
-        if op.name in _UNSPECIFIED_AT_EDGES and _is_edge_case(op, sources[0].array()):
-            return None
-        return [Constant.of(array) for array in run()]
-    except (Unknown, IndexError, ValueError, OverflowError):
-        return None
-
-
 def known_contents(node: Node) -> list[Constant] | None:
     """The outputs of a node whose symbolic elements all turned out to be numbers."""
     constants = []
@@ -104,24 +70,3 @@ def known_contents(node: Node) -> list[Constant] | None:
         except OverflowError:
             return None
     return constants
-
-
-_DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
-_UNSPECIFIED_AT_EDGES = ("amax", "amin", "argmax", "argmin", "max_pool", "mean")
-_MAY_FAIL = ("take", "take_along_axis", "pad", "pow", *_UNSPECIFIED_AT_EDGES)
-
-
-def _is_edge_case(op: Op, x: np.ndarray) -> bool:
-    """onnxruntime skips some NaNs, pools minus infinity to a finite number, and averages no
-    elements to 0. Folding would change what the model gives."""
-    if op.name == "mean":
-        return not x.size
-    return bool((~np.isfinite(x) if op.name == "max_pool" else np.isnan(x)).any())
-
-
-def _nth(run: Any, index: int) -> np.ndarray:
-    return run()[index]
-
-
-def _recipe_length(sources: Iterable[Constant]) -> int:
-    return sum(1 + _recipe_length(source.sources) for source in sources)

@@ -93,7 +93,8 @@ class Index:
             return value  # comparing would compute it
         small = constant.nbytes <= 256
         sample = (constant.array() if small else constant.head()).tobytes()
-        key = (constant.dtype, constant.shape, sharing_key, repr(constant.literal), sample)
+        digits = repr(constant.literal), constant.unrounded and constant.unrounded.array().tobytes()
+        key = (constant.dtype, constant.shape, sharing_key, digits, sample)
         alike = self._constants.setdefault(key, [])
         for other in alike[-16:]:  # bounded, for many weights that start alike
             if other is value or (other.replacement is None and (small or _same(other, constant))):

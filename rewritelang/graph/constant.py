@@ -12,6 +12,7 @@ from rewritelang.graph import dtypes
 
 # Larger data is never kept, so that memory holds one weight at a time.
 KEPT_BYTES = 1 << 16
+HALVES = ("f16", "bf16")
 Number = bool | int | float
 
 
@@ -21,11 +22,13 @@ class Constant:
     `native` is the backend's own record of a stored tensor, and None for a computed one.
     `literal` is set for a scalar that was a Python number, and keeps its full precision.
     `sources` are the constants that a computed one was made from.
+    `unrounded` is the float32 result that a float16 one was rounded from, where the runtime would
+    go on computing with that.
     """
 
     __slots__ = (
         "_array", "_load", "_peek", "_uniform", "dtype", "literal", "native", "nbytes", "shape",
-        "size", "sources",
+        "size", "sources", "unrounded",
     )  # fmt: skip
 
     def __init__(
@@ -45,6 +48,7 @@ class Constant:
         self.native = native
         self.sources = sources
         self.literal: Number | None = None
+        self.unrounded: Constant | None = None
         self._load = load
         self._peek = peek
         self._array: np.ndarray | None = None
@@ -60,6 +64,15 @@ class Constant:
             constant = cls.of(np.array(number, dtypes.to_numpy(dtype)))
         constant.literal = number
         return constant
+
+    @property
+    def has_wider_literal(self) -> bool:
+        """Whether torch, which may keep a Python number in float32, sees more than the data has."""
+        return (
+            self.literal is not None
+            and self.dtype in HALVES
+            and abs(float(self.array()) - self.literal) > 0
+        )
 
     def array(self) -> np.ndarray:
         """The data, which the caller must not write to."""

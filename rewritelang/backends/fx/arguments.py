@@ -10,7 +10,8 @@ import torch
 from rewritelang.backends.fx.calls import Call
 from rewritelang.backends.fx.source import Source, first_inputs, recorded
 from rewritelang.backends.fx.tensors import dtype_name
-from rewritelang.graph import Dim, Graph, Node, Number, Shape, Unknown, Value, dtypes
+from rewritelang.graph import Constant, Dim, Graph, Node, Number, Shape, Unknown, Value, dtypes
+from rewritelang.graph.constant import HALVES
 
 # Arguments that don't bear on the result, with the values for which that is so.
 _ANY = None
@@ -20,6 +21,9 @@ _IRRELEVANT: dict[str, tuple[Any, ...] | None] = {
     "pin_memory": (False,), "layout": (torch.strided,),
     "memory_format": (torch.contiguous_format, torch.preserve_format),
 }  # fmt: skip
+# Beside a half-precision tensor these may keep a Python number in float32; others round it first.
+_KEEP_NUMBERS = ("add", "sub", "subtract", "rsub", "pow")
+_KEEP_SECOND = ("mul", "multiply", "div", "divide", "true_divide", "floor_divide")
 
 
 class Arguments:
@@ -100,10 +104,14 @@ class Arguments:
         if len(tensors) == len(given):
             return tensors
         dtype = tensors[0].dtype if tensors else self.result.dtype
-        return [
-            each if isinstance(each, Value) else self.graph.literal(number(each, dtype), str(dtype))
-            for each in given
-        ]
+        values = []
+        for place, each in enumerate(given):
+            if not isinstance(each, Value):
+                is_kept = self.name in _KEEP_NUMBERS or (place and self.name in _KEEP_SECOND)
+                scalar = number(each, dtype) if is_kept else element(each, dtype)
+                each = self.graph.literal(scalar, str(dtype))
+            values.append(each)
+        return values
 
     def dtype(self, otherwise: str | None) -> str:
         """The dtype that the call asks for."""
@@ -138,6 +146,12 @@ def number(given: Any, dtype: str | None) -> Number:
         return float(given)
     require(isinstance(given, bool if dtype == "bool" else int) and low <= given <= high)
     return given if dtype == "bool" else int(given)
+
+
+def element(given: Any, dtype: str | None) -> Number:
+    """Likewise for one that torch rounds to the dtype."""
+    scalar = number(given, dtype)
+    return float(Constant.scalar(scalar, dtype).array()) if dtype in HALVES else scalar
 
 
 def _size(given: Any) -> Dim:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+import torch
 
 from rewritelang.backends.base import Backend, NativeCall, Runner
 from rewritelang.backends.files import replacing
@@ -148,11 +149,11 @@ class FxBackend(Backend):
             or call.argument("device") not in (None, CPU if self.source.exact else None)
         ):
             return None
-        constants = [value.const for value in node.operands()]
-        operands = [to_tensor(each.array()) for each in constants if each is not None]
+        operands = [to_tensor(value.const.array()) for value in node.operands() if value.const]
         args, kwargs = call.schema.spelled(call.filled(operands)[0])
         try:
-            result = call.target(*args, **kwargs)
+            with torch.autocast("cpu", enabled=False), CPU:  # whatever the caller has set
+                result = call.target(*args, **kwargs)
         except (RuntimeError, IndexError, ValueError):
             return None
         results = result if call.unpacked else [result]

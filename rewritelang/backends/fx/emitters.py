@@ -23,6 +23,7 @@ EMITTERS: dict[str, Emitter] = {}
 emits = registrar(EMITTERS)
 # Torch stores these dtypes, but has almost no kernels for them.
 _STORAGE_ONLY = ("u16", "u32", "u64")
+_TENSOR_POWER = torch.ops.aten.pow.Tensor_Tensor
 _ON_ANY_DTYPE = (
     "identity", "cast", "reshape", "permute", "squeeze", "unsqueeze", "expand", "tile", "concat",
     "split", "slice", "full",
@@ -115,9 +116,12 @@ def _with_scalar_overload(e: Emission, name: str, a: Value, b: Value) -> Value:
 
 @emits("pow")
 def _pow(e: Emission, _: str, a: Value, b: Value) -> Value:
-    x, y = _with_scalar(a, b)
+    """A number as the exponent takes other kernels, such as `sqrt`, so a tensor stays one."""
+    had_tensor = any(node.attrs.target is _TENSOR_POWER for node in e.draft.matched)
+    x, y = (a, b) if had_tensor else _with_scalar(a, b)
     if not isinstance(y, Value):
         _need(a.dtype in dtypes.FLOATS or y >= 0, "negative power of an integer")
+        y = _scalar(e, y, a.dtype)
         return e.aten("pow.Tensor_Scalar", x, y)
     return e.aten("pow.Tensor_Tensor" if x is a else "pow.Scalar", x, y)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from rewritelang.backends.forms import OPEN_END, is_plain_equation, registrar
-from rewritelang.backends.fx.arguments import Arguments, number, require
+from rewritelang.backends.fx.arguments import Arguments, element, number, require
 from rewritelang.backends.fx.behaviour import DROPOUTS
 from rewritelang.backends.fx.source import Source
 from rewritelang.backends.fx.table import COMPARISONS, DIRECT, PAD_MODES, SUMMED_AS_THEY_ARE
@@ -409,7 +409,7 @@ def _full(a: Arguments) -> Reading:
         dtype = a.dtype(by_value or dtype_name(torch.get_default_dtype()))
     if dtype not in dtypes.FLOATS and math.isfinite(fill):
         fill = bool(fill) if dtype == "bool" else int(fill)
-    return "full", shape, number(fill, dtype), dtype
+    return "full", shape, element(fill, dtype), dtype
 
 
 @reads("arange")

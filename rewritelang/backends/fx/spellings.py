@@ -13,7 +13,8 @@ from torch.nn import functional as F
 
 from rewritelang.backends.fx.behaviour import is_foreign
 from rewritelang.backends.fx.calls import Schema, choose_overload, overloads
-from rewritelang.graph import Value
+from rewritelang.graph import Number, Value
+from rewritelang.graph.constant import HALVES
 
 # An ATen operator's name, then its positional arguments, then perhaps a dict of keywords.
 Spelling = tuple[Any, ...] | None
@@ -243,6 +244,10 @@ def _spelling(target: Any, args: Any, kwargs: Any, trained: bool) -> Spelling:
             target = "sym_size"
     elif target in _OPERATORS and not any(isinstance(a, Value) and a.is_tensor for a in args):
         return None
+    elif target is operator.mul and isinstance(first, Number):
+        args = args[::-1]  # as the tensor's own method has them
+    elif target is operator.truediv and isinstance(first, Number) and args[1].dtype in HALVES:
+        return None  # a reciprocal and a product, which round otherwise than a quotient
     name = aten_name(target)
     return None if name is None else (name, *args, dict(kwargs))
 
