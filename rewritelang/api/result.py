@@ -23,7 +23,8 @@ class Result:
     """`counts` says how often each rule fired, and `cleanups` each step of the engine's own.
 
     `wanted_opsets` says, by rule and opset, at how many nodes only the opset was in the way, and
-    `held_for_quantizers`, by rule, at how many only a later quantizer was.
+    `held_for_quantizers`, by rule, at how many only a later quantizer was. `cut_short` says, by
+    rule, at how many the search stopped before it had tried everything.
     `verification` is None if it was switched off.
     """
 
@@ -34,6 +35,7 @@ class Result:
         self.cleanups: dict[str, int] = _commonest_first(outcome.cleanups)
         self.wanted_opsets: dict[tuple[str, int], int] = _commonest_first(outcome.wanted_opsets)
         self.held_for_quantizers: dict[str, int] = _commonest_first(outcome.held_for_quantizers)
+        self.cut_short: dict[str, int] = _commonest_first(outcome.cut_short)
         self.nodes_before = nodes_before
         self.nodes_after = backend.node_count()
         self.verification: Verification | None = None
@@ -76,6 +78,7 @@ class Result:
             "operators": _commonest_first(self.operators),
             "wanted_opsets": [{"rule": r, "opset": n, "nodes": count} for (r, n), count in wanted],
             "held_for_quantizers": self.held_for_quantizers,
+            "cut_short": self.cut_short,
             "verification": self.verification and self.verification.to_json(),
         }
 
@@ -91,6 +94,8 @@ class Result:
             parts.append(_section(f"With --opset {opset}, these would fire too", _tally(rules)))
         noisy = "With --allow-quantization-noise, these would fire too"
         parts.append(_section(noisy, _tally(self.held_for_quantizers)))
+        stopped = "These could be tried in too many ways at some nodes, and may have missed matches"
+        parts.append(_section(stopped, _tally(self.cut_short)))
         found = self.verification
         parts.append(_section(found.verdict, found.lines()) if found else "Not verified.")
         parts.append(f"Nodes: {self.nodes_before:,} -> {self.nodes_after:,}")

@@ -184,8 +184,8 @@ class _Trial:
             self._note_match(root, "taken", _precedence(self._rule, change))
 
     def _would_fire(self, change: Change) -> bool:
-        match = first_match(self._backend, change.graph, self._rule, change.root)
         try:
+            match = first_match(self._backend, change.graph, self._rule, change.root)
             return bool(match and propose(match))
         except (Refused, Unknown):
             return False

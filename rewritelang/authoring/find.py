@@ -10,7 +10,8 @@ from rewritelang.authoring.wording import Result, counted, described, type_text
 from rewritelang.backends.base import Backend
 from rewritelang.compile.rule import Rule
 from rewritelang.graph import Sym, Value
-from rewritelang.match.matcher import Match
+from rewritelang.match.matcher import Match, TooManyWays
+from rewritelang.match.siblings import Siblings
 
 
 @dataclass(frozen=True)
@@ -44,21 +45,32 @@ class Occurrence:
 
 @dataclass(frozen=True)
 class Found(Result):
+    """`cut_short` counts the nodes at which the search stopped before it had tried everything."""
+
     count: int
     matches: list[Occurrence]
+    cut_short: int = 0
 
     def __str__(self) -> str:
-        return "\n".join([*map(str, self.matches), counted(self.count, "match", "matches")])
+        total = counted(self.count, "match", "matches")
+        if self.cut_short:
+            total += f"; too many ways to try at {counted(self.cut_short, 'node')}, so maybe more"
+        return "\n".join([*map(str, self.matches), total])
 
 
 def find(backend: Backend, query: Rule) -> Found:
     """Every place where the pattern and guards of `query` hold, once, in running order."""
     found: dict[frozenset[Value], Occurrence] = {}
+    siblings, cut_short = Siblings(), 0
     for graph, node in tidied_nodes(backend):
-        if match := first_match(backend, graph, query, node):
+        try:
+            match = first_match(backend, graph, query, node, siblings)
+        except TooManyWays:
+            match, cut_short = None, cut_short + 1
+        if match:
             # Several roots that can swap places are one match.
             found.setdefault(frozenset(match.outputs), _occurrence(Site.of(backend, node), match))
-    return Found(len(found), list(found.values()))
+    return Found(len(found), list(found.values()), cut_short)
 
 
 def _occurrence(site: Site, match: Match) -> Occurrence:

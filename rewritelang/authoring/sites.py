@@ -14,6 +14,7 @@ from rewritelang.engine.draft import Draft
 from rewritelang.engine.driver import rewrite
 from rewritelang.graph import Graph, Node
 from rewritelang.match.matcher import Match, matches
+from rewritelang.match.siblings import Siblings
 
 # An installed package's file is clear without the path of its environment.
 _INSTALLED = re.compile(r"\([^(]*[/\\](?:site|dist)-packages[/\\]")
@@ -48,6 +49,9 @@ def tidied_nodes(backend: Backend) -> list[tuple[Graph, Node]]:
     return list(all_nodes(backend))
 
 
-def first_match(backend: Backend, graph: Graph, rule: Rule, node: Node) -> Match | None:
+def first_match(
+    backend: Backend, graph: Graph, rule: Rule, node: Node, siblings: Siblings | None = None
+) -> Match | None:
+    """Raises `TooManyWays`."""
     new_draft = partial(Draft, backend, graph, None)
-    return next(matches(backend, graph, rule, node, new_draft), None)
+    return next(matches(backend, graph, rule, node, new_draft, siblings=siblings), None)

@@ -19,8 +19,9 @@ from rewritelang.engine.proposal import OtherReader, propose
 from rewritelang.engine.quantizers import AheadOfQuantizer, Quantizers
 from rewritelang.engine.run import Options, Outcome, RewriteLoop, Run, StepLimitReached
 from rewritelang.graph import Graph, Node, Refused, Unknown
-from rewritelang.match.matcher import Match, matches
+from rewritelang.match.matcher import Match, TooManyWays, matches
 from rewritelang.match.search import Miss
+from rewritelang.match.siblings import Siblings
 from rewritelang.match.tree import DecisionTree
 
 # Rewrites in a row that one node's descendants may undergo without the graph shrinking.
@@ -65,7 +66,7 @@ def survey(backend: Backend, rule: Rule) -> Iterator[Attempt]:
     """Try a rule at every node without applying it. Call `rewrite` first, if only with no rules."""
     run = _new_run(backend, Options())
     for graph in (inner for top in backend.graphs for inner in top.walk()):
-        editor = Editor(run, graph, lambda _: None)
+        editor, siblings = Editor(run, graph, lambda _: None), Siblings()
         nodes = graph.ordered()
         editor.index.add_values([*graph.inputs, *graph.captures])
         for value in graph.constants():
@@ -74,7 +75,7 @@ def survey(backend: Backend, rule: Rule) -> Iterator[Attempt]:
             editor.index.add(node)
         for node in nodes:
             misses: list[Miss] = []
-            match, result = _first_change(editor, rule, node, misses.append)
+            match, result = _first_change(editor, siblings, rule, node, misses.append)
             nearest = max(misses, key=lambda miss: miss.progress, default=None)
             refusal = result if isinstance(result, Exception) else None
             yield Attempt(graph, node, match, refusal, None if match else nearest)
@@ -100,22 +101,34 @@ def _phases(rules: tuple[Rule, ...]) -> list[Phase]:
 
 
 def _first_change(
-    editor: Editor, rule: Rule, node: Node, on_miss: Callable[[Miss], None] | None = None
+    editor: Editor,
+    siblings: Siblings,
+    rule: Rule,
+    node: Node,
+    on_miss: Callable[[Miss], None] | None = None,
 ) -> tuple[Match | None, Change | Exception | None]:
     """The first match that may be applied, or else the most telling refusal."""
     refused: tuple[Match | None, Exception | None] = None, None
-    for match in matches(editor.backend, editor.graph, rule, node, editor.new_draft, on_miss):
-        try:
-            change = propose(match)
-            if editor.run.magnifies(match):
-                raise AheadOfQuantizer
-            if not editor.affords(change):
-                raise OtherReader("the new constants would enlarge the model, as the old ones stay")
-            return match, change
-        except (Refused, Unknown) as refusal:
-            if refused[1] is None or isinstance(refusal, _MAY_BE_LIFTED):
-                refused = match, refusal
+    found = matches(editor.backend, editor.graph, rule, node, editor.new_draft, on_miss, siblings)
+    try:
+        for match in found:
+            try:
+                return match, _allowed_change(editor, match)
+            except (Refused, Unknown) as refusal:
+                if refused[1] is None or isinstance(refusal, _MAY_BE_LIFTED):
+                    refused = match, refusal
+    except TooManyWays as limit:
+        return refused[0], limit
     return refused
+
+
+def _allowed_change(editor: Editor, match: Match) -> Change:
+    change = propose(match)
+    if editor.run.magnifies(match):
+        raise AheadOfQuantizer
+    if not editor.affords(change):
+        raise OtherReader("the new constants would enlarge the model, as the old ones stay")
+    return change
 
 
 class _GraphRewriter:
@@ -130,6 +143,8 @@ class _GraphRewriter:
         self._blocked: dict[Node, None] = {}
         self._wanted_opsets: dict[Node, tuple[str, int]] = {}
         self._held: dict[Node, str] = {}
+        self._cut_short: dict[tuple[Node, str], None] = {}
+        self._siblings = Siblings()
 
     def rewrite(self) -> None:
         editor, outcome = self._editor, self._run.outcome
@@ -141,6 +156,7 @@ class _GraphRewriter:
                 self._run_phase(phase)
         outcome.wanted_opsets.update(w for node, w in self._wanted_opsets.items() if node.live)
         outcome.held_for_quantizers.update(name for node, name in self._held.items() if node.live)
+        outcome.cut_short.update(name for node, name in self._cut_short if node.live)
 
     def _run_phase(self, phase: Phase) -> None:
         self._editor.reach, outcome = phase.depth - 1, self._run.outcome
@@ -153,7 +169,9 @@ class _GraphRewriter:
             steps = outcome.steps
             self._editor.worklist.start(waiting, is_sweep)
             self._drain(phase.name, phase.all)
-            waiting, self._blocked, is_sweep = list(self._blocked), {}, False
+            waiting = list(self._blocked | self._siblings.unsure)
+            self._blocked, is_sweep = {}, False
+            self._siblings.forget()
 
     @contextlib.contextmanager
     def _timed(self, phase: str) -> Iterator[None]:
@@ -179,7 +197,7 @@ class _GraphRewriter:
                 worklist.spread(node, reach - 1)
 
     def _apply(self, rule: Rule, node: Node) -> bool:
-        match, result = _first_change(self._editor, rule, node)
+        match, result = _first_change(self._editor, self._siblings, rule, node)
         if isinstance(result, Change):
             self._recent.append(rule.name)
             self._rewrites_left -= 1
@@ -190,6 +208,8 @@ class _GraphRewriter:
                 self._editor.worklist.push(node)
         elif isinstance(result, OtherReader):
             self._blocked[node] = None
+        elif isinstance(result, TooManyWays):
+            self._cut_short[node, rule.name] = None
         elif isinstance(result, AheadOfQuantizer):
             self._held.setdefault(node, rule.name)
         elif match and isinstance(result, NeedsOpset) and not self._run.magnifies(match):

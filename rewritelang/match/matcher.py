@@ -12,10 +12,15 @@ from rewritelang.graph import Graph, Node, Refused, Unknown, Value
 from rewritelang.match.places import equals
 from rewritelang.match.roots import goals_at
 from rewritelang.match.search import Miss, Search
+from rewritelang.match.siblings import Siblings
 
 if TYPE_CHECKING:
     from rewritelang.backends.base import Backend
     from rewritelang.engine.draft import Draft
+
+
+class TooManyWays(Refused):
+    pass
 
 
 @dataclass(slots=True)
@@ -35,9 +40,16 @@ def matches(
     node: Node,
     new_draft: Callable[[Sequence[Node], dict[Node, None]], Draft],
     on_miss: Callable[[Miss], None] | None = None,
+    siblings: Siblings | None = None,
 ) -> Iterator[Match]:
-    """Every way in which the pattern and the guards hold with the first root at this node."""
-    search, goals = Search(backend, graph, rule, on_miss), goals_at(rule, node)
+    """Every way in which the pattern and the guards hold with the first root at this node.
+
+    Ends with `TooManyWays` if there may be more. The searches in one graph share `siblings`.
+    """
+    search = Search(backend, graph, rule, on_miss, siblings or Siblings())
+    goals = goals_at(rule, node)
+    if rule.roots[1:]:
+        search.siblings.begin(rule)
     while search.meet(goals):
         goals, nodes, outputs = None, dict.fromkeys(search.nodes), tuple(search.outputs)
         roots = list({value.producer: None for value in outputs if value.producer})
@@ -45,6 +57,8 @@ def matches(
         scope = Scope(bindings, rule.lazy, new_draft(roots, nodes))
         if _guards_hold(search, scope):
             yield Match(rule, scope, outputs, nodes)
+    if search.gave_up:
+        raise TooManyWays("the pattern can be tried here in too many ways, so the search stopped")
 
 
 def _guards_hold(search: Search, scope: Scope) -> bool:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from collections.abc import Iterator
+from functools import lru_cache, partial
 
 from rewritelang.compile import patterns as p
 from rewritelang.compile.rule import Rule
@@ -10,11 +11,7 @@ from rewritelang.graph import Node, Value
 from rewritelang.match.places import NOWHERE
 from rewritelang.match.search import DONE, Goals, Search
 from rewritelang.match.steps import bind, operator
-from rewritelang.match.transparency import is_no_op
 from rewritelang.ops import Op
-
-# Keeps a node's cost constant, whatever the graph's fan-out.
-MOST_SIBLINGS = 256
 
 
 def goals_at(rule: Rule, node: Node) -> Goals:
@@ -63,27 +60,30 @@ def _distinct(search: Search, _: None, __: None, ___: None, later: Goals) -> Goa
     return later if len(set(search.outputs)) == len(search.outputs) else None
 
 
-def _siblings(search: Search, pattern: p.Pattern) -> list[Node]:
+def _siblings(search: Search, pattern: p.Pattern) -> Iterator[Node]:
     """The nodes below a tensor that a further root shares with the earlier ones."""
     bound = [search.bindings.get(name) for name in sorted(p.always_bound(pattern))]
     shared = [value for value in bound if isinstance(value, Value)]
     if isinstance(pattern, p.Capture):
-        return [value.producer for value in shared if value.producer]
-    if not shared:
-        return []
-    found: dict[Node, None] = {}
-    frontier = [(min(shared, key=lambda v: (not v.readers, len(v.readers))), 0)]
-    deepest = p.depth(pattern)
-    for value, distance in frontier:
-        for reader in value.readers:
-            if len(found) == MOST_SIBLINGS:
-                return list(found)
-            if reader not in found and reader.live:
-                search.refresh(reader)
-                found[reader] = None
-                if (further := distance + (not is_no_op(reader))) < deepest:
-                    frontier += [(output, further) for output in reader.outputs]
-    return list(found)
+        yield from (value.producer for value in shared if value.producer)
+    elif shared:
+        rarest = min(shared, key=lambda value: (not value.readers, len(value.readers)))
+        fits = partial(_may_head, search, pattern)
+        for node in search.siblings.below(rarest, pattern, search.nodes[:], fits):
+            if fits(node) and not search.siblings.spend(search.rule):
+                search.gave_up = True
+                return
+            yield node
+
+
+def _may_head(search: Search, pattern: p.Pattern, node: Node) -> bool:
+    search.refresh(node)
+    return any(
+        head.op is node.op
+        if isinstance(head, p.Call)
+        else not isinstance(head, p.Native) or head.name in search.backend.native_names(node.kind)
+        for head in p.heads(pattern)
+    )
 
 
 @lru_cache(maxsize=1 << 12)

@@ -16,12 +16,13 @@ from rewritelang.engine.reading import read
 from rewritelang.errors import Span
 from rewritelang.graph import Graph, Node, Value
 from rewritelang.match.places import Place
+from rewritelang.match.siblings import Siblings
 from rewritelang.match.transparency import is_no_op
 
 if TYPE_CHECKING:
     from rewritelang.backends.base import Backend
 
-# Keeps a node's cost constant, whatever the rule.
+# Choices that one search may go back on. Keeps a node's cost constant, whatever the rule.
 MOST_STEPS = 200_000
 # (step, what is wanted, what the graph has, where, later goals), `DONE`, or None for a dead end.
 # Each step's signature says what the three are for it; mostly a pattern, an argument and a `Place`.
@@ -52,12 +53,17 @@ class Search:
     """
 
     __slots__ = (
-        "_choices", "backend", "bindings", "computed", "graph", "nodes", "on_miss", "outputs",
-        "rule", "steps",
+        "_choices", "_steps", "backend", "bindings", "computed", "gave_up", "graph", "nodes",
+        "on_miss", "outputs", "rule", "siblings",
     )  # fmt: skip
 
     def __init__(
-        self, backend: Backend, graph: Graph, rule: Rule, on_miss: Callable[[Miss], None] | None
+        self,
+        backend: Backend,
+        graph: Graph,
+        rule: Rule,
+        on_miss: Callable[[Miss], None] | None,
+        siblings: Siblings,
     ) -> None:
         self.backend = backend
         self.graph = graph
@@ -67,7 +73,9 @@ class Search:
         self.nodes: list[Node] = []
         self.outputs: list[Value] = []
         self.computed: list[tuple[p.Computed, Any, Place]] = []
-        self.steps = 0
+        self.siblings = siblings
+        self.gave_up = False
+        self._steps = 0
         self._choices: list[tuple[Iterator[Goals], int, int, int, int]] = []
 
     def meet(self, goals: Goals) -> bool:
@@ -78,7 +86,11 @@ class Search:
                 goals = step(self, pattern, found, place, later)
             if goals is DONE:
                 return True
+            self._steps += 1
             if not self._choices:
+                return False
+            if self._steps > MOST_STEPS:
+                self.gave_up = True
                 return False
             goals = self._next_option()
 

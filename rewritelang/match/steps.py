@@ -10,13 +10,12 @@ from typing import Any
 from rewritelang.compile import patterns as p
 from rewritelang.graph import Node, Value
 from rewritelang.match.places import NOWHERE, Place, as_kind, equals, items_of
-from rewritelang.match.search import MOST_STEPS, Goals, Search
+from rewritelang.match.search import Goals, Search
 from rewritelang.match.transparency import TRANSPARENT_OPS, behind, beneath, is_matchable
 from rewritelang.ops import Param
 
 Step = Callable[[Search, Any, Any, Any, Goals], Goals]
 Argument = tuple[int, Step, p.Pattern, Param | None]
-_ITEMS_PER_STEP = 8
 _remembered = lru_cache(maxsize=1 << 12)
 
 
@@ -46,9 +45,7 @@ def _in_turn(work: Iterable[tuple[p.Pattern, Any, Place]], later: Goals) -> Goal
 
 
 def _either(search: Search, pattern: p.Either, found: Any, place: Place, later: Goals) -> Goals:
-    search.steps += 1
-    options = pattern.options if search.steps <= MOST_STEPS else ()
-    return search.choose((_one, option, found, place, later) for option in options)
+    return search.choose((_one, option, found, place, later) for option in pattern.options)
 
 
 # Operators
@@ -68,14 +65,13 @@ def _operand(
 
 
 def operator(search: Search, pattern: p.Call | p.Native, node: Node, later: Goals) -> Goals:
-    search.steps += 1
     if node.stale:
         search.refresh(node)
     if isinstance(pattern, p.Call):
         fits, arguments = node.op is pattern.op, _neutral_call
     else:
         fits, arguments = pattern.name in search.backend.native_names(node.kind), _native_call
-    if not fits or not is_matchable(node) or search.steps > MOST_STEPS:
+    if not fits or not is_matchable(node):
         return search.miss(pattern, "operator", node)
     search.nodes.append(node)
     return arguments(search, pattern, node, later)
@@ -173,39 +169,46 @@ def _listing(search: Search, pattern: p.Listing, found: Any, place: Place, later
     fixed = len(pattern.items) - len(stars)
     if items is None or len(items) < fixed or (not stars and len(items) > fixed):
         return search.miss(pattern, "parameter", found)
-    return _stretch(search, (pattern.items, stars), items, place, later)
+    if len(stars) < 2:
+        return _placed(search, pattern, (items, [len(items) - fixed]), place, later)
+    sharings = _sharings(len(items) - fixed, len(stars))
+    return search.choose((_placed, pattern, (items, each), place, later) for each in sharings)
 
 
-def _stretch(search: Search, wanted: tuple, items: tuple, place: Place, later: Goals) -> Goals:
-    """`wanted` has the parts of a list, and says which of them are stars."""
-    parts, stars = wanted
-    if len(stars) > 1:
-        return search.choose(_sharings(search, wanted, items, place, later))
-    inner, end = place.of_item(), len(items)
-    for index in range(len(parts) - 1, -1, -1):
-        part = parts[index]
-        if type(part) is not p.Star:
-            end -= 1
-            later = _one, part, items[end], inner, later
-        else:
+def _sharings(spare: int, stars: int) -> Iterator[list[int]]:
+    """The stars' lengths, with the first one's shortest first."""
+    if stars == 1:
+        yield [spare]
+        return
+    for length in range(spare + 1):
+        yield from ([length, *others] for others in _sharings(spare - length, stars - 1))
+
+
+def _placed(_: Search, pattern: p.Listing, found: tuple, place: Place, later: Goals) -> Goals:
+    """`found` has the items and the stars' lengths. With several stars, the single items go first,
+    so that a wrong sharing fails without a look at the whole list."""
+    items, lengths = found
+    inner, end, star = place.of_item(), len(items), len(lengths)
+    singles = []
+    for part in reversed(pattern.items):
+        if type(part) is p.Star:
+            star -= 1
+            start = end - lengths[star]
             if type(part.inner) is not p.Wildcard:
-                later = _one, part.inner, items[index:end], place, later
-            end = index
-    return later
+                later = _stretch, part.inner, (items, start, end), place, later
+            end = start
+        else:
+            end -= 1
+            if lengths[1:]:
+                singles.append((part, items[end], inner))
+            else:
+                later = _one, part, items[end], inner, later
+    return _in_turn(singles[::-1], later) if singles else later
 
 
-def _sharings(
-    search: Search, wanted: tuple, items: tuple, place: Place, later: Goals
-) -> Iterator[Goals]:
-    """Each length for the first star, the shortest first."""
-    parts, stars = wanted
-    count, spare = stars[1], len(items) - len(parts) + len(stars)
-    front, back = (parts[:count], stars[:1]), (parts[count:], [star - count for star in stars[1:]])
-    for end in range(count - 1, count + spare):
-        search.steps += 1 + len(items) // _ITEMS_PER_STEP
-        if search.steps > MOST_STEPS:
-            return
-        yield _stretch, front, items[:end], place, (_stretch, back, items[end:], place, later)
+def _stretch(search: Search, pattern: p.Pattern, found: tuple, place: Place, later: Goals) -> Goals:
+    items, start, end = found
+    return _one(search, pattern, items[start:end], place, later)
 
 
 # Variables

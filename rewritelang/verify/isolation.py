@@ -7,6 +7,7 @@ over; it is deterministic, so this time that run fails at once, like any that a 
 from __future__ import annotations
 
 import contextlib
+import faulthandler
 import gc
 import itertools
 import os
@@ -149,6 +150,7 @@ def _serve(work: Callable[[Progress], Any], child: _Child, parent: int) -> NoRet
         _child = child
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
         gc.freeze()  # a collection would copy every page that is shared with the parent
+        faulthandler.disable()
         sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115
         for descriptor in (1, 2):
             os.dup2(sys.stdout.fileno(), descriptor)
