@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 
+from rewritelang.backends.reviewing import ReviewingBackend
 from rewritelang.engine import folding
 from rewritelang.engine.change import BRANCHING, DEAD_CODE, FOLDING, MERGING, SHARING, Change
 from rewritelang.engine.draft import Draft
@@ -12,7 +13,7 @@ from rewritelang.engine.index import Index, call_key, contents_key
 from rewritelang.engine.reading import read
 from rewritelang.engine.run import Run
 from rewritelang.engine.worklist import Worklist
-from rewritelang.graph import Constant, Effect, Graph, Node, Value, depends_on
+from rewritelang.graph import Constant, Effect, Graph, Node, Refused, Value, depends_on
 from rewritelang.match.transparency import behind
 from rewritelang.ops import tensors_in
 
@@ -77,13 +78,21 @@ class Editor:
         if stays or not ((may_fold and self._fold(node)) or self._merge(node)):
             self.index.add(node)
 
+    def review(self, change: Change) -> str | None:
+        return self.backend.review(change) if isinstance(self.backend, ReviewingBackend) else None
+
     def affords(self, change: Change) -> bool:
+        """Raises `Refused` if the backend objects to a rule's change."""
+        if change.rule and (objection := self.review(change)):
+            raise Refused(objection)
         gained = change.gained_bytes()
         small = not gained or max(gained) <= folding.FREE_BYTES
         return small or self.run.allowance.spend(gained, change.freed_bytes())
 
     def commit(self, change: Change) -> None:
         self.run.announce(change)
+        if isinstance(self.backend, ReviewingBackend):
+            self.backend.note(change)
         if change.added:
             self._note_descent(change)
         self._swap_in(change)
@@ -147,7 +156,7 @@ class Editor:
             return False
         old, new = zip(*pairs) if pairs else ((), ())
         change = Change(name, self.graph, old, new, (node,))
-        if name == FOLDING and not self.affords(change):
+        if self.review(change) or (name == FOLDING and not self.affords(change)):
             return False
         self.commit(change)
         return True

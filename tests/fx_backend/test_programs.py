@@ -93,7 +93,7 @@ def test_a_constant_branch_and_a_no_grad_region_are_inlined():
 
     model = Model(function, flag=torch.tensor(True))
     result, _ = rewritten(exported(model, torch.randn(3, 4)))
-    assert calls(result) == ["sin"]
+    assert calls(result) == ["detach", "sin"]
     assert_behaves_like(result, model, torch.randn(2, 4))
 
 

@@ -1,5 +1,7 @@
 """GraphModules: module, method and function calls, with and without example inputs."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -211,3 +213,50 @@ def test_two_pads_stay_apart_where_the_second_crops_more_than_the_tensor_has():
         result, counts = rewritten(exported(module, W[:length], dynamic=False), rules)
         assert counts == wanted
         assert_behaves_like(result, module, W[:length])
+
+
+def scribble(x):
+    """Writes only for some data, and behind the back of torch's version counter."""
+    if x.sum() > 50:
+        x.data.add_(1)
+    return x.sin()
+
+
+fx.wrap(scribble)
+
+
+def before_and_after(_, x):
+    y = x.exp()
+    negated, cosine = -y, y.cos()
+    return scribble(y) + -negated + y.cos() + cosine
+
+
+def through_a_negation(_, x):
+    y = -x.exp()
+    return scribble(y.abs_().neg().neg()) + y + scribble(x.exp()) + x.exp()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        before_and_after,
+        through_a_negation,
+        lambda _, x: scribble((y := x.exp()) * 1) + y,
+        lambda m, x: scribble(m.w) + m.w * 2 * 3 + x,
+    ],
+)
+def test_unknown_code_may_write_to_its_arguments_unseen(function):
+    model = Model(function, w=nn.Parameter(torch.full((3,), 20.0), False))
+    result, _ = rewritten(fx.symbolic_trace(model), example_inputs=(torch.zeros(3),))
+    assert model.w.tolist() == [20] * 3
+    x = torch.full((3,), 4.0)
+    wanted = copy.deepcopy(model)(x)
+    torch.testing.assert_close(result(x), wanted)
+
+
+def test_rules_still_fire_around_unknown_code():
+    model = Model(lambda _, x: scribble(x.exp().neg().neg()).neg().neg() + scribble(x) * x)
+    rules = f'{RULES}\nrule r(x):\n    call("{__name__}.scribble", x) -> sin(x)'
+    result, counts = rewritten(fx.symbolic_trace(model), rules, example_inputs=(W,))
+    assert counts == {"double_negation": 2, "r": 2}
+    assert calls(result) == ["exp", "sin", "sin", "mul", "add"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -12,38 +13,47 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import torch
 
-from rewritelang.backends.base import Backend, NativeCall, Runner
+from rewritelang.backends.base import NativeCall, Runner
 from rewritelang.backends.files import replacing
 from rewritelang.backends.fx import emitters, names, native, planning, readers, running, saving
 from rewritelang.backends.fx.bounds import admits, resolve
 from rewritelang.backends.fx.calls import Call
 from rewritelang.backends.fx.emission import Emission
+from rewritelang.backends.fx.gradients import Gradients
 from rewritelang.backends.fx.loading import COND, Model
+from rewritelang.backends.fx.locking import TORCH_LOCK
 from rewritelang.backends.fx.modules import write_module
 from rewritelang.backends.fx.opening import open_source
 from rewritelang.backends.fx.programs import write_program
 from rewritelang.backends.fx.source import DIALECTS, Source
 from rewritelang.backends.fx.tensors import CPU, has_data, to_array, to_tensor
 from rewritelang.backends.fx.traced import follow_sizes
+from rewritelang.backends.reviewing import ReviewingBackend
 from rewritelang.engine import folding, reading
 from rewritelang.errors import InputError
 from rewritelang.graph import Effect, Graph, Node, TensorType, Unknown, Value, in_running_order
 from rewritelang.ops import Op
 
 if TYPE_CHECKING:
+    from rewritelang.engine.change import Change
     from rewritelang.engine.draft import Draft
 
 
-class FxBackend(Backend):
+class FxBackend(ReviewingBackend):
     name = "fx"
-    read_in_context = ("cast",)  # by whether it moves the tensor to another device
+    # By whether the tensor moves to another device, and by whether it has a gradient.
+    read_in_context = ("cast", "identity", "take")
 
     def __init__(self, source: Source) -> None:
         self.source = source
         self.model = Model(source)
         self.graphs = [self.model.graph]
+        self._is_loaded = False  # until then a reading only types a node
+        self.gradients = Gradients(self.model)
         if source.module is not None:
-            self.model.load(partial(reading.read, self))
+            with TORCH_LOCK:
+                self.model.load(partial(reading.read, self))
+        self._is_loaded = True
 
     @classmethod
     def open(
@@ -58,7 +68,8 @@ class FxBackend(Backend):
 
         `example_inputs` are a traced module's positional arguments, and tell dtypes and ranks.
         """
-        source = open_source(model, trust)
+        with TORCH_LOCK:
+            source = open_source(model, trust)
         backend = cls(dataclasses.replace(source, trained=source.trained or training))
         if example_inputs is not None and not source.exact:
             backend = cls(running.with_examples(backend.model, example_inputs))
@@ -88,6 +99,8 @@ class FxBackend(Backend):
     # Reading
 
     def read(self, node: Node, graph: Graph) -> tuple[Op, Sequence[Any]] | None:
+        if self._is_loaded and self.gradients.depend_on(node):
+            return None
         return readers.read(node, graph, self.source)
 
     def infer(self, node: Node) -> None:
@@ -99,16 +112,13 @@ class FxBackend(Backend):
         if node.native is not None or call.schema is None or not untyped:
             return
         symbols = self.model.symbols
-        try:
-            result = symbols.run(
-                call, [symbols.fake(v, self.model.device) for v in node.operands()]
-            )
-        except Unknown:
-            return
-        for value, example in zip(node.outputs, result if call.unpacked else [result]):
-            if value in untyped:
-                symbols.describe(value, example)
-                self.model.note_layout(value, example)
+        with TORCH_LOCK, suppress(Unknown):
+            operands = [symbols.fake(value, self.model.device) for value in node.operands()]
+            result = symbols.run(call, operands)
+            for value, example in zip(node.outputs, result if call.unpacked else [result]):
+                if value in untyped:
+                    symbols.describe(value, example)
+                    self.model.note_layout(value, example)
 
     def native_names(self, kind: str) -> tuple[str, ...]:
         target = self.model.targets.get(kind)
@@ -140,6 +150,26 @@ class FxBackend(Backend):
     def objection(self, graph: Graph, old: Value, new: Value) -> str | None:
         return planning.objection(self.model, graph, old, new)
 
+    def review(self, change: Change) -> str | None:
+        is_deliberate = change.rule is not None and "trusted" in change.rule.assumptions
+        must_stay = self.source.trained and not is_deliberate
+        if must_stay and (reason := self.gradients.difference(change)):
+            return f"training would give other gradients: {reason}"
+        return self.model.boundaries.objection(change)
+
+    def note(self, change: Change) -> None:
+        self.gradients.note(change)
+
+    def remarks(self) -> list[str]:
+        if self.source.trained or not self.gradients.changed:
+            return []
+        effect = (
+            "its parameters are frozen"
+            if self.gradients.freezes
+            else "its gradients may differ at ties"
+        )
+        return [f"The result is for inference: {effect}. --training keeps the gradients."]
+
     def evaluate(self, node: Node) -> list[np.ndarray] | None:
         call: Call = node.attrs
         sizes = [folding.static_bytes(value.type) for value in node.outputs]
@@ -164,7 +194,8 @@ class FxBackend(Backend):
         if not node.bodies or any(each.effects & Effect.NO_MATCH for each in (node, *inner)):
             return None
         if node.attrs.target is not COND:  # only switches gradients on or off
-            return None if self.source.trained else node.bodies[0]
+            stays = self.source.trained or not self.gradients.detach_operands(node)
+            return None if stays else node.bodies[0]
         condition = node.attrs.filled(node.inputs)[0][0]
         if isinstance(condition, Value):
             condition = condition.const and condition.const.uniform()
@@ -189,12 +220,15 @@ class FxBackend(Backend):
 
     def export(self) -> Any:
         is_module = self.source.module is not None and self.source.program is None
-        return (write_module if is_module else write_program)(self.model, self._plan())
+        write = write_module if is_module else write_program
+        with TORCH_LOCK:
+            return write(self.model, self._plan(), self.gradients.freezes)
 
     def save(self, path: Path, check: Callable[[Path], None] | None = None) -> None:
         model = self.export()
         with replacing(path) as temporary:
-            saving.save(model, temporary, self.source.extra_files)
+            with TORCH_LOCK:
+                saving.save(model, temporary, self.source.extra_files)
             if check is not None:
                 check(temporary)
 

@@ -24,7 +24,9 @@ def compile_backend(rewrite: Callable[[FxBackend], None]) -> Callable[..., Any]:
     def compile_graph(module: fx.GraphModule, _: Any) -> Any:
         with unset_fake_temporarily():
             # The backward graph views what the forward one saved, so their strides have to stay.
-            backend = FxBackend(Source(module, "functional", keeps_strides=True))
+            backend = FxBackend(
+                Source(module, "functional", differentiable=False, keeps_strides=True)
+            )
             rewrite(backend)
             return make_boxed_func(backend.export().forward)
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from rewritelang.backends.fx.locking import TORCH_LOCK
 from rewritelang.backends.fx.source import attribute
 from rewritelang.backends.fx.tensors import CPU
 from rewritelang.graph import Node, Value
@@ -42,6 +43,10 @@ class Devices:
 
     def of(self, value: Value | None) -> torch.device:
         return (value and self._home(value)) or self.main
+
+    def as_recorded(self, device: torch.device) -> torch.device:
+        """The device's name in the metadata, so that new entries are as stale as the others."""
+        return next((was for was, now in self._moved.items() if now == device), device)
 
     def note(self, value: Value, held: Any) -> None:
         if isinstance(held, torch.Tensor):
@@ -118,7 +123,7 @@ def is_absent(device: torch.device) -> bool:
 @contextmanager
 def repeatable(devices: Iterable[torch.device]) -> Iterator[None]:
     """Seeded draws and full float32 precision, with the caller's settings back afterwards."""
-    with ExitStack() as stack:
+    with TORCH_LOCK, ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[]))
         torch.default_generator.manual_seed(0)
         for kind in {device.type for device in devices if device != CPU and holds_data(device)}:

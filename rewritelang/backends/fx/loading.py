@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
 
 from rewritelang.backends.fx import behaviour, traced
+from rewritelang.backends.fx.boundaries import Boundaries
 from rewritelang.backends.fx.calls import Call, aten_call, make_call, schema_of
 from rewritelang.backends.fx.devices import Devices
 from rewritelang.backends.fx.layouts import Placements
@@ -48,8 +49,8 @@ class Model:
 
     `stored` has the object behind each value that is part of the model's state, and `paths` the
     attribute that holds it, unless it is lifted. `fixed` has the arguments for the placeholders
-    that are neither state nor inputs of the graph. `placements` describes the graph as it was
-    loaded.
+    that are neither state nor inputs of the graph. `exposed` has the values in memory that Python
+    code is given. `placements` and `used_state` describe the graph as it was loaded.
     """
 
     def __init__(self, source: Source) -> None:
@@ -62,6 +63,9 @@ class Model:
         self.fixed: dict[Value, Any] = {}
         self.targets: dict[str, Any] = {}
         self.mutated: set[Value] = set()
+        self.exposed: set[Value] = set()
+        self.used_state: list[Value] = []
+        self.boundaries = Boundaries(source.program)
         self.orders: dict[Value, Any] = {}
         self.placements = Placements(self.orders, {})
         self.devices = Devices(source.module)
@@ -69,6 +73,12 @@ class Model:
     @property
     def device(self) -> torch.device:
         return self.devices.main
+
+    def state(self) -> Iterator[Any]:
+        """All that the model stores, also within layers that the graph only calls."""
+        yield from self.stored.values()
+        if self.source.module is not None:
+            yield from self.source.module.parameters()
 
     def note_layout(self, value: Value, tensor: Any) -> None:
         if isinstance(tensor, torch.Tensor):
@@ -81,6 +91,7 @@ class Model:
         """`read` types a node of a graph whose metadata doesn't."""
         assert self.source.module is not None
         _Loader(self, self.graph, self.source.module, read).load("")
+        self.used_state = [v for v in self.stored if v.readers and v.is_tensor]
 
 
 class _Loader:
@@ -112,7 +123,12 @@ class _Loader:
         stored = () if body_name else model.stored.items()
         state = [value for value, held in stored if isinstance(held, torch.Tensor)]
         tied = _tied(state, model.stored)
-        model.mutated |= freeze_mutation(graph, tied, self.writers)
+        mutated, exposed = freeze_mutation(graph, tied, self.writers)
+        model.mutated |= mutated | exposed.intersection(state)
+        model.exposed |= exposed
+        for each in () if body_name else graph.nodes:
+            if any(value in model.boundaries for value in each.outputs):
+                each.effects = Effect.FROZEN
         self._find_constants(state, tied)
         for each in graph.nodes:
             model.placements.note(each.attrs, each.operands(), each.outputs)
@@ -170,7 +186,8 @@ class _Loader:
         changing.update(v for tied in groups if changing & {*tied} for v in tied)
         for value in state:
             tensor = model.stored[value]
-            if value not in changing and not self.source.trained and has_data(tensor):
+            stays = self.source.trained or value in changing or value in model.boundaries
+            if not stays and has_data(tensor):
                 value.const = stored_constant(tensor)
 
     # Calls

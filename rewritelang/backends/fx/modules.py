@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 
+from rewritelang.backends.fx.gradients import frozen
 from rewritelang.backends.fx.loading import Model
 from rewritelang.backends.fx.planning import Plan
 from rewritelang.backends.fx.programs import has_training_calls
@@ -41,30 +43,77 @@ def write_graph(model: Model, plan: Plan, typed: bool) -> Writer:
     return writer
 
 
-class _Holder(torch.nn.Module):
-    """New attributes in front of a module's own, for a GraphModule to take what it needs from."""
+def write_module(model: Model, plan: Plan, freezes: bool) -> fx.GraphModule:
+    """Shares its submodules and parameters with the original, as a traced module does.
 
-    def __init__(self, module: torch.nn.Module, attributes: dict[str, Any]) -> None:
-        super().__init__()
-        self.training = module.training
-        vars(self).update({path: held for path, held in attributes.items() if "." not in path})
-        for path in attributes:
-            first = path.split(".")[0]
-            if first not in vars(self):
-                vars(self)[first] = getattr(module, first)
-
-
-def write_module(model: Model, plan: Plan) -> fx.GraphModule:
-    """Shares its submodules and parameters with the original, as a traced module does."""
+    If all the state that the graph read is still read, none is dropped, so checkpoints still load.
+    """
     old = model.source.module
     assert old is not None
     writer = write_graph(model, plan, typed=model.source.exact)
     writer.graph.set_codegen(copy.copy(old.graph._codegen))
     writer.graph._tracer_cls = old.graph._tracer_cls
-    module = fx.GraphModule(_Holder(old, writer.attributes), writer.graph, type(old).__name__)
+    wanted = list(writer.attributes.values())
+    if model.source.trained or all(value.readers for value in model.used_state):
+        wanted += [*old.children(), *old.parameters(), *old.buffers()]
+    module = fx.GraphModule(nn.Module(), fx.Graph(), type(old).__name__)
+    _Copier(wanted, freezes).fill(module, old)
+    for path, held in writer.attributes.items():
+        if isinstance(held, torch.Tensor) and not hasattr(old, path.split(".")[0]):
+            module.register_buffer(path, held)
+        elif "." not in path and getattr(old, path, None) is not held:
+            setattr(module, path, held)
+    module.graph, module._tracer_cls = writer.graph, old._tracer_cls
     module.meta.update(old.meta)
     for name, held in vars(old).items():
-        is_hooks = name.startswith(("_forward_", "_backward_"))
+        is_hooks = "hook" in name and name in vars(nn.Module())
         if is_hooks or not (hasattr(module, name) or isinstance(held, torch.Tensor)):
             vars(module)[name] = copy.copy(held) if is_hooks else held
     return module
+
+
+class _Copier:
+    """Puts the wanted layers and tensors where a module has them, each as what it was there."""
+
+    def __init__(self, wanted: Sequence[Any], freezes: bool) -> None:
+        layers = [each for each in wanted if isinstance(each, nn.Module)]
+        within = (each for layer in layers for each in (*layer.parameters(), *layer.buffers()))
+        self._wanted = set(map(id, (*wanted, *within)))
+        self._freezes = freezes
+        self._copies: dict[int, Any] = {}
+
+    def fill(self, new: nn.Module, old: nn.Module) -> bool:
+        """Says whether the old module had anything that is wanted."""
+        new.training = old.training
+        found = False
+        for table in _tables(old):
+            for name, held in table.items():
+                if id(held) in self._wanted:
+                    kept = self._shared(held)
+                elif not (isinstance(held, nn.Module) and self.fill(kept := nn.Module(), held)):
+                    continue
+                if table is old._buffers:
+                    new.register_buffer(name, kept, name not in old._non_persistent_buffers_set)
+                else:
+                    setattr(new, name, kept)
+                found = True
+        return found
+
+    def _shared(self, held: Any) -> Any:
+        """The thing itself, unless it has parameters to freeze."""
+        if not self._freezes:
+            return held
+        if not isinstance(held, nn.Module) or not any(p.requires_grad for p in held.parameters()):
+            return frozen(held, self._copies)
+        if id(held) not in self._copies:
+            layer = self._copies[id(held)] = object.__new__(type(held))
+            vars(layer).update(
+                {n: copy.copy(v) if isinstance(v, dict | set) else v for n, v in vars(held).items()}
+            )
+            for table in _tables(layer):
+                table.update({name: self._shared(each) for name, each in table.items()})
+        return self._copies[id(held)]
+
+
+def _tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    return module._parameters, module._buffers, module._modules, vars(module)

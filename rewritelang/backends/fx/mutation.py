@@ -28,9 +28,11 @@ class _Memory:
     """A set of values that may share storage."""
 
     def __init__(self, value: Value, private: bool) -> None:
-        self.values = [value]
+        self.values = {value}
         self.private = private  # allocated by this graph, and not shown to unknown code
         self.mutated = False
+        self.exposed_until = -1  # the position of the last Python code that is given it
+        self.observed = False  # whether what that code writes could be seen, but by its results
         self.last_read = max((reader.position for reader in value.readers), default=-1)
 
 
@@ -42,9 +44,11 @@ class _Memories(dict[Value, _Memory]):
     def join(self, values: Iterable[Value]) -> _Memory:
         *others, largest = sorted({self[value] for value in values}, key=lambda m: len(m.values))
         for other in others:
-            largest.values += other.values
+            largest.values |= other.values
             largest.private &= other.private
             largest.mutated |= other.mutated
+            largest.observed |= other.observed
+            largest.exposed_until = max(largest.exposed_until, other.exposed_until)
             largest.last_read = max(largest.last_read, other.last_read)
             self.update(dict.fromkeys(other.values, largest))
         return largest
@@ -52,9 +56,10 @@ class _Memories(dict[Value, _Memory]):
 
 def freeze_mutation(
     graph: Graph, tied: Iterable[Sequence[Value]], writers: Collection[Node]
-) -> set[Value]:
-    """Gives the values in mutated memory. `writers` may write to any of their inputs.
+) -> tuple[set[Value], set[Value]]:
+    """Gives the values in mutated memory, and those in memory that Python code may write to.
 
+    `writers` are taken to write to all their inputs.
     An in-place call whose effect nobody else can see becomes its functional form instead.
     """
     _freeze_other_modes(graph)
@@ -67,8 +72,8 @@ def freeze_mutation(
             writes[node] = inputs[:1]
         elif found := behaviour.written(node.attrs, inputs):
             writes[node] = found
-    if not writes:
-        return set()
+    if not writes and not any(map(_is_foreign, graph.nodes)):
+        return set(), set()
     memories = _Memories()
     for values in tied:
         memories.join(values)
@@ -78,10 +83,33 @@ def freeze_mutation(
     for value in mutated:
         for node in (*value.readers, *filter(None, [value.producer])):
             node.effects = Effect.FROZEN
+    exposed = {value for value, memory in memories.items() if memory.exposed_until >= 0}
+    for value in exposed:
+        _keep_ahead_of_python(value, memories[value])
     # A traced module was read before the writes were known. The engine derives what still holds.
     for value in (value for node in graph.nodes for value in node.outputs if value.is_tensor):
         value.contents = None
-    return mutated
+    return mutated, exposed
+
+
+def _is_foreign(node: Node) -> bool:
+    is_guard = node.native is not None and node.native.node.target == "_guards_fn"
+    return not is_guard and behaviour.is_foreign(node.attrs.target)
+
+
+def _keep_ahead_of_python(value: Value, memory: _Memory) -> None:
+    """What reads the memory before the last such call stays before it.
+
+    The calls themselves can still be matched, by rules that know what they do.
+    """
+    earlier = [
+        node
+        for node in (*value.readers, *filter(None, [value.producer]))
+        if node.position < memory.exposed_until and not _is_foreign(node)
+    ]
+    for node in earlier:
+        only_makes_it = not memory.observed and node.outputs[0] in memory.values
+        node.effects |= Effect.OPAQUE if only_makes_it else Effect.FROZEN
 
 
 def _follow(node: Node, targets: list[Value], memories: _Memories) -> None:
@@ -94,6 +122,10 @@ def _follow(node: Node, targets: list[Value], memories: _Memories) -> None:
     tensors = [value for value in inputs if value.is_tensor or value.shape is None]
     for value in targets:
         memories[value].mutated |= value in tensors
+    for value in tensors if _is_foreign(node) else ():
+        memory = memories[value]
+        memory.observed |= not memory.private or memory.last_read > node.position
+        memory.exposed_until = node.position
     sharing = behaviour.sharing(node.attrs, inputs, node.outputs[0])
     if sharing is Sharing.UNKNOWN or (node.attrs.schema is None and not inputs):
         memories.join([*tensors, *node.outputs]).private = False

@@ -15,7 +15,7 @@ from torch._ops import OperatorBase
 
 from rewritelang.backends.fx.behaviour import VIEWS, Sharing, is_foreign, is_pure_python, sharing
 from rewritelang.backends.fx.calls import Call, aten_call
-from rewritelang.backends.fx.layouts import CONTIGUOUS, can_view
+from rewritelang.backends.fx.layouts import CONTIGUOUS, Placements, can_view
 from rewritelang.backends.fx.loading import METADATA_ASSERT, Model
 from rewritelang.backends.fx.source import first_inputs, recorded
 from rewritelang.backends.fx.tensors import axis_order, inverse_order
@@ -45,6 +45,7 @@ class Plan(NamedTuple):
     graph: Graph
     steps: list[Step]
     outputs: list[Value]
+    placements: Placements
 
     def call_count(self) -> int:
         read = {value for step in self.steps for value in step.inputs} | set(self.outputs)
@@ -66,7 +67,7 @@ def loose_plan(model: Model, nodes: Iterable[Node], outputs: Sequence[Value]) ->
         verbatim = call is node.attrs and node.native is not None and not node.native.in_place
         bodies = [plan(model, body) for body in node.bodies]
         steps.append(Step(node, call, inputs, node.outputs, verbatim, bodies))
-    return Plan(Graph(), steps, list(outputs))
+    return Plan(Graph(), steps, list(outputs), model.placements)
 
 
 def objection(model: Model, graph: Graph, old: Value, new: Value) -> str | None:
@@ -83,6 +84,8 @@ def objection(model: Model, graph: Graph, old: Value, new: Value) -> str | None:
         return "the output would have to be a copy of the constant"
     if new.const and not model.source.exact and node.op and node.op.name == "full":
         return "a traced module makes this tensor on whichever device its inputs are on"
+    if leaves and new in graph.captures and model.placements[old].sure_base is new:
+        return "the operand itself would take its gradient out of the region"
     if node.attrs.name not in _COPIES or (new.producer and new.producer.attrs.name in _COPIES):
         return None
     # The plan would only put this copy back.
@@ -125,7 +128,7 @@ class _Planner:
     def run(self) -> Plan:
         for node in self.graph.ordered():
             self._plan(node)
-        return Plan(self.graph, self.steps, self._outputs())
+        return Plan(self.graph, self.steps, self._outputs(), self.now)
 
     def _plan(self, node: Node) -> None:
         call, inputs, firsts = node.attrs, node.operands(), first_inputs(node)
@@ -176,7 +179,10 @@ class _Planner:
 
     def _restored(self, node: Node, value: Value, first: Value) -> Value:
         """An operand for a reader that can tell it from `first` by more than its elements."""
-        shared = _is_shown_to_python(node) and self._is_newly_shared(value, first, {})
+        shared = _is_shown_to_python(node) and (
+            self._is_newly_shared(value, first, {})
+            or (self._is_rehoused(value, first) and not _is_only_for(node, value))
+        )
         return self._like(node, value, self._lost_order(node, value, first), shared)
 
     def _add(self, step: Step) -> None:
@@ -276,6 +282,16 @@ class _Planner:
                 break
             value = producer.operands()[0]
         return False
+
+
+def _is_only_for(node: Node, value: Value) -> bool:
+    """Whether no other node can see what this one writes to the value."""
+    while list(value.readers) == [node] and (producer := value.producer) is not None:
+        shares = sharing(producer.attrs, producer.operands(), value)
+        if shares is Sharing.FRESH or shares is Sharing.UNKNOWN or len(producer.outputs) > 1:
+            return shares is Sharing.FRESH
+        node, value = producer, producer.operands()[0]
+    return False
 
 
 def _is_done_by_reader(node: Node) -> bool:

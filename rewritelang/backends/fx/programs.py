@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
@@ -17,9 +17,11 @@ from torch.utils import _pytree as pytree
 
 from rewritelang.backends.fx.bounds import narrowed_ranges
 from rewritelang.backends.fx.calls import schema_of
+from rewritelang.backends.fx.gradients import frozen
 from rewritelang.backends.fx.loading import Model
 from rewritelang.backends.fx.planning import Plan
 from rewritelang.backends.fx.source import Source, nested_nodes
+from rewritelang.backends.fx.tensors import has_data
 from rewritelang.backends.fx.writing import Writer, outside_values, tensor_of
 from rewritelang.graph import Value
 
@@ -89,7 +91,7 @@ def _would_be_decomposed(operator: torch._ops.OpOverload) -> bool:
     return schema.name in ("t", "transpose") or operator.has_kernel_for_dispatch_key(composite)
 
 
-def write_program(model: Model, plan: Plan) -> ExportedProgram:
+def write_program(model: Model, plan: Plan, freezes: bool) -> ExportedProgram:
     """Shares every unchanged weight with the original, and copies the state that a run changes."""
     writer = Writer(model, model.source.module, typed=True)
     old = model.source.program or _blank_program(model, len(plan.outputs))
@@ -97,15 +99,19 @@ def write_program(model: Model, plan: Plan) -> ExportedProgram:
     state_dict: dict[str, Any] = type(old.state_dict)()
     constants: dict[str, Any] = {}
     copies: dict[int, Any] = {}
+    aliases: dict[int, Any] = {}
     inputs: list[InputSpec] = []
+    kept = {_identity(model.stored[value]) for value in needed if value in model.stored}
 
     def keep(spec: InputSpec, value: Value) -> None:
         if spec.target is not None:
             held = model.stored[value]
             changes = value in model.mutated or value.name in model.source.updated
-            if not (value in needed or changes or model.source.trained):
+            stays = changes or model.source.trained or value in model.boundaries
+            if not stays and _identity(held) not in kept:
                 return
             held = copy.deepcopy(held, copies) if changes else held
+            held = frozen(held, aliases) if freezes else held
             (state_dict if spec.target in old.state_dict else constants)[spec.target] = held
         writer.placeholder(value)
         inputs.append(dataclasses.replace(spec, arg=copy.copy(spec.arg)))
@@ -139,8 +145,7 @@ def write_program(model: Model, plan: Plan) -> ExportedProgram:
         old.range_constraints, model.source.bounds, old.graph_module
     )
     program._guards_code = list(old._guards_code)
-    names = {node.name for node in writer.graph.nodes}
-    program._module_call_graph = [_call_entry(entry, names) for entry in old.module_call_graph]
+    program._module_call_graph = list(map(_call_entry, old.module_call_graph))
     return program
 
 
@@ -150,16 +155,19 @@ def _output_spec(spec: OutputSpec, result: Any) -> OutputSpec:
     return dataclasses.replace(spec, arg=dataclasses.replace(spec.arg, name=result.name))
 
 
-def _call_entry(entry: ModuleCallEntry, names: set[str]) -> ModuleCallEntry:
-    """A submodule's preserved signature goes if a rewrite crossed its boundary."""
-    signature = entry.signature
-    if signature is not None:
-        ends = [copy.deepcopy(each) for each in (signature.inputs, signature.outputs)]
-        intact = all(not end.name or end.name in names for each in ends for end in each)
-        signature = (
-            dataclasses.replace(signature, inputs=ends[0], outputs=ends[1]) if intact else None
-        )
-    return ModuleCallEntry(entry.fqn, signature)
+def _call_entry(entry: ModuleCallEntry) -> ModuleCallEntry:
+    """A copy, since torch's passes rename its arguments in place."""
+    if (old := entry.signature) is None:
+        return copy.copy(entry)
+    inputs, outputs = copy.deepcopy((old.inputs, old.outputs))
+    return ModuleCallEntry(entry.fqn, dataclasses.replace(old, inputs=inputs, outputs=outputs))
+
+
+def _identity(held: Any) -> Hashable:
+    """Equal for tied weights, which a file gives back as two tensors in one memory."""
+    if has_data(held) and held.numel():
+        return held.device, held.data_ptr(), held.shape, held.stride()
+    return id(held)
 
 
 def _blank_program(model: Model, output_count: int) -> ExportedProgram:

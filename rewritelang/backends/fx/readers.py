@@ -83,7 +83,7 @@ for _word in ("and", "or", "xor"):
 reads("mm", "bmm")(lambda a: ("matmul", a.x, a["mat2"]))
 reads("cat", "concat", "concatenate")(lambda a: ("concat", a["tensors"], a["dim"]))
 reads("view_as", "reshape_as")(lambda a: ("reshape", a.x, a["other"].dims))
-reads("clone", "contiguous", "alias", "lift_fresh_copy")(lambda a: ("identity", a.x))
+reads("clone", "contiguous", "alias", "detach", "lift_fresh_copy")(lambda a: ("identity", a.x))
 
 
 def _vector(value: Value) -> Value:
@@ -92,12 +92,6 @@ def _vector(value: Value) -> Value:
 
 
 # Elementwise
-
-
-@reads("detach")
-def _detach(a: Arguments) -> Reading:
-    require(not a.source.trained)
-    return "identity", a.x
 
 
 @reads(*DROPOUTS, "native_dropout")
@@ -375,9 +369,8 @@ def _select(a: Arguments) -> Reading:
 
 @reads("embedding")
 def _embedding(a: Arguments) -> Reading:
-    if not a.source.trained:
-        for of_gradients in ("padding_idx", "scale_grad_by_freq", "sparse"):
-            a.raw(of_gradients)
+    for of_gradients in ("padding_idx", "scale_grad_by_freq", "sparse"):
+        a.raw(of_gradients)
     return "take", a["weight"], a["indices"], 0
 
 

@@ -28,6 +28,7 @@ class Source:
     dialect: str = "default"
     exact: bool = True
     trained: bool = False
+    differentiable: bool = True  # false for the graphs that autograd has made
     keeps_strides: bool = False  # whoever reads the outputs relies on their exact layout
     program: ExportedProgram | None = None
     extra_files: Mapping[str, Any] = field(default_factory=dict)

@@ -60,7 +60,10 @@ def build_size(size: Dim, known: Callable[[Sym], Any], apply: Callable[..., Any]
 
 
 class Symbols:
-    """One model's sizes. Where it has no fake mode, one is made when it is first needed."""
+    """One model's sizes. Where it has no fake mode, one is made when it is first needed.
+
+    Its callers hold `TORCH_LOCK`.
+    """
 
     def __init__(self, ranges: Mapping[Any, Any], bounds: Bounds) -> None:
         self.ranges = dict(ranges)
@@ -87,18 +90,23 @@ class Symbols:
         """New sizes for a value of a traced module."""
         return tuple(self._bounded(f"{name}_{axis}", 0, dims.LARGEST_SIZE) for axis in range(rank))
 
-    def fake(self, value: Value, device: torch.device) -> Any:
-        """A contiguous fake tensor of the value's type, or its symbolic integer."""
+    def fake(self, value: Value, device: torch.device, order: tuple[int, ...] = ()) -> Any:
+        """A dense fake tensor of the value's type, or its symbolic integer.
+
+        `order` is that of its axes in memory, if it isn't contiguous.
+        """
         if not value.is_tensor:
             if value.contents is None or value.contents.ndim:
                 raise Unknown("a value is neither a tensor nor a size")
             return self.symint(value.contents.item())
-        key = (value.dtype, value.dims, device)
+        key = (value.dtype, value.dims, device, order)
         if key not in self._fakes:
             if (dtype := torch_dtype(value.dtype or "")) is None:
                 raise Unknown(f"the dtype of {value.name or 'a value'} is unknown")
             sizes = [self.symint(size) for size in value.dims]
-            strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+            axes = order or range(len(sizes))
+            inner = (axes[axes.index(axis) + 1 :] for axis in range(len(sizes)))
+            strides = [math.prod(sizes[axis] for axis in each) for each in inner]
             with self._faking():
                 self._fakes[key] = torch.empty_strided(sizes, strides, dtype=dtype, device=device)
         return self._fakes[key]

@@ -65,14 +65,23 @@ def stored_constant(tensor: torch.Tensor) -> Constant:
 
 def axis_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
     """The axes from the outermost in memory to the innermost; empty if that is their own order."""
-    if tensor.layout != torch.strided or tensor.is_nested:
+    if (steps := strides(tensor)) is None or None in steps:
         return None
-    sizes, strides = ([_example(n) for n in each] for each in (tensor.shape, tensor.stride()))
-    if None in strides:
-        return None
-    placed = [axis for axis, size in enumerate(sizes) if size != 1 and strides[axis]]
-    moved = dict(zip(placed, sorted(placed, key=lambda axis: -strides[axis])))
+    sizes = list(map(_example, tensor.shape))
+    placed = [axis for axis, size in enumerate(sizes) if size != 1 and steps[axis]]
+    moved = dict(zip(placed, sorted(placed, key=lambda axis: -steps[axis])))
     return simplest_order([moved.get(axis, axis) for axis in range(len(sizes))])
+
+
+def strides(example: Any) -> list[Any] | None:
+    """Those of a strided tensor, at the sizes that it was traced with."""
+    if (
+        not isinstance(example, torch.Tensor)
+        or example.layout != torch.strided
+        or example.is_nested
+    ):
+        return None
+    return [_example(stride) for stride in example.stride()]
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

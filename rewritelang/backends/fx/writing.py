@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import fx
 
 from rewritelang.backends.fx.behaviour import Sharing, sharing
+from rewritelang.backends.fx.layouts import Placements
 from rewritelang.backends.fx.loading import COND, Model
 from rewritelang.backends.fx.planning import Plan, Step
-from rewritelang.backends.fx.source import attribute, first_inputs, original_target
-from rewritelang.backends.fx.tensors import to_tensor
+from rewritelang.backends.fx.source import attribute, first_inputs, original_target, recorded
+from rewritelang.backends.fx.tensors import strides, to_tensor
 from rewritelang.graph import Unknown, Value
 
 RULE_KEY = "rewritelang.rule"
@@ -73,6 +75,7 @@ class Writer:
         self._module = module
         self._taken = {node.name for node in module.graph.nodes} if module else set()  # type: ignore[union-attr]
         self._serials: dict[str, int] = {}
+        self._results: dict[Hashable, Any] = {}
 
     def placeholder(self, value: Value, name: str = "", device: Any = None) -> fx.Node:
         """A loaded placeholder as it was, or a new one."""
@@ -86,7 +89,7 @@ class Writer:
             node = self.graph.placeholder(self.fresh_name(name or value.name))
             node.target = node.name
             if self.typed:
-                node.meta["val"] = self.model.symbols.fake(value, device or self.model.device)
+                node.meta["val"] = self._fake(value, device or self.model.device)
         self.nodes[value] = node
         return node
 
@@ -95,7 +98,7 @@ class Writer:
         path = self._attach("folded", tensor_of(self.model, value, device))
         node = self.nodes[value] = self.graph.create_node("get_attr", path)
         if self.typed:
-            node.meta["val"] = self.model.symbols.fake(value, device)
+            node.meta["val"] = self._fake(value, device)
 
     def fresh_name(self, stem: str) -> str:
         """One that no loaded node or attribute has, so that theirs stay as they were."""
@@ -110,11 +113,11 @@ class Writer:
         """Gives the output node."""
         read = {value for step in plan.steps for value in step.inputs} | set(plan.outputs)
         for step in plan.steps:
-            node = self._step(step)
+            node = self._step(step, plan.placements)
             if not step.call.unpacked:
                 self.nodes[step.outputs[0]] = node
             for index, value in enumerate(step.outputs if step.call.unpacked else ()):
-                if value in read:
+                if value in read or value in self.model.boundaries:
                     self.nodes[value] = self._item(node, index, value)
         results = [self._node_of(value) for value in plan.outputs]
         if plan.graph.native is None:
@@ -143,18 +146,20 @@ class Writer:
         self.attributes[path] = held
         return path
 
-    def _step(self, step: Step) -> fx.Node:
+    def _step(self, step: Step, placements: Placements) -> fx.Node:
         node = self._verbatim(step) if step.verbatim else self._from_call(step)
         origin = step.node.origin.native
         if _is_loaded(step):
             node.meta = dict(step.node.native.node.meta)
+            if self.typed and self._may_have_other_strides(step):
+                node.meta["val"] = self._example(step, placements)
             return node
         if origin is not None:
             node.meta = {key: kept for key, kept in origin.node.meta.items() if key in _INHERITED}
         if step.node.rule:
             node.meta["custom"] = {**node.meta.get("custom", {}), RULE_KEY: step.node.rule}
         if self.typed:
-            node.meta["val"] = self._example(step)
+            node.meta["val"] = self._example(step, placements)
         return node
 
     def _verbatim(self, step: Step) -> fx.Node:
@@ -198,24 +203,47 @@ class Writer:
             "call_function", operator.getitem, (sequence, index), {}, name
         )
         node.meta = dict((old or sequence).meta)
-        if old is None and "val" in node.meta:
-            node.meta["val"] = node.meta["val"][index]
+        if "val" in sequence.meta and (old is None or value.is_tensor):
+            node.meta["val"] = sequence.meta["val"][index]
         return node
 
-    def _example(self, step: Step) -> Any:
-        """Built from the known type, which is much quicker than running on fake tensors."""
+    def _fake(self, value: Value, device: torch.device, order: tuple[int, ...] = ()) -> Any:
+        return self.model.symbols.fake(value, self.model.devices.as_recorded(device), order)
+
+    def _may_have_other_strides(self, step: Step) -> bool:
+        """Of a loaded call. One that defines sizes keeps its record, which others refer to."""
+        if step.call.schema is None or "unbacked_bindings" in step.node.native.node.meta:
+            return False
+        now = (self._node_of(value).meta.get("val") for value in step.inputs)
+        before = map(recorded, first_inputs(step.node))
+        is_tensor = all(value.is_tensor for value in step.outputs)
+        return is_tensor and list(map(strides, now)) != list(map(strides, before))
+
+    def _example(self, step: Step, placements: Placements) -> Any:
+        """Built from the type and the layout if they are known, as a fake run is much slower."""
         symbols = self.model.symbols
         operands = [self._node_of(value).meta.get("val") for value in step.inputs]
+        layouts = [placements[value].layout for value in step.outputs]
         is_view = sharing(step.call, step.inputs, step.outputs[0]) is Sharing.STRIDED
+        runs = step.call.schema is not None and all(each is not None for each in operands)
         device = self.model.devices.of(next(iter(step.node.origin.outputs), None))
+        if runs and (is_view or not all(isinstance(each, tuple) for each in layouts)):
+            with suppress(Unknown):
+                return self._run(step, operands, device)
         try:
-            if not is_view or any(operand is None for operand in operands):
-                examples = [symbols.fake(value, device) for value in step.outputs]
-                return examples if step.call.unpacked else examples[0]
+            orders = (each if isinstance(each, tuple) else () for each in layouts)
+            examples = [self._fake(v, device, order) for v, order in zip(step.outputs, orders)]
         except Unknown:
-            if step.call.schema is None:
-                return None
-        return symbols.run(step.call, operands)
+            return symbols.run(step.call, operands) if step.call.schema else None
+        return examples if step.call.unpacked else examples[0]
+
+    def _run(self, step: Step, operands: Sequence[Any], device: torch.device) -> Any:
+        """Once for all like calls, since a model's layers repeat."""
+        described = (strides(o) if v.is_tensor else o for v, o in zip(step.inputs, operands))
+        key = step.call, device, repr(list(described)), *(value.type for value in step.inputs)
+        if key not in self._results:
+            self._results[key] = self.model.symbols.run(step.call, operands)
+        return self._results[key]
 
     def _with_bodies(self, step: Step) -> tuple[Any, ...]:
         """A body can hold no constants, so they become further operands."""
