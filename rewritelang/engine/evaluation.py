@@ -74,7 +74,7 @@ def _with_excess_precision(
     """onnxruntime computes float16 in float32, and doesn't round between one node and the next."""
     constants = run(args, results)
     halves = [each.const for each in tensors_in(args) if each.const and each.dtype == "f16"]
-    if not (constants and halves and backend.name == "onnx"):
+    if not (constants and halves and _runtime(backend) == "onnx"):
         return constants
     types = [each._replace(dtype="f32") if each.dtype == "f16" else each for each in results]
     continues = any(each.unrounded for each in halves)
@@ -122,10 +122,15 @@ def _evaluate(
         return None
 
 
+def _runtime(backend: Backend) -> str | None:
+    """None for the fuzzer's stand-in, whose nodes are neutral and never run."""
+    return backend.name if isinstance(backend, Backend) else None
+
+
 def _is_exact(backend: Backend, op: Op, args: Sequence[Any], dtype: str) -> bool:
     """Whether the reference gives the runtime's bits."""
     operands = tensors_in(args)
-    if op.rearranges or (op.name == "pad" and args[2] == "constant"):
+    if not _runtime(backend) or op.rearranges or (op.name == "pad" and args[2] == "constant"):
         return True
     if op.name == "cast":
         return _is_exact_cast(args[0].const, dtype)
@@ -136,7 +141,7 @@ def _is_exact(backend: Backend, op: Op, args: Sequence[Any], dtype: str) -> bool
     if any(each.const and each.const.has_wider_literal for each in operands):
         return False
     # Torch's square root can be off in its last digit.
-    return op.name in _EXACT or (op.name == "sqrt" and backend.name == "onnx")
+    return op.name in _EXACT or (op.name == "sqrt" and _runtime(backend) == "onnx")
 
 
 def _is_exact_cast(x: Constant, wanted: str) -> bool:

@@ -168,6 +168,17 @@ def test_what_is_written_in_place_is_still_detached():
     torch.testing.assert_close(gradients(result), gradients(Model(function)))
 
 
+def test_the_backward_pass_reads_no_buffer_that_was_updated_since():
+    def function(self, x):
+        y = x * (self.total * 1)
+        self.total.add_(1)
+        return y
+
+    model = Model(function, total=torch.ones(4))
+    result, _ = applied(exported(model, TIES, "functional"), training=True)
+    torch.testing.assert_close(gradients(result), gradients(model))
+
+
 def shut_row(x):
     q = x.view(1, 1, 3, 4)
     mask = torch.tensor([[-1e30] * 3, [0.0] * 3, [0.0] * 3])

@@ -88,6 +88,8 @@ class Gradients:
 
     def difference(self, change: Change) -> str | None:
         """Walks back from both sides, latest value first, until they meet."""
+        if any(self._is_overwritten(value) for value in change.used):
+            return "the backward pass may need a value that the program overwrites at its end"
         ends = [dict.fromkeys(filter(self.tracks, each)) for each in (change.old, change.new)]
         sides: tuple[set[Node], set[Node]] = set(), set()
         for _ in range(_MOST_NODES):
@@ -136,6 +138,11 @@ class Gradients:
             body.insert(node)
             for reader in readers:
                 body.set_inputs(reader, [detached if v is value else v for v in reader.inputs])
+
+    def _is_overwritten(self, value: Value) -> bool:
+        updated = self._model.source.updated
+        base = self._model.placements[value].base if updated else None
+        return base is not None and base.producer is None and base.name in updated
 
     def _is_origin(self, value: Value) -> bool:
         model, node = self._model, value.producer

@@ -41,6 +41,7 @@ def program_source(program: ExportedProgram, extra_files: Mapping[str, Any]) -> 
     state = {**program.constants, **program.state_dict, None: torch.empty(0)}
     lifted = [spec for spec in signature.input_specs if spec.kind != InputKind.USER_INPUT]
     updated = {spec.target for spec in signature.output_specs if spec.kind in _UPDATES} | {None}
+    updated_state = [spec.arg.name for spec in lifted if spec.target in updated]
     learns = signature.backward_signature is not None or bool(signature.parameters_to_mutate)
     samples = None
     if program.example_inputs is not None:
@@ -55,7 +56,7 @@ def program_source(program: ExportedProgram, extra_files: Mapping[str, Any]) -> 
         program=program,
         extra_files=extra_files,
         lifted={spec.arg.name: state[spec.target] for spec in lifted},
-        updated=frozenset(spec.arg.name for spec in lifted if spec.target in updated),
+        updated=frozenset([*signature.user_inputs_to_mutate.values(), *updated_state]),
         ranges=program.range_constraints,
         samples=samples,
     )
