@@ -69,3 +69,13 @@ def test_bounds_let_a_rule_fire_on_a_traced_module():
 def test_unusable_bounds_are_refused(program, sizes, message):
     with pytest.raises(InputError, match=message):
         open_model(program, sizes=sizes)
+
+
+def test_a_result_runs_on_an_empty_batch_as_the_original_does():
+    model = Model(lambda _, x: x.unflatten(2, (2, 2)).flatten(1))
+    shapes = [dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)]
+    program = torch.export.export(model, (torch.ones(3, 5, 4),), dynamic_shapes=shapes)
+    result, counts = rewritten(program)
+    assert counts == {"merge_reshapes": 1}
+    for each in (program, result):
+        assert each.module()(torch.ones(0, 5, 4)).shape == (0, 20)

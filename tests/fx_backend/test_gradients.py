@@ -114,6 +114,14 @@ def test_freezing_reaches_the_layers_of_a_traced_module_but_not_the_original():
     assert model[3].weight.requires_grad and not result(x).requires_grad
 
 
+def test_constants_folded_in_inference_mode_let_a_gradient_pass():
+    model, x = conv_norm(), torch.randn(2, 2, 4, 4)
+    program = exported(model, x)
+    with torch.inference_mode():
+        result = STD.apply(program, verify=False).model
+    torch.testing.assert_close(gradients(result.module(), x)["input"], gradients(model, x)["input"])
+
+
 def test_a_module_that_loses_its_dropout_can_not_be_trained_without_it():
     traced = fx.symbolic_trace(nn.Sequential(nn.Linear(4, 4), nn.Dropout()).eval())
     assert not applied(traced)[0](TIES).requires_grad

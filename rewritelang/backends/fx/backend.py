@@ -221,7 +221,7 @@ class FxBackend(ReviewingBackend):
     def export(self) -> Any:
         is_module = self.source.module is not None and self.source.program is None
         write = write_module if is_module else write_program
-        with TORCH_LOCK:
+        with TORCH_LOCK, torch.inference_mode(False):  # or autograd couldn't use new constants
             return write(self.model, self._plan(), self.gradients.freezes)
 
     def save(self, path: Path, check: Callable[[Path], None] | None = None) -> None:

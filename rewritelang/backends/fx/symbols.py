@@ -194,7 +194,7 @@ class Symbols:
         limits = self.ranges.get(expr) or env.bound_sympy(expr)
         low, high = (int(e) if e.is_Integer else float(e) for e in (limits.lower, limits.upper))
         if low == 2:
-            low = 1  # torch reasons as if sizes were at least 2, yet lets programs run at 1
+            low = 0  # torch reasons as if sizes were at least 2, yet lets programs run below that
         if low >= 0 and expr.is_Symbol and not env.is_unbacked_symint(expr):
             high = min(high, dims.LARGEST_SIZE)
         symbol = self._bounded(str(expr), low, high)
