@@ -275,6 +275,19 @@ def symbols_in(dim: Dim) -> list[Sym]:
     return list(found)
 
 
+def atoms_in(sizes: Iterable[Dim]) -> list[Atom]:
+    """The atoms that these sizes are polynomials of, each once."""
+    return list({atom: None for size in sizes for atoms, _ in _terms(size) for atom in atoms})
+
+
+def substituted(dim: Dim, values: Mapping[Atom, Dim]) -> Dim:
+    """The size with other sizes for some of `atoms_in([dim])`."""
+    return sum(
+        factor * product(values[atom] if atom in values else from_atom(atom) for atom in atoms)
+        for atoms, factor in _terms(dim)
+    )
+
+
 def evaluate(dim: Dim, sizes: Mapping[Sym, int]) -> int:
     """The size's value, given the value of each of its symbols."""
 

@@ -90,12 +90,12 @@ def uniform_value(value: Value) -> Number | None:
 
 
 def is_never_empty(value: Value, size: Dim) -> bool:
-    """Whether one of the value's sizes is positive. No runtime slides a window over no places."""
+    """Whether one of the value's sizes is positive. No runtime convolves over no places."""
     for _ in range(_RANGE_VISITS):
         node = value.producer
         if node is None or node.op is None:
             break
-        if node.op.name in ("conv", "max_pool", "avg_pool") and size in value.dims[2:]:
+        if node.op.name == "conv" and size in value.dims[2:]:
             return True
         sources = [each for each in tensors_in(node.args) if size in (each.shape or ())]
         if not sources:

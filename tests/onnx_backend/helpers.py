@@ -32,15 +32,19 @@ def op_types(graph):
     return [node.op_type for node in graph.node if node.op_type != "Constant"]
 
 
-def run(model, *inputs):
+def session(model):
     """On onnxruntime directly, so that the backend's runner isn't its own judge."""
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
-    session = ort.InferenceSession(source, options)
-    return session.run(None, {i.name: x for i, x in zip(session.get_inputs(), inputs, strict=True)})
+    return ort.InferenceSession(source, options, enable_fallback=False)
+
+
+def run(model, *inputs):
+    loaded = session(model)
+    return loaded.run(None, {i.name: x for i, x in zip(loaded.get_inputs(), inputs, strict=True)})
 
 
 def assert_same_results(before, after, *inputs):

@@ -79,6 +79,9 @@ def test_functions_bodies_and_metadata_are_converted_and_kept():
         (7, 9, "y = BatchNormalization<spatial = 0>(x, x, x, x, x)", "'spatial' is gone"),
         (15, 23, "y = RandomNormalLike(x)", "can't run it beyond opset 21"),
         (9, 13, "a, m = Dropout(x) y = Mul(a, m)", "mask has another dtype"),
+        (11, 13, "a, m = Dropout(x) y = Where(m, a, x)", "mask has other elements"),
+        (16, 19, "d = Cast<to = 11>(x) y = LeakyRelu(d)", "can't run it on f64"),
+        (18, 28, "i = Cast<to = 7>(x) y = ReduceLogSum(i)", "inputs aren't valid"),
         (13, 99, "y = Sin(x)", "must be between"),
     ],
 )

@@ -69,6 +69,12 @@ def test_the_storage_form_that_came_in_goes_out(tmp_path, external):
         np.testing.assert_allclose(backend.runner(original)([X])[0], run(target, X)[0], atol=1e-5)
 
 
+def test_the_data_file_of_an_output_whose_name_is_not_utf8(tmp_path):
+    target = tmp_path / os.fsdecode(b"caf\xe9.onnx")
+    rewritten(saved(tmp_path / "in" / "model.onnx", "weights.bin")).save(target)
+    assert_gives_the_result(target.rename(tmp_path / "plain.onnx"))
+
+
 def test_an_untouched_file_is_copied_exactly(tmp_path):
     model = weighted_model()
     listed = helper.make_tensor("kept", TensorProto.FLOAT, [200, 200], floats(40000))

@@ -283,3 +283,67 @@ def test_a_fragment_runs_removed_nodes():
         backend.fragment([], [mul], mul.outputs)
     with pytest.raises(CannotRun, match="data type"):
         backend.runner(original=True)([np.zeros(3, np.int8)])
+
+
+@pytest.mark.parametrize(
+    ("step", "expected"),
+    [("Neg(v)", "f32[N, 3]"), ("Concat<axis = 0>(v, v)", "f32[?, 3]"), ("Unsqueeze(v, at)", "f32")],
+)
+def test_a_carried_value_has_the_sizes_that_every_step_keeps(step, expected):
+    model = parsed(f"""(float[N, 3] x, int64 n) => (float[] y) <int64[1] at = {{0}}> {{
+        y = Loop(n, "", x) <body = step (int64 i, bool go, float[N, 3] v)
+            => (bool more, float[] next) {{ more = Identity(go)  next = {step} }}>
+    }}""")
+    (loop,) = rewritten(model).graphs[0].nodes
+    assert str(loop.bodies[0].inputs[2].type) == str(loop.outputs[0].type) == expected
+
+
+@pytest.mark.parametrize(
+    ("result", "call"),
+    [
+        ("seq(map(int64, float))", "ai.onnx.ml.ZipMap<classlabels_int64s = [0, 1]>(x)"),
+        ("int4[N, 2]", "Cast<to = 22>(x)"),
+    ],
+)
+def test_outputs_that_identity_cannot_copy_are_not_merged(result, call):
+    text = f"(float[N, 2] x) => ({result} p, {result} q) {{ p = {call}  q = {call} }}"
+    model = parsed(text, 21, imports=', "ai.onnx.ml" : 3')
+    assert rewritten(model).export() == model
+
+
+@pytest.mark.parametrize("other", ["", ", value = 0.0"])
+def test_an_attribute_of_minus_zero_is_not_zero(other):
+    model = parsed(
+        f"""(float[2] x) => (float[3] a, float[3] b) {{
+            p = Pad<pads = [1, 0]{other}>(x)  q = Pad<pads = [1, 0], value = -0.0>(x)
+            a = Reciprocal(p)  b = Reciprocal(q)
+        }}""",
+        opset=10,
+    )
+    assert_same_results(model, rewritten(model).export(), floats(2))
+
+
+def test_a_branch_gets_its_integers_from_the_main_graph_before_opset_9():
+    model = parsed(
+        """(float[2, 3] x, bool flag) => (float[6, 1] y, int64[2] s) { y, s = If(flag) <
+            then_branch = t () => (float[6, 1] a, int64[2] b) {
+                a = Flatten<axis = 2>(x) b = Shape(x) },
+            else_branch = e () => (float[6, 1] c, int64[2] d) {
+                c = Flatten<axis = 2>(x) d = Shape(c) }>
+        }""",
+        opset=8,
+        ir=3,
+    )
+    result = rewritten(
+        model, "rule again(x, s: sizes):\n    reshape(x, s) -> reshape(x, s)"
+    ).export()
+    assert "Flatten" not in onnx.printer.to_text(result)
+    for flag in (True, False):
+        assert_same_results(model, result, floats(2, 3), np.array(flag))
+
+
+def test_a_size_that_onnx_forbids_as_a_constant_stays_computed():
+    model = parsed("""(float[3] x, float[0] none) => (float[?] y, int64[?] at) {
+        k = Shape(none)  y, at = TopK(x, k)
+    }""")
+    assert_same_results(model, rewritten(model).export(), floats(3), floats(0))

@@ -1,5 +1,7 @@
 """Readings that no emitted node shows, result types, native calls and the spelling of sizes."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
@@ -252,3 +254,25 @@ def test_a_custom_operator_brings_its_import():
         ("", 18),
         ("vendor", 1),
     ]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "eps", "fits"),
+    [("f32", 1e-5, True), ("f32", 1e-44, False), ("f64", 2**-20, True), ("f64", 1e-5, False)],
+)
+def test_an_attribute_rounds_no_more_than_the_call_does(dtype, eps, fits):
+    _, draft, x = drafting(23, x=(dtype, (B, 6)))
+    with nullcontext() if fits else pytest.raises(Refused, match="float32 attribute can't hold"):
+        draft.apply("layer_norm", x, eps=eps)
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_an_output_that_the_runtime_needs_is_written(count):
+    backend, draft, ids, table, w = drafting(
+        17, ids=("i32", (1, 3)), table=("f32", (9, 4)), w=("f32", (4,))
+    )
+    args = [ids, None, table, table, None, w, w]
+    results = backend.emit_native(draft, "com.microsoft.EmbedLayerNormalization", args, {}, count)
+    draft.finish(results[:1])
+    (result,) = backend.runner()([np.int32([[0, 1, 2]]), floats(9, 4), floats(4)])
+    assert result.shape == (1, 3, 4)

@@ -20,12 +20,11 @@ from rewritelang.backends.onnx.conversion import converted
 from rewritelang.backends.onnx.inference import Inference
 from rewritelang.backends.onnx.inlining import inlined
 from rewritelang.backends.onnx.loading import load
-from rewritelang.backends.onnx.model import Model, Scope
+from rewritelang.backends.onnx.model import Model, Scope, steering_data
 from rewritelang.backends.onnx.naming import FreshNames
 from rewritelang.backends.onnx.storage import Store, read_model
 from rewritelang.backends.onnx.writing import identity_count, write
 from rewritelang.engine.folding import LARGEST_FOLD, static_bytes
-from rewritelang.engine.reading import read
 from rewritelang.errors import InputError
 from rewritelang.graph import Effect, Graph, Node, Sym, TensorType, Value, dtypes
 from rewritelang.ops import Op
@@ -34,6 +33,7 @@ if TYPE_CHECKING:
     from rewritelang.engine.draft import Draft
 
 BLANK_OPSET = 24
+_TAKE_ANY_INTEGER = ("onnx.Concat", "onnx.Unsqueeze", "onnx.Slice")  # common, so not asked about
 
 
 class OnnxBackend(Backend):
@@ -46,7 +46,8 @@ class OnnxBackend(Backend):
         """`given` is the model before its conversion to another opset, or inlining."""
         self._model = Model(proto, store, bounds)
         self._given = given or proto
-        self._inference = Inference(self._model)
+        self._bodies = control.Bodies(self, self._model)
+        self._inference = Inference(self._model, self._bodies)
         self.opset = self._model.opset
         self.graphs = load(self._model)
 
@@ -69,7 +70,7 @@ class OnnxBackend(Backend):
             )
             opened = cls(proto, store, bounds)
             if inline and proto.functions:
-                opened = cls(inlined(proto), store, bounds, proto)
+                opened = cls(inlined(opened._model), store, bounds, proto)
             if opset is None or opset == opened.opset:
                 return opened
             current = opened._model
@@ -118,7 +119,12 @@ class OnnxBackend(Backend):
         self._inference.infer(node)
 
     def enter_bodies(self, node: Node) -> None:
-        control.enter_bodies(self._model, node)
+        self._bodies.enter(node)
+
+    def type_graphs(self) -> None:
+        """Reads every node, for a backend that is asked about its values but not rewritten."""
+        for graph in self.graphs:
+            self._bodies.type_graph(graph)
 
     def quantizers(self, graph: Graph) -> list[Node]:
         packed = (node for node in graph.nodes if node.kind == "com.microsoft.MatMulNBits")
@@ -153,16 +159,27 @@ class OnnxBackend(Backend):
     def objection(self, graph: Graph, old: Value, new: Value) -> str | None:
         if old in self._model.annotated and (new.name or new.readers):
             return "the value has a quantization annotation of its own"
+        # onnxruntime computes with sizes, such as a TopK's 0, that it won't load as constants.
+        if new.dtype == "i64" and old.const is None and _has_no_size(new):
+            for reader in old.readers:
+                if reader.kind not in _TAKE_ANY_INTEGER and self._inference.rejects(
+                    reader, old, new
+                ):
+                    return f"ONNX allows {reader.kind} no such constant"
         # Such a value just takes the output's name, which spares counting over all the outputs.
         is_free = new.producer and graph.result not in new.readers and new not in graph.native.fixed
         if graph.result in old.readers and not is_free:
             is_identity = old.producer is not None and old.producer.kind == "onnx.Identity"
-            # Before opset 16 Identity takes only tensors.
-            if is_identity or (old.dtype is None and self.opset < 16):
+            if is_identity or not self._can_copy(old.dtype or new.dtype):
                 outputs = [new if value is old else value for value in graph.outputs]
                 if identity_count(graph, outputs) > identity_count(graph, graph.outputs):
                     return "the output needs a node of its own to keep its name"
         return None
+
+    def _can_copy(self, dtype: str | None) -> bool:
+        """Identity takes no map, and onnxruntime's not every dtype."""
+        known = self._model.signature("onnx.Identity")
+        return bool(known and dtype and known.runs({known.type_names[0][0]: dtype}))
 
     def evaluate(self, node: Node) -> list[np.ndarray] | None:
         known = self._model.signature(node.kind)
@@ -234,19 +251,9 @@ class OnnxBackend(Backend):
     def _lookup(self) -> Callable[[str], Value]:
         """Finds a typed value by its name. The graphs are typed when it is first asked."""
 
-        def type_graph(graph: Graph) -> None:
-            for node in graph.nodes:
-                for body in node.bodies:
-                    for stand_in, outer in zip(body.captures[::-1], node.operands()[::-1]):
-                        stand_in.dtype, stand_in.shape = outer.type
-                    self.enter_bodies(node)
-                    type_graph(body)
-                read(self, graph, node)
-
         @cache
         def values() -> dict[str, Value]:
-            for graph in self.graphs:
-                type_graph(graph)
+            self.type_graphs()
             bearers: dict[str, list[Value]] = {}
             for body in (body for graph in self.graphs for body in graph.walk()):
                 for name, value in body.native.values.items():
@@ -254,6 +261,11 @@ class OnnxBackend(Backend):
             return {name: _any_of(each) for name, each in bearers.items()}
 
         return lambda name: values().get(name) or Value()
+
+
+def _has_no_size(value: Value) -> bool:
+    """Whether it is a small constant with an element below 1."""
+    return bool(value.const and steering_data(value) and value.const.array().min() < 1)
 
 
 def _any_of(values: Sequence[Value]) -> Value:

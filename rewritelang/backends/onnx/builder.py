@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from ctypes import c_float
 from functools import cache
@@ -10,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rewritelang.backends.base import NeedsOpset
+from rewritelang.backends.onnx.dialect import NEVER_EMPTY
+from rewritelang.backends.onnx.emptiness import least_in, may_be_zero
 from rewritelang.backends.onnx.model import Model
 from rewritelang.backends.onnx.protos import Packed
 from rewritelang.backends.onnx.schemas import (
@@ -103,7 +106,9 @@ class Builder:
             raise Refused(f"opset {self.opset} has no {kind}")
         if stray := given.keys() - known.attribute_types.keys():
             raise Refused(f"{kind} has no attribute '{min(stray)}'")
-        attrs = known.attrs({n: _stored(v, known.attribute_types[n]) for n, v in given.items()})
+        attrs = known.attrs(
+            {n: _stored(v, known.attribute_types[n], inputs) for n, v in given.items()}
+        )
         if not known.fits(inputs, attrs, outputs):
             raise Refused(f"the arguments don't fit {kind}")
         given_dtypes = _dtypes_of(inputs)
@@ -111,7 +116,15 @@ class Builder:
             _require_kernel(known, given_dtypes)
             if kind.endswith(_NEED_ELEMENTS) and any(v and 0 in (v.shape or ()) for v in inputs):
                 raise Refused(f"onnxruntime can't run {kind} on an empty tensor")
+        if kind in NEVER_EMPTY and self.draft.roots:
+            self._require_elements(kind, inputs[NEVER_EMPTY[kind]])
         return attrs
+
+    def _require_elements(self, kind: str, value: Value | None) -> None:
+        least = least_in(self.draft.graph)
+        for size in value.dims if value else ():
+            if may_be_zero(least, size):
+                raise Refused(f"onnxruntime can't run {kind} if {size} is 0; bound it with --size")
 
     def _runs_already(self, kind: str, given: Dtypes) -> bool:
         """A call like the one it replaces is no harder to run, whichever runtime that takes."""
@@ -142,16 +155,22 @@ def _require_kernel(known: Signature, given: Dtypes) -> None:
             raise Refused(f"{known.kind} doesn't run on every dtype, and this one is unknown")
 
 
-def _stored(value: Any, declared: int) -> Any:
+def _stored(value: Any, declared: int, inputs: Inputs) -> Any:
     """An attribute as it will read back."""
     if declared in LIST_TYPES and isinstance(value, list | tuple) and not isinstance(value, Packed):
-        return tuple(stored_scalar(each, LIST_TYPES[declared]) for each in value)
-    return stored_scalar(value, SCALAR_TYPES.get(declared))
+        return tuple(stored_scalar(each, LIST_TYPES[declared], inputs) for each in value)
+    return stored_scalar(value, SCALAR_TYPES.get(declared), inputs)
 
 
-def stored_scalar(value: Any, wanted: type | None) -> Any:
+def stored_scalar(value: Any, wanted: type | None, inputs: Inputs = ()) -> Any:
     if wanted is float and isinstance(value, int | float):
-        return c_float(value).value
+        # An attribute is a float32. It may round no more than the call's own arithmetic does.
+        stored, is_wide = c_float(value).value, "f64" in _dtypes_of(inputs)
+        if math.isnan(value) or math.isclose(
+            stored, value, rel_tol=2.0 ** (-52 if is_wide else -23)
+        ):
+            return stored
+        raise Refused(f"a float32 attribute can't hold {value}")
     if wanted is int and isinstance(value, int):
         if not -(2**63) <= value < 2**63:
             raise Refused(f"{value} is too large for an attribute")

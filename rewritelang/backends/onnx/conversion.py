@@ -7,13 +7,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
-from rewritelang.backends.onnx import protos
+from rewritelang.backends.onnx import probing, protos
 from rewritelang.backends.onnx.dialect import only_softmax_axis
+from rewritelang.backends.onnx.emptiness import may_be_zero
 from rewritelang.backends.onnx.naming import FreshNames
 from rewritelang.backends.onnx.protos import Packed, domain_of, kind_of
 from rewritelang.backends.onnx.schemas import (
@@ -24,7 +27,7 @@ from rewritelang.backends.onnx.schemas import (
     signature,
 )
 from rewritelang.errors import InputError
-from rewritelang.graph import Unknown, Value, dtypes
+from rewritelang.graph import Unknown, Value, dims, dtypes
 
 Lookup = Callable[[str], Value]
 _INPUT_NAMES = {
@@ -102,6 +105,7 @@ class _Change:
             return
         if self.target < self.version:
             raise self._refusal(f"this form of it needs opset {old.since}")
+        given = copy(node)
         if node.op_type == "Upsample" and self.target >= 10:
             node.op_type = "Resize"
         elif node.op_type == "Scatter" and self.target >= 11:
@@ -112,8 +116,31 @@ class _Change:
         last = LAST_OPSETS.get(new.kind, self.target) if has_kernel else new.since - 1
         if self.version <= last < self.target:
             raise self._refusal(f"onnxruntime can't run it beyond opset {last}")
-        if (new.kind, new.since) == (old.kind, old.since):
+        is_same = (new.kind, new.since) == (old.kind, old.since)
+        if not is_same:
+            self._adapt(old, new)
+        if not is_same or new.is_function:  # a definition is expanded anew for each opset
+            self._require_accepted(given, new)
+
+    def _require_accepted(self, given: NodeProto, new: Signature) -> None:
+        inputs = {name: self.lookup(name) for name in given.input if name}
+        if not inputs or protos.bodies_of(given) or not all(v.dtype for v in inputs.values()):
             return
+        before = probing.model_of([given], inputs, self.version)
+        after = probing.model_of([*self.before, self.node, *self.after], inputs, self.target)
+        is_valid = probing.is_well_typed(after)
+        if not is_valid and probing.is_well_typed(before):
+            raise self._refusal("its inputs aren't valid by then")
+        variables = zip(new.type_names[0], self.node.input)
+        bound = {each: inputs[name].dtype or "" for each, name in variables if name in inputs}
+        has_kernel = is_valid and new.kernels and new.runs(bound)
+        if not has_kernel and not probing.loads(after) and probing.loads(before):
+            raise self._refusal(
+                f"onnxruntime can't run it on {inputs[given.input[0]].type} by then"
+            )
+
+    def _adapt(self, old: Signature, new: Signature) -> None:
+        node = self.node
         if self._crosses(_BREAKS.get(node.op_type, 0)) or new.schema.deprecated:
             raise self._refusal("its meaning changed on the way")
         if len(node.input) not in old.input_counts or len(node.output) not in old.output_counts:
@@ -144,6 +171,14 @@ class _Change:
                 attributes["num_outputs"] = len(node.output)
         elif name == "Resize" and self._crosses(11):
             self._resize_coordinates(attributes)
+        elif name == "Resize" and self._crosses(13):
+            if len(node.input) == 4 and node.input[3]:  # the empty scales have to be left out
+                node.input[2] = ""
+        elif name == "MeanVarianceNormalization":  # the checker can't expand it with the default
+            attributes.setdefault("axes", old.defaults["axes"])
+        elif name == "Attention" and self._crosses(25):
+            if attributes.get("is_causal") and any(node.input[4:]):
+                raise self._refusal("onnxruntime aligns its causal mask differently by then")
         elif name == "RoiAlign" and self._crosses(16):
             attributes["coordinate_transformation_mode"] = "output_half_pixel"
         elif name == "GridSample" and self._crosses(20) and "mode" in attributes:
@@ -152,8 +187,9 @@ class _Change:
             attributes.setdefault("axis", 1)
         elif name == "BatchNormalization" and self._crosses(14) and any(node.output[1:]):
             raise self._refusal("its training outputs changed on the way")
-        elif name == "Dropout" and self._crosses(10) and self._is_read(node.output[1:]):
-            raise self._refusal("its mask has another dtype by then")
+        elif name == "Dropout" and self.version < 12 and self._is_read(node.output[1:]):
+            change = "another dtype" if self._crosses(10) else "other elements in onnxruntime"
+            raise self._refusal(f"its mask has {change} by then")
         elif "is_test" in old.attribute_types and not attributes.get("is_test"):
             raise self._refusal("it is in training mode")
         if "broadcast" in old.attribute_types:  # the same as NumPy's way, unless an axis is given
@@ -173,9 +209,27 @@ class _Change:
             helper.make_node("Flatten", node.input, [flat], axis=first),
         ]
         exact: dict[str, Any] = {"allowzero": 1} if self.target >= 14 else {}
-        self.after.append(helper.make_node("Reshape", [result, shape], node.output, **exact))
+        source = result if exact or self._copies_alike(first) else self._with_zeros(result, shape)
+        self.after.append(helper.make_node("Reshape", [source, shape], node.output, **exact))
         node.input[0], node.output[0] = flat, result
         return -1
+
+    def _copies_alike(self, axis: int) -> bool:
+        """Whether a 0 in the input's shape would copy a 0 from the flattened input."""
+        if (shape := self.lookup(self.node.input[0]).shape) is None:
+            return False
+        flat = chain([dims.product(shape[:axis]), dims.product(shape[axis:])], repeat(1))
+        return not any(may_be_zero({}, *pair) for pair in zip(shape, flat))
+
+    def _with_zeros(self, name: str, shape: str) -> str:
+        """The same elements, with a size of 0 wherever `shape` has one."""
+        vector, signs, result = (self.fresh.after(stem) for stem in ("flat", "signs", "flat"))
+        self.after += [
+            helper.make_node("Reshape", [name, self._constant(np.array([-1], np.int64))], [vector]),
+            helper.make_node("Min", [shape, self._constant(np.array(1, np.int64))], [signs]),
+            helper.make_node("Expand", [vector, signs], [result]),
+        ]
+        return result
 
     def _resize_coordinates(self, attributes: dict[str, Any]) -> None:
         node = self.node

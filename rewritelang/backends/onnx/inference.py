@@ -1,51 +1,64 @@
 """Result types of nodes that have no neutral reading.
 
 Three sources fill in what is still unknown, in turn: our own shape functions, ONNX's inference for
-the one node, and the dtype that the model declares.
+the one node, and the dtype that the model declares. Where there is a function of our own, ONNX
+gives only dtypes.
 """
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
-from contextlib import suppress
 
 import onnx
 from onnx import NodeProto, TensorProto, TypeProto
 
-from rewritelang.backends.onnx import control, protos
-from rewritelang.backends.onnx.model import Model
+from rewritelang.backends.onnx import protos
+from rewritelang.backends.onnx.control import Bodies
+from rewritelang.backends.onnx.model import Model, steering_data
 from rewritelang.backends.onnx.schemas import Signature
-from rewritelang.backends.onnx.shapes import own_types
+from rewritelang.backends.onnx.shapes import TYPED_KINDS, own_types
 from rewritelang.backends.onnx.writing import node_proto
-from rewritelang.graph import Dim, Node, Sym, TensorType, Unknown, Value, dims, dtypes
-from rewritelang.ops import IllTyped
+from rewritelang.graph import Dim, Node, Sym, TensorType, Value, dims
 
-_LARGEST_DATA = 64  # elements of a constant that may steer a shape
 _REJECTIONS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError)
 
 
 class Inference:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, bodies: Bodies) -> None:
         self._model = model
-        self._calls = control.Calls(model)
+        self._bodies = bodies
         self._answers: dict[Hashable, list[TypeProto]] = {}
 
     def infer(self, node: Node) -> None:
         known = self._model.signature(node.kind)
         if node.kind in self._model.functions:
-            self._calls.note(node)
-            fill(node.outputs, self._from_onnx(node, None))
+            self._bodies.type_call(node)
         elif node.bodies:
-            fill(node.outputs, control.result_types(self._model, node) if known else ())
+            fill(node.outputs, self._bodies.result_types(node) if known else ())
         elif known is not None and known.fits(node.inputs, node.attrs, len(node.outputs)):
-            with suppress(Unknown, IllTyped, IndexError):
-                fill(node.outputs, own_types(node, known))
+            fill(node.outputs, own_types(node, known))
             if known.standard and any(v.dtype is None or v.shape is None for v in node.outputs):
-                fill(node.outputs, self._from_onnx(node, known))
+                found = self._from_onnx(node, known)
+                own = node.kind in TYPED_KINDS
+                fill(node.outputs, (TensorType(each.dtype) if own else each for each in found))
         for value in node.outputs:
             value.dtype = value.dtype or self._model.declared_dtypes.get(value)
 
-    def _from_onnx(self, node: Node, known: Signature | None) -> list[TensorType]:
+    def rejects(self, node: Node, old: Value, new: Value) -> bool:
+        """Whether ONNX's inference takes the node as it is, but not with `new` for `old`."""
+        known = self._model.signature(node.kind)
+        if not known or not known.standard or node.bodies:
+            return False
+        if not known.fits(node.inputs, node.attrs, len(node.outputs)):
+            return False
+
+        def is_taken(inputs: list[Value | None]) -> bool:
+            call = Node(node.kind, inputs, [Value() for _ in node.outputs], node.attrs)
+            return bool(self._from_onnx(call, known))
+
+        return not is_taken([new if v is old else v for v in node.inputs]) and is_taken(node.inputs)
+
+    def _from_onnx(self, node: Node, known: Signature) -> list[TensorType]:
         """Symbolic sizes go through under names that count them, so that like nodes ask once."""
         names: dict[Sym, str] = {}
         asked: list[Hashable] = []
@@ -57,7 +70,7 @@ class Inference:
                     names.setdefault(n, f"s{len(names)}") if isinstance(n, Sym) else n
                     for n in value.shape
                 )
-                asked.append((value.dtype, shape, _data(value)))
+                asked.append((value.dtype, shape, steering_data(value)))
             elif isinstance(value.native, TypeProto) and value.native.WhichOneof("value"):
                 asked.append(value.native.SerializeToString())
             else:
@@ -74,7 +87,7 @@ class Inference:
             for answer in self._answers[key]
         ]
 
-    def _ask(self, node: Node, known: Signature | None, names: dict[Sym, str]) -> list[TypeProto]:
+    def _ask(self, node: Node, known: Signature, names: dict[Sym, str]) -> list[TypeProto]:
         proto = NodeProto()
         node_proto(node, known, proto)
         proto.output.extend(f"o{index}" for index in range(len(node.outputs)))
@@ -85,16 +98,10 @@ class Inference:
                 types[name] = _without_shapes(value.native)
             elif value is not None:
                 types[name] = protos.type_proto(value.type, names.__getitem__)
-                if value.const is not None and _data(value) is not None:
+                if value.const is not None and steering_data(value) is not None:
                     data[name] = onnx.numpy_helper.from_array(value.const.array())
         imports = [onnx.helper.make_opsetid(*each) for each in self._model.opsets.items()]
         try:
-            if known is None:
-                function = self._model.functions[node.kind].native.proto
-                inputs = [types.get(name, TypeProto()) for name in proto.input]
-                return onnx.shape_inference.infer_function_output_types(
-                    function, inputs, proto.attribute
-                )
             found = onnx.shape_inference.infer_node_outputs(
                 known.schema, proto, types, data, None, imports
             )
@@ -106,13 +113,6 @@ class Inference:
 def fill(values: Iterable[Value], types: Iterable[TensorType]) -> None:
     for value, found in zip(values, types):
         value.learn_type(found)
-
-
-def _data(value: Value) -> bytes | None:
-    constant = value.const
-    if constant is None or constant.size > _LARGEST_DATA or constant.dtype not in dtypes.COMPUTABLE:
-        return None
-    return constant.array().tobytes()
 
 
 def _without_shapes(container: TypeProto) -> TypeProto:

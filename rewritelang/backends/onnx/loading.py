@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import graphlib
+from collections import ChainMap
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,7 +13,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 from rewritelang.backends.onnx import protos
 from rewritelang.backends.onnx.model import Model, Scope
 from rewritelang.backends.onnx.protos import DTYPES, domain_of, kind_of
-from rewritelang.backends.onnx.schemas import signature
+from rewritelang.backends.onnx.schemas import record, signature
 from rewritelang.errors import InputError
 from rewritelang.graph import Constant, Effect, Graph, Node, Value
 
@@ -34,39 +35,41 @@ def load(model: Model) -> list[Graph]:
     if len(by_kind) < len(proto.functions):
         raise InputError("two functions have the same name")
     model.function_kinds = set(by_kind)
-    shared = _Shared(model)
     order = _callees_first(by_kind)
     functions = {}
     for kind in order:
-        functions[kind] = graph = _Loader(shared, by_kind[kind]).load()
+        functions[kind] = graph = _Loader(model, by_kind[kind]).load()
         model.effects[kind] = _effects_within([graph]) | Effect.NO_FOLD
-        if not _agrees_with_model(by_kind[kind], graph, model):
+        if doubt := _doubt(kind, graph, model):
+            model.unclear_functions[kind] = doubt
+        if doubt or model.opset < 9:  # it could then hold no new constant but a float
             _freeze(node for body in graph.walk() for node in body.nodes)
     model.functions = dict(reversed(functions.items()))
-    main = _Loader(shared, model.main).load()
+    main = _Loader(model, model.main).load()
     _protect_training(model, main)
     _protect_optional_inputs(model, [main, *functions.values()] if functions else [])
     _require_text(model.names, model.node_names, model.effects)
     return [main, *model.functions.values()]
 
 
-class _Shared:
-    def __init__(self, model: Model) -> None:
-        self.model = model
-        training = model.proto.training_info
-        bindings = [b for t in training for b in (*t.initialization_binding, *t.update_binding)]
-        self.trained = {binding.key for binding in bindings}
+def load_apart(model: Model, proto: GraphProto) -> Graph:
+    """A body by itself, with a capture for each name that it doesn't define."""
+    loader = _Loader(model, proto, _Loader(model, GraphProto()))
+    graph = loader.load()
+    graph.captures = list(loader.stand_ins.values())
+    return graph
 
 
 class _Loader:
     def __init__(
-        self, shared: _Shared, proto: GraphProto | FunctionProto, outer: _Loader | None = None
+        self, model: Model, proto: GraphProto | FunctionProto, outer: _Loader | None = None
     ) -> None:
-        self.shared = shared
-        self.model = shared.model
+        self.model = model
         self.proto: Any = proto
         self.outer = outer
-        self.scope = Scope(proto)
+        self.scope: Scope = Scope(
+            proto, least=outer.scope.least.new_child() if outer else ChainMap()
+        )
         self.values = self.scope.values
         self.graph = Graph(self.scope)
         self.stand_ins: dict[str, Value] = {}
@@ -111,7 +114,7 @@ class _Loader:
             value = self._define(
                 name, Value(DTYPES[tensor.data_type], tuple(tensor.dims), name, tensor)
             )
-            if constant is None or name in overridable or name in self.shared.trained:
+            if constant is None or name in overridable or name in self.model.trained:
                 self.scope.fixed[value] = None
             else:
                 value.const = constant
@@ -156,7 +159,7 @@ class _Loader:
             values = {each.name: _recorded(each) for each in attributes}
             _require_text(values)
             known = self.model.signature(kind)
-            attrs = known.attrs(values) if known else tuple(sorted(values.items()))
+            attrs = known.attrs(values) if known else record(sorted(values.items()))
             if any(each.ref_attr_name for each in attributes):
                 effects |= Effect.NO_FOLD
             if None in values.values():
@@ -171,7 +174,7 @@ class _Loader:
 
     def _bodies(self, proto: NodeProto, inputs: list[Value | None]) -> list[Graph]:
         """Loads the bodies, and adds what they capture to `inputs`."""
-        loaders = [_Loader(self.shared, body, self) for body in protos.bodies_of(proto)]
+        loaders = [_Loader(self.model, body, self) for body in protos.bodies_of(proto)]
         bodies = [loader.load() for loader in loaders]
         captured = list(dict.fromkeys(name for each in loaders for name in each.stand_ins))
         for each in loaders:
@@ -260,15 +263,20 @@ def _effects_within(bodies: Iterable[Graph]) -> Effect:
     return Effect.OPAQUE if any(each & Effect.NO_MERGE for each in inner) else Effect.NONE
 
 
-def _agrees_with_model(function: FunctionProto, graph: Graph, model: Model) -> bool:
-    """Whether its operators mean the same under its own opsets as under the model's."""
-    own = {domain_of(entry.domain): entry.version for entry in function.opset_import}
-    for kind in {node.kind for body in graph.walk() for node in body.nodes}:
-        if ours := model.signature(kind):
-            theirs = signature(kind, own.get(protos.split_kind(kind)[0], 0))
-            if theirs is None or theirs.since != ours.since:
-                return False
-    return True
+def _doubt(kind: str, function: Graph, model: Model) -> str | None:
+    """Why runtimes may not take a call for the function's nodes under the model's opsets."""
+    domain = protos.split_kind(kind)[0]
+    if signature(kind, model.opsets.get(domain, 1)):
+        return "onnxruntime runs its own operator of that name in its place"
+    own = {domain_of(entry.domain): entry.version for entry in function.native.proto.opset_import}
+    for inner in sorted({node.kind for body in function.walk() for node in body.nodes}):
+        domain = protos.split_kind(inner)[0]
+        version, wanted = own.get(domain, 0), model.opsets.get(domain, 0)
+        if version != wanted and inner not in model.function_kinds:
+            ours, theirs = model.signature(inner), signature(inner, version)
+            if ours is None or theirs is None or ours.since != theirs.since:
+                return f"its {inner} is of opset {version}, but the model's of opset {wanted}"
+    return None
 
 
 def _protect_training(model: Model, main: Graph) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from onnx import FunctionProto, GraphProto, ModelProto
@@ -18,7 +19,7 @@ from rewritelang.backends.onnx.schemas import (
 )
 from rewritelang.backends.onnx.storage import Store
 from rewritelang.errors import InputError
-from rewritelang.graph import Dim, Effect, Graph, Node, Value
+from rewritelang.graph import Dim, Effect, Graph, Node, Shape, Sym, Value, dtypes
 
 RANDOM = frozenset(
     f"onnx.{name}"
@@ -36,11 +37,13 @@ class Scope:
 
     `values` are those it defined. `fixed` ones keep their name and stay in the file: initializers
     that aren't constant, and whatever training or quantization records refer to.
+    A body's `least` includes that of the graphs round it.
     """
 
     proto: GraphProto | FunctionProto
     values: dict[str, Value] = field(default_factory=dict)
     fixed: dict[Value, None] = field(default_factory=dict)
+    least: ChainMap[Dim, int] = field(default_factory=ChainMap)  # see `emptiness.Least`
 
 
 class Model:
@@ -58,12 +61,17 @@ class Model:
             raise InputError(f"opset {self.opset} is newer than the installed onnx; upgrade it")
         self.functions: dict[str, Graph] = {}  # by kind, callers first
         self.function_kinds: set[str] = set()
+        self.unclear_functions: dict[str, str] = {}  # why a call may not mean the body
         self.names: set[str] = set()  # of values, in any graph
         self.node_names: set[str] = set()
         self.constants_before: dict[Node, list[Value]] = {}  # the Constant nodes just above it
         self.declared_dtypes: dict[Value, str] = {}
         self.annotated: set[Value] = set()  # named by a quantization annotation
-        self.never_zero: set[Dim] = set()  # sizes that the model as it came fails for at 0
+        self.reshapes: dict[Hashable, tuple[Shape, list[Dim]]] = {}  # what their reader found
+        self.fails_at: Callable[[frozenset[Sym]], bool] = lambda _: False  # see `Bodies.fails_at`
+        training = proto.training_info
+        bindings = [b for t in training for b in (*t.initialization_binding, *t.update_binding)]
+        self.trained = {binding.key for binding in bindings}  # initializers, by name
         self.effects: dict[str, Effect] = {}  # by kind
         self._signatures: dict[str, Signature | None] = {}
 
@@ -95,6 +103,14 @@ def is_training(kind: str, inputs: Sequence[Value | None], attrs: Attrs, outputs
         switch = inputs[2] if len(inputs) > 2 else None
         return switch is not None and (switch.const is None or bool(switch.const.array().any()))
     return kind == "onnx.BatchNormalization" and (outputs > 1 or "training_mode" in dict(attrs))
+
+
+def steering_data(value: Value) -> bytes | None:
+    """The elements of a constant that is small enough to steer a shape."""
+    constant = value.const
+    if constant is None or constant.size > 64 or constant.dtype not in dtypes.COMPUTABLE:
+        return None
+    return constant.array().tobytes()
 
 
 def own_inputs(node: Node) -> list[Value | None]:

@@ -13,10 +13,11 @@ from rewritelang.backends.onnx import spelling
 from rewritelang.backends.onnx.builder import Builder, stored_scalar
 from rewritelang.backends.onnx.model import Model, own_inputs
 from rewritelang.backends.onnx.protos import CODES, Packed, kind_of, split_kind
-from rewritelang.backends.onnx.schemas import NEWEST_OPSET, Signature, signature
+from rewritelang.backends.onnx.schemas import NEWEST_OPSET, Signature, record, signature
 from rewritelang.graph import Effect, Node, Number, Refused, Sym, Value, dims, dtypes
 
 _DTYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "stash_type")
+_LEAST_OUTPUTS = {"com.microsoft.EmbedLayerNormalization": 2}  # whatever the schema says
 
 
 class _DtypeCode(int):
@@ -75,7 +76,8 @@ def emit_native(
     if "num_outputs" in known.attribute_types:
         count = attributes.get("num_outputs") or count
     counts = known.output_counts
-    return b.add(kind, operands, attributes, min(max(count, counts.start), counts.stop - 1))
+    count = min(max(count, counts.start), counts.stop - 1)
+    return b.add(kind, operands, attributes, max(count, _LEAST_OUTPUTS.get(kind, 0)))[:count]
 
 
 def _custom(
@@ -96,7 +98,7 @@ def _custom(
         _operand(b, each, "i64" if isinstance(each, list | tuple) else dtype) for each in args
     ]
     given = sorted((key, value) for key, value in keywords.items() if value is not None)
-    attrs = tuple((key, _untyped_attribute(key, value)) for key, value in given)
+    attrs = record((key, _untyped_attribute(key, value)) for key, value in given)
     return b.draft.add(kind, inputs, attrs, max(count, 1), Effect.OPAQUE)
 
 

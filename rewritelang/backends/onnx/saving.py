@@ -158,8 +158,9 @@ def _data_path(path: Path, store: Store) -> Path:
             return False
         return list(_models_using(data)) == [path]
 
-    numbered = (f"{path.name}.{number}.data" for number in itertools.count(1))
-    names = itertools.chain([f"{path.name}.data"], numbered)
+    stem = os.fsencode(path.name).decode(errors="replace")  # a model can only name it in UTF-8
+    numbered = (f"{stem}.{number}.data" for number in itertools.count(1))
+    names = itertools.chain([f"{stem}.data"], numbered)
     return next(filter(is_free, map(path.with_name, names)))
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -21,10 +22,34 @@ from rewritelang.backends.onnx.protos import (
 OLDEST_OPSET = 7
 NEWEST_OPSET = defs.onnx_opset_version()
 # onnxruntime has no kernel for these, and can't expand their definitions in later opsets.
-LAST_OPSETS = {"onnx.Swish": 24}
+LAST_OPSETS = {"onnx.Bernoulli": 21, "onnx.Swish": 24}
 OPEN_ENDED = 999
 KERNELS = Path(__file__).with_name("kernels.json")
 Attrs = tuple[tuple[str, Any], ...]
+
+
+class _SignedAttrs(tuple):
+    """Attributes that hold -0.0, which `==` doesn't tell from 0.0."""
+
+    def __eq__(self, other: object) -> bool:
+        return repr(self) == repr(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = tuple.__hash__
+
+
+def record(attrs: Iterable[tuple[str, Any]]) -> Attrs:
+    """Equal only to the attributes of a call that computes the same."""
+    attrs = tuple(attrs)
+    return _SignedAttrs(attrs) if any(_is_minus_zero(value) for _, value in attrs) else attrs
+
+
+def _is_minus_zero(value: Any) -> bool:
+    if type(value) is tuple:
+        return 0 in value and type(value[0]) is float and any(map(_is_minus_zero, value))
+    return type(value) is float and value == 0 and math.copysign(1, value) < 0
 
 
 class Signature:
@@ -52,8 +77,8 @@ class Signature:
 
     def attrs(self, values: Mapping[str, Any]) -> Attrs:
         """Sorted and without defaults, so that equal calls have equal records."""
-        given = ((name, values[name]) for name in sorted(values))
-        return tuple((n, v) for n, v in given if v is not None and v != self.defaults.get(n))
+        given = ((name, values[name]) for name in sorted(values) if values[name] is not None)
+        return record((n, v) for n, v in given if v != self.defaults.get(n) or _is_minus_zero(v))
 
     def fits(self, inputs: Sequence[object], attrs: Attrs, outputs: int) -> bool:
         """Whether a call is well formed, and has no attribute that is a function's."""

@@ -8,13 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import reduce
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
 
 from rewritelang.backends.forms import OPEN_END
 from rewritelang.backends.onnx.builder import Builder
-from rewritelang.graph import Dim, Refused, Shape, Sym, Value, dims
+from rewritelang.backends.onnx.emptiness import least_in, may_be_zero
+from rewritelang.graph import Dim, Node, Refused, Shape, Sym, Value, dims
 from rewritelang.ops.facts import sizes_in
 from rewritelang.ops.layout import with_size
 
@@ -48,23 +50,28 @@ def vector(b: Builder, sizes: Sequence[Dim]) -> Value:
 
 def reshape(b: Builder, x: Value, shape: Shape) -> Value:
     """In a constant shape 0 copies a size and -1 takes the rest."""
-    have = x.shape or ()
+    have, root = x.shape or (), _replaced_reshape(b, x, shape)
     shape = _with_quotient_inferred(have, shape)
     copied = [axis < len(have) and have[axis] == size for axis, size in enumerate(shape)]
     spelt = [0 if copy and isinstance(size, Sym) else size for copy, size in zip(copied, shape)]
     free = [axis for axis, size in enumerate(spelt) if isinstance(size, Sym) or size == -1]
-    zeros = [i for i, size in enumerate(shape) if not copied[i] and _may_be_zero(b, size)]
-    if not free and not zeros:
+    least = least_in(b.draft.graph)
+    misread = any(may_be_zero(least, *pair) for pair in zip(shape, chain(have, repeat(1))))
+    if not free and not misread:
         return b.node("Reshape", x, b.ints(spelt))
     others = [size for axis, size in enumerate(shape) if axis not in free]
-    can_infer = len(free) == 1 and not any(_may_be_zero(b, size) for size in others)
+    can_infer = len(free) == 1 and not any(may_be_zero(least, size) for size in others)
     inferred = [-1 if axis in free else size for axis, size in enumerate(spelt)]
     if -1 in shape:
         if dims.is_static(spelt) and 0 not in shape:
             return b.node("Reshape", x, b.ints(spelt))
     elif can_infer and x.shape and dims.product(have) // dims.product(others) == shape[free[0]]:
         return b.node("Reshape", x, b.ints(inferred))
-    if all(_is_misread_already(b, axis, shape[axis]) for axis in zeros):
+    if root:  # it may be right only since it fails elsewhere, or give a size that it doesn't name
+        named = zip(sizes_in(root.operands()[1]), root.outputs[0].dims)
+        if (misread and not root.attrs) or any(isinstance(a, Sym) and a != c for a, c in named):
+            return root.outputs[0]
+    if not misread:
         return b.node("Reshape", x, vector(b, shape))
     if b.opset < 14 and can_infer:
         return b.node("Reshape", x, b.ints(inferred))
@@ -123,23 +130,10 @@ def _beyond(have: Dim, wanted: Dim) -> Dim:
     return next((part for part in parts if dims.broadcast(have, part) == wanted), wanted)
 
 
-def _may_be_zero(b: Builder, size: Dim) -> bool:
-    if dims.equal(size, 0) is False or size in b.model.never_zero:
-        return False
-    if not isinstance(size, Sym) or size.atom or len(size.terms) > 1:
-        return True
-    return any(_may_be_zero(b, dims.from_atom(atom)) for atom in size.terms[0][0])
-
-
-def _is_misread_already(b: Builder, axis: int, size: Dim) -> bool:
-    """Whether the Reshape being replaced would take a 0 here for a copy, too."""
-    for root in b.draft.roots:
-        if root.kind == "onnx.Reshape" and root.op and not root.attrs and isinstance(size, Sym):
-            x, target = root.operands()
-            here = slice(axis, axis + 1)
-            if sizes_in(target)[here] == (size,) != (x.shape or ())[here]:
-                return True
-    return False
+def _replaced_reshape(b: Builder, x: Value, shape: Shape) -> Node | None:
+    """The root, if it is this Reshape."""
+    calls = (root for root in b.draft.roots if root.kind == "onnx.Reshape" and root.op)
+    return next((n for n in calls if n.args[0] is x and n.outputs[0].shape == shape), None)
 
 
 def _holder(b: Builder, size: Sym) -> tuple[Value, int] | None:

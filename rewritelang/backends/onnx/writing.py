@@ -23,6 +23,7 @@ from rewritelang.backends.onnx.protos import Packed, copy_except, domain_of, spl
 from rewritelang.backends.onnx.schemas import Signature
 from rewritelang.graph import Graph, Node, Value
 from rewritelang.graph.constant import KEPT_BYTES
+from rewritelang.graph.dtypes import FLOATS
 
 RULE_KEY = "rewritelang.rule"
 _REBUILT = ("node", "input", "output", "initializer", "value_info", "quantization_annotation")
@@ -110,6 +111,7 @@ class _Writer:
         self.scope: Scope = graph.native
         self.source: Any = self.scope.proto
         self.target: Any = target
+        self.root: _Writer = outer.root if outer else self
         self.fresh = fresh
         self.domains = domains  # those of new nodes
         self.names = dict(captured or {})
@@ -129,10 +131,11 @@ class _Writer:
             if (value.const or isinstance(value.native, TensorProto)) and value not in self.names
         }
         self.initializers: dict[str, Value] = {}
+        self.outputs: list[str] = []
 
     def write(self) -> None:
         copy_except(self.source, self.target, _REBUILT)
-        outputs, copies = self._assign_names()
+        self.outputs, copies = self._assign_names()
         if not self.is_function:
             self._write_initializers()
         for node in self.nodes:
@@ -149,9 +152,9 @@ class _Writer:
                 self._new_node("Identity", name).input.append(self.names[value])
         if self.is_function:
             self.target.input.extend(self.source.input)
-            self.target.output.extend(outputs)
+            self.target.output.extend(self.outputs)
         else:
-            self._declare(outputs)
+            self._declare()
         self._copy_records()
         if self.source is self.model.main:
             shapes = {name: value.shape for value, name in (*self.names.items(), *copies)}
@@ -206,7 +209,10 @@ class _Writer:
         if node.native is not None:
             return True
         known = self.model.signature(node.kind)
-        return known is not None and node.outputs.index(value) in known.optional_outputs
+        # Some of onnxruntime's own operators need outputs that their schemas call optional.
+        if known is None or (not known.standard and value is node.outputs[-1]):
+            return False
+        return node.outputs.index(value) in known.optional_outputs
 
     def _node_name(self, name: str) -> str:
         if name in self.node_names:
@@ -248,6 +254,12 @@ class _Writer:
                 proto.name = self._node_name(proto.name)
         elif value.const is None or (self.model.opset < 9 and self.has_initializers):
             self._write_initializer(value, name)  # the oldest Constant holds only floats
+        elif self.model.opset < 9 and self.root is not self and value.dtype not in FLOATS:
+            self.root._write_initializer(value, outer := self.fresh[0].after("constant"))
+            if name in self.outputs:
+                self._new_node("Identity", name).input.append(outer)
+            else:
+                self.names[value] = outer
         else:
             attribute = self._new_node("Constant", name).attribute.add(name="value")
             attribute.type = AttributeProto.TENSOR
@@ -295,7 +307,7 @@ class _Writer:
 
     # Declarations
 
-    def _declare(self, outputs: list[str]) -> None:
+    def _declare(self) -> None:
         source, target, names = self.source, self.target, self.names
         listed = set()
         for value in () if source.input else self.graph.inputs:
@@ -312,7 +324,7 @@ class _Writer:
         if not source.output:
             for value in self.graph.outputs:
                 target.output.add(type=protos.type_proto(value.type) if value.dtype else None)
-        for declared, name in zip(target.output, outputs):
+        for declared, name in zip(target.output, self.outputs):
             declared.name = name
 
     def _copy_records(self) -> None:

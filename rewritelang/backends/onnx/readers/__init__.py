@@ -5,7 +5,7 @@ moved from an attribute to an input needs no second reader. An attribute that it
 to be at its default. It gives the operator's name and arguments, or raises `Unknown`.
 """
 
-from rewritelang.backends.onnx.readers import arithmetic, layout, windows
+from rewritelang.backends.onnx.readers import arithmetic, layout, reshape, windows
 from rewritelang.backends.onnx.readers.registry import ints, read, sizes
 
-__all__ = ["arithmetic", "ints", "layout", "read", "sizes", "windows"]
+__all__ = ["arithmetic", "ints", "layout", "read", "reshape", "sizes", "windows"]

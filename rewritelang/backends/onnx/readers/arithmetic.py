@@ -19,7 +19,7 @@ from rewritelang.backends.onnx.readers.registry import (
     op_type_at,
     reads,
 )
-from rewritelang.graph import Value, dtypes
+from rewritelang.graph import Value, dims, dtypes
 
 # Elementwise
 
@@ -32,8 +32,17 @@ def _plain(name: str) -> Callable[..., tuple]:
 
 
 for _name, _op_type in dialect.PLAIN.items():
-    if _op_type not in _VARIADIC:
+    if _op_type not in (*_VARIADIC, "Div"):
         reads(_op_type)(_plain(_name))
+
+
+@reads("Div")
+def _divide(at: Site, a: Value, b: Value) -> tuple:
+    if a.contents is not None and a.contents.size and b.contents is not None:
+        for size in b.contents.flat:  # a division of integers by 0 fails
+            if dims.at_most(0, size):
+                at.note_least(size, 1)
+    return "div", a, b
 
 
 @reads(*_VARIADIC)

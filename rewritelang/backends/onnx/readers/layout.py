@@ -8,6 +8,7 @@ from onnx import numpy_helper
 
 from rewritelang.backends.onnx import dialect
 from rewritelang.backends.onnx.dialect import need
+from rewritelang.backends.onnx.emptiness import may_be_zero
 from rewritelang.backends.onnx.protos import DTYPES, Packed
 from rewritelang.backends.onnx.readers.registry import (
     Ints,
@@ -18,24 +19,11 @@ from rewritelang.backends.onnx.readers.registry import (
     reads,
     sizes,
 )
-from rewritelang.graph import Dim, Sym, Unknown, Value, dims, dtypes
+from rewritelang.graph import Dim, Unknown, Value, dims, dtypes
 from rewritelang.graph.constant import to_number
 from rewritelang.ops import OPS
 
 # Layout
-
-
-@reads("Reshape")
-def _reshape(at: Site, x: Value, shape: Value, allowzero: int = 0) -> tuple:
-    target = list(sizes(shape))
-    if not allowzero:
-        need(0 not in target or 0 not in target[x.rank :])
-        target = [x.dims[axis] if size == 0 else size for axis, size in enumerate(target)]
-    if -1 in target and at.node.native is not None and at.graph.native.proto is at.model.main:
-        for axis, size in enumerate(target):  # -1 fails beside a 0, but for allowzero
-            if not allowzero and (x.shape or ())[axis : axis + 1] == (size,):
-                at.model.never_zero.update([size] if isinstance(size, Sym) else ())
-    return "reshape", x, target
 
 
 @reads("Flatten")
@@ -56,6 +44,27 @@ def _squeeze(_: Site, x: Value, axes: Any = None) -> tuple:
         return "squeeze", x, ints(axes)
     need(all(dims.equal(size, 1) is not None for size in x.dims))
     return "squeeze", x, [axis for axis, size in enumerate(x.dims) if size == 1]
+
+
+@reads("Concat")
+def _concat(at: Site, *tensors: Value, axis: int) -> tuple:
+    """onnxruntime ignores the other sizes of an empty tensor, unless it is the first of all."""
+    if all(tensor.shape is not None for tensor in tensors):
+        least, concat = at.least, OPS["concat"]
+        args = concat.normalized([tensors, axis])
+        shape = list(concat.shape(*args))
+        for index, size in enumerate(shape):
+            if index != args[1] and any(tensor.dims[index] != size for tensor in tensors):
+                counts = [(t.dims[index], dims.product(t.dims)) for t in tensors]
+                filled = [n for n, count in counts if not may_be_zero(least, count)]
+                first, count = counts[0]
+                if not filled and any(
+                    may_be_zero(least, count, c) for n, c in counts if n != first
+                ):
+                    first = dims.symbol()
+                shape[index] = size if size in filled else next(iter(filled), first)
+        at.correct_shape(tuple(shape))
+    return "concat", tensors, axis
 
 
 @reads("Split")
@@ -86,7 +95,6 @@ def _pad(_: Site, x: Value, pads: Any, value: Any = None, axes: Any = None, *, m
 reads("Unsqueeze")(lambda _, x, axes: ("unsqueeze", x, ints(axes)))
 reads("Expand")(lambda _, x, shape: ("expand", x, sizes(shape)))
 reads("Tile")(lambda _, x, repeats: ("tile", x, sizes(repeats)))
-reads("Concat")(lambda _, *tensors, axis: ("concat", tensors, axis))
 
 
 # Indexing and sizes
@@ -120,6 +128,13 @@ def _full(_: Site, shape: Value, value: Packed | None = None) -> tuple:
     return "full", sizes(shape), to_number(fill[()]), dtype
 
 
+@reads("Shape")
+def _shape(at: Site, x: Value, start: int = 0, end: int | None = None) -> tuple:
+    for size in x.dims:  # whatever its formula allows
+        at.note_least(size, 0)
+    return "shape", x, start, end
+
+
 @reads("Range")
 def _range(_: Site, *bounds: Value) -> tuple:
     def whole(value: Value) -> Dim:
@@ -140,4 +155,3 @@ def _range(_: Site, *bounds: Value) -> tuple:
 
 reads("Gather")(lambda _, x, indices, axis: ("take", x, indices, axis))
 reads("GatherElements")(lambda _, x, indices, axis: ("take_along_axis", x, indices, axis))
-reads("Shape")(lambda _, x, start=0, end=None: ("shape", x, start, end))

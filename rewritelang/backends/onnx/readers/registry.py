@@ -9,10 +9,11 @@ from functools import cache
 from typing import Any
 
 from rewritelang.backends.forms import registrar
-from rewritelang.backends.onnx.dialect import need
+from rewritelang.backends.onnx.dialect import NEVER_EMPTY, need
+from rewritelang.backends.onnx.emptiness import Least, least_in, note_least
 from rewritelang.backends.onnx.model import Model
 from rewritelang.backends.onnx.schemas import Signature
-from rewritelang.graph import Graph, Node, Number, Shape, Value, dims, dtypes
+from rewritelang.graph import Dim, Graph, Node, Number, Shape, TensorType, Value, dims, dtypes
 from rewritelang.graph.constant import to_number
 from rewritelang.ops import OPS, Op
 from rewritelang.ops.facts import sizes_in
@@ -24,6 +25,19 @@ class Site:
     graph: Graph
     node: Node
     since: int  # the version of the operator
+
+    @property
+    def least(self) -> Least:
+        return least_in(self.graph)
+
+    def note_least(self, size: Dim, bound: int) -> None:
+        """The node fails unless `size >= bound`, which tells something if it is the model's own."""
+        if self.node.native is not None:
+            note_least(self.least, size, bound)
+
+    def correct_shape(self, shape: Shape) -> None:
+        """For a node that onnxruntime runs on sizes for which the neutral operator is undefined."""
+        self.node.outputs[0].learn_type(TensorType(None, shape))
 
 
 Ints = tuple[int, ...]
@@ -43,7 +57,11 @@ def read(model: Model, graph: Graph, node: Node) -> tuple[Op, tuple] | None:
         return None
     if len(outputs) > 1 and node.kind != "onnx.Split" and any(v.readers for v in outputs[1:]):
         return None
-    reading = reader(Site(model, graph, node, known.since), *node.inputs, **keywords)
+    at = Site(model, graph, node, known.since)
+    if node.kind in NEVER_EMPTY and (needed := node.inputs[NEVER_EMPTY[node.kind]]):
+        for size in needed.shape or ():
+            at.note_least(size, 1)
+    reading = reader(at, *node.inputs, **keywords)
     return OPS[reading[0]], reading[1:]
 
 
@@ -84,6 +102,10 @@ def number_in(given: Value | Number) -> Number:
     constant: Any = given.const
     need(constant is not None and constant.size == 1 and constant.dtype in dtypes.COMPUTABLE)
     return to_number(constant.array().flat[0])
+
+
+def result_shape(name: str, *args: Any) -> Any:
+    return OPS[name].shape(*OPS[name].normalized(args))
 
 
 def op_type_at(at: Site) -> str:
