@@ -44,6 +44,7 @@ class ExpressionCompiler:
         with self.context:
             match expr:
                 case tree.Literal(value=value, approximate=False):
+                    self.context.literals.append(value)
                     return lambda _: value
                 case tree.Name():
                     return self._name(expr, names)
@@ -84,6 +85,7 @@ class ExpressionCompiler:
             self.context.reads.setdefault(key, name.span)
             return lambda scope: scope.lookup(key)
         if name.id in CONSTANTS:
+            self.context.literals.append(CONSTANTS[name.id])
             return lambda _: CONSTANTS[name.id]
         if name.id in SETTINGS:
             return SETTINGS[name.id]

@@ -89,6 +89,7 @@ class Context:
     emits: dict[str, Span] = field(default_factory=dict)
     reads: dict[str, Span] = field(default_factory=dict)
     operators: dict[str, tuple[Op, ...]] = field(default_factory=dict)  # by operator variable
+    literals: list[Any] = field(default_factory=list)
     parts: int = 0
     depth: int = 0
     deepest: int = 0

@@ -67,6 +67,7 @@ class PatternCompiler:
                 case tree.Unary(operator="-", operand=tree.Name(id="inf")):
                     return p.Exact(expr.span, -math.inf)
                 case tree.Literal():
+                    self.context.literals.append(expr.value)
                     return p.Exact(expr.span, expr.value, _tolerance(expr))
                 case tree.Named():
                     name, owner = names.resolve(expr.name)

@@ -44,7 +44,7 @@ class ExampleTensor(NamedTuple):
 
 
 class Example(NamedTuple):
-    """An `example` line, or a `reject` line. `values` has `ExampleTensor`s and parameters."""
+    """An `example` line, or a `reject` line. `values` has parameters and `ExampleTensor`s."""
 
     span: Span
     fires: bool
@@ -70,6 +70,7 @@ class Rule:
     size: int = 0
     depth: int = 1
     emits: dict[str, Span] = field(default_factory=dict)  # operators outside the pattern
+    literals: tuple[Any, ...] = ()  # the numbers, strings and dtypes that it names
     definition: Span | None = None
 
     @property

@@ -103,6 +103,7 @@ class _RuleCompiler:
         )
         if len(self.context.diagnostics) == errors_before:
             self._check_bindings(rule, rewrite)
+        rule.literals = tuple(self.context.literals)
         rule.examples = tuple(map(self._example, self._clauses(tree.Example)))
         if rule.regroups and len(self.context.diagnostics) == errors_before:
             rule.roots = tuple(map(regrouped, roots))
@@ -129,7 +130,12 @@ class _RuleCompiler:
         for declaration in header:
             self._declare(declaration.name)
             self.variables[declaration.name.id] = self._variable(declaration)
-        for shape in (each.annotation.shape for each in header if each.annotation):
+        types = {
+            each.name.id: each.annotation
+            for each in header
+            if isinstance(each.annotation, tree.Annotation)
+        }
+        for shape in (annotation.shape for annotation in types.values()):
             for item in shape or ():
                 size = item.value if isinstance(item, tree.Starred) else item
                 if isinstance(size, tree.Name) and size.id != "_":
@@ -137,7 +143,10 @@ class _RuleCompiler:
                     self.names.sizes.add(size.id)
         self.names.local.update((name.id, name.id) for name in given_names(rewrite.patterns))
         for declaration in header:
-            variable, annotation = self.variables[declaration.name.id], declaration.annotation
+            variable, annotation = (
+                self.variables[declaration.name.id],
+                types.get(declaration.name.id),
+            )
             if annotation and annotation.shape is not None:
                 variable.shape = self.patterns.listing(
                     annotation.span, annotation.shape, self.names, Kind.SIZES
@@ -156,6 +165,9 @@ class _RuleCompiler:
     def _variable(self, declaration: tree.Declaration) -> Variable:
         variable = Variable(declaration.span, declaration.name.id)
         if (annotation := declaration.annotation) is None:
+            return variable
+        if isinstance(annotation, tree.TensorList):
+            self.context.error(annotation.span, "only an example lists tensors; write `tensors`")
             return variable
         name = annotation.name.id if annotation.name else "tensor"
         if name in TENSOR_TYPES:
@@ -227,6 +239,8 @@ class _RuleCompiler:
             if name.id not in self.variables and name.id not in (*self.names.sizes, "opset"):
                 hint = suggestion(name.id, [*self.variables, "opset"])
                 self.context.error(name.span, f"'{name.id}' isn't in the header{hint}")
+            elif isinstance(declaration.annotation, tree.TensorList):
+                values[name.id] = self._example_list(declaration, declaration.annotation)
             elif declaration.annotation:
                 values[name.id] = self._example_tensor(name.id, declaration.annotation, data)
             elif declaration.value is None:
@@ -235,6 +249,17 @@ class _RuleCompiler:
                 values[name.id] = data
         opset = None if "opset" in self.variables else values.pop("opset", None)
         return Example(clause.span, clause.fires, values, opset)
+
+    def _example_list(self, given: tree.Declaration, tensors: tree.TensorList) -> tuple:
+        name = given.name.id
+        if name not in self.variables or self.variables[name].kind not in (None, Kind.TENSORS):
+            self.context.error(tensors.span, f"'{name}' is no list of tensors")
+        elif given.value is not None:
+            self.context.error(given.value.span, "give each tensor its data inside the brackets")
+        return tuple(
+            self._example_tensor(name, each.annotation, each.value and self._constant(each.value))
+            for each in tensors.items
+        )
 
     def _example_tensor(self, name: str, annotation: tree.Annotation, data: Any) -> ExampleTensor:
         dtype = annotation.name.id if annotation.name else ""

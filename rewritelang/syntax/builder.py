@@ -109,6 +109,12 @@ class TreeBuilder:
         name = _name(parts[0])
         return tree.Declaration(_span(parts), name, _after(":", parts), _after("=", parts))
 
+    def tensor_list(self, parts: Parts) -> tree.TensorList:
+        return tree.TensorList(_span(parts), _nodes(parts))
+
+    def listed_tensor(self, parts: Parts) -> tree.ListedTensor:
+        return tree.ListedTensor(_span(parts), parts[0], _after("=", parts))
+
     def annotation(self, parts: Parts) -> tree.Annotation:
         const = parts[0].text == "const"
         rest = parts[1:] if const else parts

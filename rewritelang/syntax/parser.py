@@ -149,7 +149,7 @@ def _is_name(tokens: list[Token], index: int, possible: Container[str]) -> bool:
     if index == 0 and after.type not in ("NAME", "NUMBER", "STRING") and has_arrow(tokens):
         # `where(c, a, b) -> ...` is a rewrite, and `where (a or b) and c` a guard.
         return "NAME" in possible
-    return before == "," or word.type not in possible
+    return (before == "," and after.type != "NAME") or word.type not in possible
 
 
 def _check_depth(root: Any) -> None:

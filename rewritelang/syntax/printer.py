@@ -12,7 +12,7 @@ from rewritelang.syntax.layout import Break, Group, IfBroken, Indented, Layout
 from rewritelang.syntax.precedence import ATOM, CONDITIONAL, INFIX, NAMED, NEGATION, NOT, OR, POWER
 from rewritelang.syntax.written import Written
 
-Entry = tree.Expr | tree.Keyword | tree.Declaration
+Entry = tree.Expr | tree.Keyword | tree.Declaration | tree.ListedTensor
 
 
 class Printer:
@@ -62,8 +62,9 @@ class Printer:
                 return [f"{node.name}=", self._operand(node.value, CONDITIONAL)]
             case tree.Declaration():
                 annotation = [": ", self._annotation(node.annotation)] if node.annotation else ""
-                value = [" = ", self._operand(node.value, CONDITIONAL)] if node.value else ""
-                return [node.name.id, annotation, value]
+                return [node.name.id, annotation, self._given(node.value)]
+            case tree.ListedTensor():
+                return [self._annotation(node.annotation), self._given(node.value)]
             case tree.Name():
                 return node.id
             case tree.Literal():
@@ -133,7 +134,12 @@ class Printer:
             entries.append(call.rest._replace(id=f"**{call.rest.id}"))
         return self._bracketed("()", entries, call.span.end)
 
-    def _annotation(self, node: tree.Annotation) -> Layout:
+    def _given(self, value: tree.Expr | None) -> Layout:
+        return [" = ", self._operand(value, CONDITIONAL)] if value else ""
+
+    def _annotation(self, node: tree.Annotation | tree.TensorList) -> Layout:
+        if isinstance(node, tree.TensorList):
+            return self._bracketed("[]", node.items, node.span.end)
         words = ["const"] * node.const + ([node.name.id] if node.name else [])
         shape = "" if node.shape is None else self._bracketed("[]", node.shape, node.span.end)
         return [" ".join(words), shape]

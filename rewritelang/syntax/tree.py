@@ -143,12 +143,25 @@ class Annotation(NamedTuple):
     shape: tuple[Expr, ...] | None
 
 
+class ListedTensor(NamedTuple):
+    span: Span
+    annotation: Annotation
+    value: Expr | None
+
+
+class TensorList(NamedTuple):
+    """`[f32[2], const f32[1] = 0]`, which an example gives for a list of tensors."""
+
+    span: Span
+    items: tuple[ListedTensor, ...]
+
+
 class Declaration(NamedTuple):
     """`name: annotation = value`, in a header or an example; both parts may be missing."""
 
     span: Span
     name: Name
-    annotation: Annotation | None
+    annotation: Annotation | TensorList | None
     value: Expr | None
 
 

@@ -34,6 +34,8 @@ MISTAKES = [
     ("rule r(x):\n  relu(x) -> x\n  phase fuze", "fuze", "did you mean 'fuse'"),
     ("rule r(x):\n  relu(x) -> x\n  example y: f32[2]", "y", "isn't in the header"),
     ("rule r(x):\n  relu(x) -> x\n  example x: float[2]", "float[2]", "like f32[2, 3]"),
+    ("rule r(x: f32):\n  relu(x) -> x\n  example x: [f32[2]]", "[f32[2]]", "no list of tensors"),
+    ("rule r(x: [f32[2]]):\n  concat(x, 0) -> x[0]", "[f32[2]]", "only an example lists"),
     ("rule r(x):\n  where x.rank", "r", "has no `pattern -> replacement`"),
     ("rule r(x):\n  -x -> x\n  abs(x) -> x", "abs(x) -> x", "only one rewrite"),
     ("rule r(x):\n  let a = b\n  let b = 1\n  -x -> x", "b", "isn't declared"),

@@ -26,7 +26,7 @@ def test_items_and_clauses():
     assert where.condition.operator == "or"
     assert [level.id for level in assume.levels] == ["rounding", "finite"]
     assert (example.fires, len(example.declarations), reject.fires) == (True, 6, False)
-    assert rule.span.text.endswith("reject a: f32[2, 3]")
+    assert rule.span.text.endswith("[1, 2]], a: f32[2, 3]")
 
 
 def test_declarations():
