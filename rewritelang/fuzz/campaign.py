@@ -20,10 +20,11 @@ from rewritelang.fuzz.shrink import shrunk
 from rewritelang.fuzz.writing import is_literal
 
 _CASES_PER_EXAMPLE = 2
-_LEAST_CASES = 30
+_LEAST_CASES = 48
 _DRAWS_PER_CASE = 2
-# A rule has to fire in this share of the wanted cases to count as tested.
+# To count as tested, a rule has to fire in this share of the wanted cases, and in this many.
 _LEAST_SHARE = 0.25
+_LEAST_FIRED = 10
 _REFUSALS_TO_GIVE_UP = 12
 
 
@@ -100,7 +101,7 @@ class _Campaign:
             self._obstacles.append(_Obstacle(case.stage, case.backend_at_fault, case.reason))
             return None
         failure = trial.first_failure(input_sets(case)) if trial.fired else None
-        if trial.compared:
+        if trial.elements or failure:
             result.fired += 1
         else:
             self._obstacles.append(_Obstacle(case.stage, False, trial.obstacle or trial.refusal()))
@@ -127,7 +128,7 @@ class _Campaign:
 
     def _conclude(self) -> None:
         result = self._result
-        if result.fired >= self._examples * _LEAST_SHARE:
+        if result.fired >= max(self._examples * _LEAST_SHARE, min(self._examples, _LEAST_FIRED)):
             result.status = Status.PASSED
             return
         result.status = Status.UNSUPPORTED if self._is_unsupported() else Status.UNTESTED

@@ -15,7 +15,7 @@ from rewritelang.compile.rule import ExampleTensor, Rule
 from rewritelang.compile.scope import Expression
 from rewritelang.engine.proposal import propose
 from rewritelang.fuzz.custom import Operators
-from rewritelang.fuzz.generate.choices import Choices
+from rewritelang.fuzz.generate.choices import Choices, amounts_among
 from rewritelang.fuzz.generate.data import Palette
 from rewritelang.fuzz.generate.guards import GuardTrace
 from rewritelang.fuzz.generate.left_side import LeftSide
@@ -50,6 +50,7 @@ class Problem:
     """A rule on a backend. `pinned` and `opset` come from a line that is being checked.
 
     Unless it `runs`, its models are only rewritten, so they may have any custom operator.
+    `least_size` bounds the dynamic sizes that a line names.
     """
 
     rule: Rule
@@ -58,6 +59,7 @@ class Problem:
     pinned: Mapping[str, Any] = field(default_factory=dict)
     opset: int | None = None
     runs: bool = True
+    least_size: int = 1
 
     @cached_property
     def palette(self) -> Palette:
@@ -84,6 +86,7 @@ class Case:
         variant = problem.opset or choices.forced.get(OPSET)
         variant = variant or choices.pick("variant", problem.target.variants)
         self.sketch = Sketch(problem.target, variant, problem.operators if problem.runs else None)
+        self.sketch.least_size = problem.least_size
         pinned = problem.pinned or _varied_example(problem.rule, choices)
         self.left = LeftSide(problem.rule, problem.palette, pinned, self.sketch, choices)
         self.stage = Stage.BUILDING
@@ -113,8 +116,8 @@ class Case:
             return self
         with self._noting_failure():
             if self.problem.runs:
-                finite = "finite" in self.problem.rule.assumptions
-                self.interpreter.as_typed(next(input_sets(self)), finite)
+                self.blamed = amounts_among(self.choices.asked) + self._choices_of("given")
+                self.interpreter.as_typed(next(input_sets(self)))
             self.stage = Stage.WRITING
             self.blamed = self._choices_of("dtype", "option", "variant", "rank")
             self.model = self.sketch.model(self._replacement)
@@ -153,6 +156,12 @@ class Case:
         if inner and choices.one_in("shared", 6):
             outputs.append(choices.pick("shared.value", inner))
         draft.finish(outputs)
+        if not self.problem.pinned and not self.sketch.is_small({}):
+            self.blamed = ["long", *amounts_among(choices.asked)]
+            raise Refused("this would be too large to test")
+        is_empty = all(0 in (root.shape or ()) for root in roots)
+        if is_empty and not self.problem.pinned and not choices.one_in("empty results", 3):
+            raise Refused("its results are empty")
 
     def _read(self, value: Value) -> Value:
         if self.problem.reader == "unsqueeze":
@@ -173,7 +182,9 @@ class Case:
             except (Refused, Unknown) as reason:
                 refusal = refusal or reason
         if refusal is not None:
-            self.blamed = ["shared"] if "shared.value" in self.choices.asked else []
+            # Other sizes may give the replacement the right shape with the same parameters.
+            self.blamed = amounts_among(self.choices.asked) if type(refusal) is Refused else []
+            self.blamed = ["shared"] if "shared.value" in self.choices.asked else self.blamed
             raise refusal
         if not misses:
             raise Refused("two roots are the same node")
@@ -204,7 +215,7 @@ def _varied_example(rule: Rule, choices: Choices) -> dict[str, Any]:
 
     def varied(given: Any) -> Any:
         if not isinstance(given, ExampleTensor):
-            return given
+            return tuple(map(varied, given)) if isinstance(given, tuple) else given
         shape = tuple(
             changed(f"size{n}", (n, n + 1, 2 * n, max(n // 2, 1))) if isinstance(n, int) else n
             for n in given.shape

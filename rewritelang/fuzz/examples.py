@@ -11,6 +11,7 @@ from rewritelang.compile.rule import Example, ExampleTensor, Rule
 from rewritelang.fuzz.case import Case, Problem, Stage
 from rewritelang.fuzz.custom import Operators
 from rewritelang.fuzz.generate.choices import Choices
+from rewritelang.fuzz.generate.parameters import as_list
 from rewritelang.fuzz.inputs import input_sets
 from rewritelang.fuzz.report import ExampleResult, Status
 from rewritelang.fuzz.search import Explorer, repaired
@@ -53,11 +54,12 @@ def sample_models(
         refusals += case.backend_at_fault
         if trial and trial.fired:
             found += 1
-            yield problem.target.open(case.model)
+            yield case.sketch.open(case.model)
 
 
 def _fires(problem: Problem) -> ExampleResult:
-    tensors = [each for each in problem.pinned.values() if isinstance(each, ExampleTensor)]
+    given = [each for value in problem.pinned.values() for each in (value, *as_list(value))]
+    tensors = [each for each in given if isinstance(each, ExampleTensor)]
     has_data = any(each.data is not None and not each.const for each in tensors)
     wanted = _COMPLETIONS_WITH_DATA if has_data else _COMPLETIONS
     explorer, draw, fired = Explorer(problem), random.Random(0).randrange, 0
@@ -84,7 +86,7 @@ def _fires(problem: Problem) -> ExampleResult:
 
 
 def _is_rejected(problem: Problem) -> ExampleResult:
-    problem.runs = False
+    problem.runs, problem.least_size = False, 0
     rng, built, reason = random.Random(0), 0, ""
     for _ in range(_SEARCHES):
         case = Case(problem, Choices(rng.randrange))

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rewritelang.fuzz.generate import data
-from rewritelang.graph import Sym
+from rewritelang.graph import Sym, dtypes
 
 if TYPE_CHECKING:
     from rewritelang.fuzz.case import Case
 
 _FIRST_SIZES = (3, 4, 5)
 _LATER_SIZES = (1, 1, 2, 2, 3, 4, 6, 7)
+_STYLES_OF_LONG_SIZES = ("positive", "offset")
 
 
 def input_sets(case: Case) -> Iterator[list[np.ndarray]]:
@@ -27,10 +28,21 @@ def input_sets(case: Case) -> Iterator[list[np.ndarray]]:
         for size, actual in zip(value.dims, np.shape(feed.data))
     }
     all_given = all(feed.data is not None for feed in feeds.values()) and given.keys() >= {*symbols}
-    for index, style in enumerate(data.STYLES[:1] if all_given else data.STYLES):
-        rng = case.choices.generator(style)
+    floats = [value for value in feeds if value.dtype in dtypes.FLOATS]
+    styles = [*data.STYLES, *data.EXTREMES * bool(floats)]
+    styles += ["plain" for symbol in symbols if symbol.low == 0]
+    for index, style in enumerate(styles[:1] if all_given else styles):
+        rng = case.choices.generator(f"{style}{index}")
         drawn = rng.choice(_LATER_SIZES, len(symbols)).tolist() if index else _FIRST_SIZES * 8
-        sizes: dict[Any, int] = dict(zip(symbols, drawn)) | given
+        sizes: dict[Any, int] = dict(zip(symbols, drawn))
+        if index and style == "plain":
+            sizes[symbols[index % len(symbols)]] = 0
+        elif symbols and style in _STYLES_OF_LONG_SIZES:
+            long = rng.choice([*data.LONG_SIZES, *case.problem.palette.sizes]).item()
+            longer = sizes | {symbols[rng.integers(len(symbols))]: long}
+            sizes = longer if case.sketch.is_small(longer) and rng.random() < 0.5 else sizes
+        sizes |= given
+        level, chosen = rng.random(), floats and floats[rng.integers(len(floats))]
         arrays = []
         for value, feed in feeds.items():
             shape = tuple(sizes[n] if isinstance(n, Sym) else n for n in value.dims)
@@ -40,5 +52,6 @@ def input_sets(case: Case) -> Iterator[list[np.ndarray]]:
             elif feed.indices is not None:
                 arrays.append(data.indices(rng, value.dtype, shape, feed.indices, style))
             else:
-                arrays.append(case.problem.palette.tensor(rng, value.dtype, shape, style))
+                own = data.UNIT if style in data.EXTREMES and value is not chosen else style
+                arrays.append(case.problem.palette.tensor(rng, value.dtype, shape, own, level))
         yield arrays

@@ -11,21 +11,17 @@ import numpy as np
 from rewritelang.backends.base import Backend, CannotRun, Runner
 from rewritelang.fuzz.custom import Operators, call_custom, implementation
 from rewritelang.graph import Constant, Graph, Node, Sym, Unknown, Value, dims, dtypes
-from rewritelang.ops import tensors_in
 
 Arrays = Sequence[np.ndarray]
 ArrayOf = Callable[[Value], np.ndarray]
+Requirement = Callable[[Node, ArrayOf], None]  # raises `Undefined`
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
-_ORDERING = ("amax", "amin", "argmax", "argmin", "max_pool")
+_NEED_ELEMENTS = ("einsum", "com.microsoft.MultiHeadAttention")
 _FROM_SEQUENCES = ("onnx.SequenceAt", "onnx.SequenceLength", "onnx.ConcatFromSequence")
 
 
 class Undefined(Exception):
     """The graph has no defined result on these inputs."""
-
-
-class Unspecified(Undefined):
-    """The graph runs on these inputs, but each kernel has its own idea of the result."""
 
 
 class Interpreter:
@@ -42,9 +38,15 @@ class Interpreter:
         return any(implementation(self.backend, node, self._operators) for node in self.nodes)
 
     @property
-    def divides_integers(self) -> bool:
+    def may_crash(self) -> bool:
+        """Whether some inputs would kill this process. `as_typed` raises `Undefined` for those."""
         divisions = (node for node in self.nodes if node.op and node.op.name in _DIVISIONS)
-        return any(node.outputs[0].dtype in dtypes.INTEGERS for node in divisions)
+        divides_integers = any(node.outputs[0].dtype in dtypes.INTEGERS for node in divisions)
+        return divides_integers or any(map(self._dies_if_empty, self.nodes))
+
+    def _dies_if_empty(self, node: Node) -> bool:
+        name = node.op.name if node.op else node.kind
+        return name in _NEED_ELEMENTS and self.backend.name == "onnx"
 
     def run(self, inputs: Arrays, step: Callable[[Node, ArrayOf], Arrays]) -> list[np.ndarray]:
         known: dict[Value, np.ndarray] = {}
@@ -66,14 +68,14 @@ class Interpreter:
                 note(node.outputs, step(node, array_of))
         return [array_of(value) for value in self.graph.outputs]
 
-    def as_typed(self, inputs: Arrays, finite: bool = False) -> list[np.ndarray]:
-        """Rounded to each value's dtype. Raises `Undefined`, and `CannotRun` for a native call.
-
-        With `finite`, any other value on the way counts as undefined.
-        """
+    def as_typed(self, inputs: Arrays, *requirements: Requirement) -> list[np.ndarray]:
+        """Rounded to each value's dtype. Raises `Undefined`, and `CannotRun` for a native call."""
 
         def step(node: Node, array_of: ArrayOf) -> Arrays:
-            _require_specified(node, array_of, self.backend.name)
+            for require in requirements:
+                require(node, array_of)
+            if self._dies_if_empty(node) and not all(array_of(v).size for v in node.operands()):
+                raise Undefined("an empty operand kills onnxruntime")
             args = self.arguments(node, lambda value: Constant.of(array_of(value)))
             if node.op is None or args is None:
                 results = self.on_backend(node, array_of)
@@ -83,9 +85,6 @@ class Interpreter:
                 with reference_errors():
                     dtype = dtype or args[0].dtype
                     results = node.op.compute(_plain(args) if node.op.elementwise else args, dtype)
-            seen = (*results, *map(array_of, tensors_in(node.args))) if finite else ()
-            if not all(np.isfinite(each).all() for each in seen):
-                raise Undefined("a value isn't finite")
             return results
 
         return self.run(inputs, step)
@@ -156,8 +155,6 @@ def reference_errors() -> Iterator[None]:
 def _require_defined(node: Node, args: tuple) -> None:
     assert node.op is not None
     name, first = node.op.name, args[0]
-    if name == "einsum" and not all(each.size for each in args[1]):
-        raise Unspecified("an einsum of an empty tensor kills onnxruntime")
     if not isinstance(first, Constant):
         return
     x = first.array()
@@ -177,21 +174,3 @@ def _require_defined(node: Node, args: tuple) -> None:
             exact = abs(x.astype(np.float64)) ** args[1].array()
         if not (exact <= min(dtypes.limits(first.dtype)[1], 2**53)).all():
             raise Undefined("an integer power overflows")
-
-
-def _require_specified(node: Node, array_of: ArrayOf, backend: str) -> None:
-    name = node.op.name if node.op else node.kind
-    if name in _ORDERING and backend == "onnx":
-        # onnxruntime skips some NaNs, depending on the layout, and pools -inf to a finite number.
-        x = array_of(node.args[0])
-        odd = (x != x).any() or (name == "max_pool" and np.isinf(x).any())
-    elif "attention" in name.lower():  # kernels differ in which masked products they compute
-        odd = not all(np.isfinite(array_of(value)).all() for value in node.operands()[:3])
-    elif name in ("conv", "conv_transpose"):  # some multiply by the padding
-        odd = (name != "conv" or any(node.args[4])) and not np.isfinite(
-            array_of(node.args[1])
-        ).all()
-    else:
-        return
-    if odd:
-        raise Unspecified(f"nothing says what {name} does with values that aren't finite")

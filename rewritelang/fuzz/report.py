@@ -46,7 +46,7 @@ class Counterexample:
 
 @dataclass
 class RuleResult:
-    """`generated` counts the cases drawn, and `fired` those that were rewritten and compared."""
+    """`generated` counts the cases drawn, and `fired` those in which elements were compared."""
 
     rule: str
     backend: str

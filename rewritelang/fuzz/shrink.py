@@ -36,7 +36,7 @@ def counterexample(case: Case, failure: Failure) -> Counterexample:
     return Counterexample(
         failure.reason,
         f"{sketch.target.setting} {sketch.variant}",
-        graph_lines(sketch.graph),
+        graph_lines(sketch.backend, sketch.graph),
         tensors,
         [tensor_text(each) for each in failure.before],
         [tensor_text(each) for each in failure.after],
@@ -89,7 +89,7 @@ def _outline(case: Case) -> Any:
     graph = case.sketch.graph
     constants = [value.const.array().tobytes() for value in graph.constants() if value.const]
     types = [str(value.type) for value in (*graph.inputs, *graph.constants())]
-    return case.sketch.variant, graph_lines(graph), types, constants
+    return case.sketch.variant, graph_lines(case.sketch.backend, graph), types, constants
 
 
 def _bulk(case: Case) -> int:
@@ -145,7 +145,7 @@ def _shorter(values: list[Value], inputs: Arrays, symbol: Sym) -> Iterator[Array
     """The inputs with one or two places left of a dynamic size."""
     size = max(n for v, x in zip(values, inputs) for s, n in zip(v.dims, x.shape) if s == symbol)
     for length in range(1, min(size, 3)):
-        for start in range(size - length + 1):
+        for start in range(min(size - length + 1, 8)):
             kept = slice(start, start + length)
             yield [
                 np.array(array[tuple(kept if n == symbol else slice(None) for n in value.dims)])
@@ -156,7 +156,7 @@ def _shorter(values: list[Value], inputs: Arrays, symbol: Sym) -> Iterator[Array
 def _plainer(array: np.ndarray, place: slice = slice(None)) -> Iterator[np.ndarray]:
     """Copies with plainer numbers in a stretch of the elements, the plainest first."""
     part = array.reshape(-1)[place]
-    options: list[Any] = [0, 1]
+    options: list[Any] = [0, 1, *part[: part.size > 8]]
     if array.dtype.kind == "f":
         with np.errstate(all="ignore"):
             options += [np.where(abs(part) < 100, part.round(n), part) for n in (0, 1)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from rewritelang.backends.base import Backend
 from rewritelang.errors import InputError, suggestion
-from rewritelang.graph import TensorType
+from rewritelang.graph import Sym, TensorType, Value
 
 
 class Target(NamedTuple):
@@ -32,8 +32,16 @@ class Target(NamedTuple):
     def blank(self, inputs: Mapping[str, TensorType], variant: Any) -> Backend:
         return getattr(self.module(), self.class_name).blank(inputs, **{self.setting: variant})
 
-    def open(self, model: Any) -> Backend:
-        return getattr(self.module(), self.class_name).open(model)
+    def open(self, model: Any, inputs: Sequence[Value] = ()) -> Backend:
+        """An ONNX model doesn't record the bounds of its `inputs`' sizes, so they are given."""
+        sizes = {
+            f"{value.name}:{axis}": (int(size.low), None)
+            for value in (inputs if self.name == "onnx" else ())
+            for axis, size in enumerate(value.dims)
+            if isinstance(size, Sym)
+        }
+        options = {"sizes": sizes} if sizes else {}
+        return getattr(self.module(), self.class_name).open(model, **options)
 
 
 _OPSETS = (23, 13, 17, 11, 18, 24, 9, 20, 14, 21, 12, 15, 7, 10, 19)

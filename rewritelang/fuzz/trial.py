@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,7 +14,8 @@ from rewritelang.engine.reading import read
 from rewritelang.engine.run import Options
 from rewritelang.fuzz.case import Case
 from rewritelang.fuzz.custom import Operators
-from rewritelang.fuzz.interpreter import Arrays, Interpreter, Undefined, Unspecified
+from rewritelang.fuzz.domain import excuses_attention, require_in_domain
+from rewritelang.fuzz.interpreter import Arrays, Interpreter, Undefined
 from rewritelang.fuzz.judge import Judge
 
 
@@ -27,14 +27,17 @@ class Failure(NamedTuple):
 
 
 class Trial:
-    """`compared` counts the input sets that were judged; `obstacle` says why one wasn't."""
+    """`compared` counts the input sets that were judged, and `elements` those of their roots.
+
+    `obstacle` says why a set added nothing.
+    """
 
     def __init__(self, case: Case, model: Any) -> None:
         self.case = case
-        self.compared = 0
+        self.compared = self.elements = 0
         self.obstacle = ""
         problem = case.problem
-        self._backend = problem.target.open(model)
+        self._backend = case.sketch.open(model)
         outcome = rewrite(self._backend, [problem.rule], Options(rule_limit=1))
         self.fired = bool(outcome.counts)
         self._runners: dict[bool, Runner] = {}
@@ -59,26 +62,48 @@ class Trial:
 
     def failure(self, inputs: Arrays) -> Failure | None:
         try:
-            self.case.interpreter.as_typed(inputs, "finite" in self.case.problem.rule.assumptions)
+            require_in_domain(self.case.problem.rule, self.case.interpreter, inputs)
             before = self._run(True, inputs)
         except (Undefined, CannotRun) as obstacle:
             self.obstacle = f"the original doesn't run: {obstacle}"
             return None
-        self.compared += 1
         try:
-            if self._rewritten.divides_integers:  # by zero, that would kill this process
-                with contextlib.suppress(Unspecified):
-                    self._rewritten.as_typed(inputs)
+            failure = self._compare(inputs, before) or self._compare_in_half(inputs, before)
+        except (Undefined, CannotRun) as obstacle:
+            self.obstacle = f"there is no reference result: {obstacle}"
+            return None
+        graphs = self.case.interpreter, self._rewritten
+        if failure and any(excuses_attention(graph, inputs) for graph in graphs):
+            return None
+        self.compared += 1
+        self.elements += sum(each.size for each in before[: len({*self.case.left.roots})])
+        self.obstacle = "its results are empty"
+        return failure
+
+    def _compare(self, inputs: Arrays, before: Arrays) -> Failure | None:
+        try:
+            if self._rewritten.may_crash:
+                self._rewritten.as_typed(inputs)
             after = self._run(False, inputs)
         except (Undefined, CannotRun) as fault:
             return Failure(f"the rewritten model doesn't run: {fault}", inputs, before, [])
-        try:
-            reason = self._judge.difference(inputs, before, after)
-        except (Undefined, CannotRun) as obstacle:
-            self.compared -= 1
-            self.obstacle = f"there is no reference result: {obstacle}"
-            return None
+        reason = self._judge.difference(inputs, before, after)
         return Failure(reason, inputs, before, after) if reason else None
+
+    def _compare_in_half(self, inputs: Arrays, before: Arrays) -> Failure | None:
+        """On the CPU onnxruntime keeps float32 between steps, which hides what a GPU would do."""
+        inner = (value for node in self._rewritten.nodes[:-1] for value in node.outputs)
+        hides = self._backend.name == "onnx" and any(value.dtype == "f16" for value in inner)
+        if not hides or "rounding" not in self.case.problem.rule.assumptions:
+            return None
+        try:
+            after = self._rewritten.run(inputs, self._rewritten.on_backend)
+        except CannotRun:
+            return None
+        reason = self._judge.difference(inputs, before, after)
+        return (
+            Failure(f"with each step in f16, {reason}", inputs, before, after) if reason else None
+        )
 
     def _run(self, original: bool, inputs: Arrays) -> list[np.ndarray]:
         if original not in self._runners:

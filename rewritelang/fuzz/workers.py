@@ -5,6 +5,7 @@ from __future__ import annotations
 import multiprocessing
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from typing import Any, TypeVar
@@ -21,7 +22,7 @@ def worker_count(tasks: int, jobs: int | None = None) -> int:
 def run_tasks(tasks: Sequence[Callable[[], Outcome]], jobs: int) -> Iterator[tuple[int, Outcome]]:
     """Each task's index and result, as they come in. Raises `BrokenProcessPool` on a crash."""
     if jobs <= 1:
-        yield from enumerate(task() for task in tasks)
+        yield from enumerate(map(_quietly, tasks))
         return
     pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("fork"), _inherit, (tasks,))
     try:
@@ -40,4 +41,20 @@ def _inherit(tasks: Sequence[Callable[[], Any]]) -> None:
 
 
 def _run_inherited(index: int) -> Any:
-    return _inherited[index]()
+    return _quietly(_inherited[index])
+
+
+def _quietly(task: Callable[[], Outcome]) -> Outcome:
+    """Generated models are odd on purpose, so what the runtimes warn of is of no use."""
+    with warnings.catch_warnings(action="ignore"):
+        if not (torch := sys.modules.get("torch")):
+            return task()
+        outcomes: list[Outcome] = []
+
+        def run(element: float) -> float:
+            outcomes.append(task())
+            return element
+
+        # `torch.ops` writes its warnings to stderr; within a tensor's method they become Python's.
+        torch.zeros(1).apply_(run)
+        return outcomes[0]

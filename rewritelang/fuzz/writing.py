@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from rewritelang.backends.base import Backend
 from rewritelang.compile.rule import Rule
 from rewritelang.graph import Graph, Number, Sym, Value, dtypes
 from rewritelang.ops import REQUIRED
 
 _LONGEST_RESULT = 400
+_MOST_ELEMENTS = 1000
 
 
 def number_text(number: Any) -> str:
@@ -38,15 +40,18 @@ def type_text(array: np.ndarray) -> str:
 def tensor_text(array: np.ndarray, value: Value | None = None) -> str:
     """As in an example line. `value` gives the names of dynamic sizes, and constness.
 
-    Without one it is a result, which needn't read back, and is cut short.
+    Without one it is a result, which needn't read back, and is cut short. Data that would
+    fill pages is left out, for `check` to draw again.
     """
     if value is None:
         elements = textwrap.shorten(data_text(array), _LONGEST_RESULT, placeholder=" ...")
         return f"{type_text(array)} = {elements}"
     static = all(isinstance(size, int) for size in value.dims)
     bits = {each.tobytes() for each in array.flat}
-    elements = data_text(array.flat[0] if len(bits) == 1 and static else array)
-    return f"{'const ' * bool(value.const)}{value.type} = {elements}"
+    const = "const " * bool(value.const)
+    if array.size <= _MOST_ELEMENTS and not (static and len(bits) == 1):
+        return f"{const}{value.type} = {data_text(array)}"
+    return const + type_text(array) + f" = {data_text(array.flat[0])}" * (len(bits) == 1)
 
 
 def example_line(
@@ -59,6 +64,9 @@ def example_line(
         if isinstance(bound, Value):
             if bound.name in tensors:
                 parts.append(f"{name}: {tensors[bound.name]}")
+        elif isinstance(bound, tuple) and bound and isinstance(bound[0], Value):
+            if all(each.name in tensors for each in bound):
+                parts.append(f"{name}: [{', '.join(tensors[each.name] for each in bound)}]")
         elif bound is None:
             parts += [f"{name} = None"] if variable.default else []
         elif is_literal(bound):
@@ -74,7 +82,7 @@ def is_literal(given: Any) -> bool:
     return isinstance(given, Number | str)
 
 
-def graph_lines(graph: Graph) -> list[str]:
+def graph_lines(backend: Backend, graph: Graph) -> list[str]:
     names: dict[Value, str] = {}
 
     def text(arg: Any) -> str:
@@ -90,7 +98,13 @@ def graph_lines(graph: Graph) -> list[str]:
     for node in graph.ordered():
         names.update({v: f"t{len(names) + i}" for i, v in enumerate(node.outputs)})
         if node.op is None:
-            call = f"{node.kind}({', '.join(map(text, node.inputs))})"
+            given, defaults = backend.native_call(node)
+            args: list[str] = []
+            for index, (name, arg) in enumerate(given.items()):
+                if name not in defaults:
+                    by_position = isinstance(arg, Value) and len(args) == index
+                    args.append(text(arg) if by_position else f"{name}={text(arg)}")
+            call = f"{node.kind}({', '.join(args)})"
         else:
             args = [
                 text(arg) if param.default is REQUIRED else f"{param.name}={text(arg)}"

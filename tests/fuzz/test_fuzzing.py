@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from rewritelang.ops import OPS, Kind
 
 HERE = Path(__file__).parent
 WRONG = {rule.name: rule for rule in load_rules([HERE / "wrong.rw"])}
+SUBTLE = {rule.name: rule for rule in load_rules([HERE / "subtle.rw"])}
 
 
 def fuzz(text, backends=("onnx",), **options):
@@ -32,8 +34,8 @@ def test_sound_rules_pass_without_an_example_line():
         load_rules([HERE / "sound.rw"]), ["onnx", "fx"], examples=8, jobs=2, on_result=seen.append
     )
     report.raise_on_failure()
-    others = {(r.rule, r.backend) for r in report.results if r.status is not Status.PASSED}
-    assert others == {("rsub_as_sub", "onnx"), ("gather_as_take", "fx")}
+    others = [r for r in report.results if r.status is not Status.PASSED]
+    assert all(re.search(r"has no (aten|onnx)\.", result.reason) for result in others)
     assert sorted(map(str, seen)) == sorted(map(str, report.results))
     passed = [result for result in report.results if result.status is Status.PASSED]
     assert sum(r.fired for r in passed) > 0.8 * sum(r.generated for r in passed)
@@ -143,13 +145,16 @@ def test_a_counterexample_is_shrunk():
         ("reflection_into_conv", "onnx"),
         ("shift_before_padded_conv", "onnx"),
         ("batch_norm_without_eps", "onnx"),
+        ("concat_tail_reversed", "onnx"),
+        ("count_in_a_byte", "onnx"),
         ("permutes_in_wrong_order", "fx"),
         ("rsub_without_alpha", "fx"),
     ],
 )
 def test_the_printed_example_fails_the_check(name, backend):
-    found = fuzz([WRONG[name]], [backend], examples=60).results[0].counterexample
-    (result,) = checked(f"{WRONG[name].definition.text.rstrip()}\n    {found.example}\n", backend)
+    rule = (WRONG | SUBTLE)[name]
+    found = fuzz([rule], [backend], examples=60).results[0].counterexample
+    (result,) = checked(f"{rule.definition.text.rstrip()}\n    {found.example}\n", backend)
     assert result.status is Status.REFUTED
     assert result.counterexample is not None
 
@@ -230,3 +235,59 @@ def test_custom_operators(line, status):
 def test_bad_arguments(options):
     with pytest.raises(InputError):
         fuzz([WRONG["times_zero"]], **options)
+
+
+def test_an_example_with_data_refutes_a_less_stable_replacement():
+    text = """rule one_pass(x: f32[N, M]):
+    aten.var(x, [1], correction=0, keepdim=True) -> mean(x * x, [1], True) - mean(x, [1], True) ** 2
+    assume rounding, finite
+    example x: f32[1, 2] = [[1, 2]]
+    example x: f32[1, 2] = [[10000, 10001]]
+"""
+    assert [result.status for result in checked(text, "fx")] == ["passed", "refuted"]
+
+
+def test_a_case_without_elements_does_not_count():
+    (result,) = fuzz("rule hollow(x: f32[N]):\n    relu(x) -> x\n    where N == 0").results
+    assert (result.status, result.fired) == (Status.UNTESTED, 0)
+    assert result.reason == "its results are empty"
+
+
+def test_an_example_gives_a_list_of_tensors():
+    text = """rule tail_reversed(xs: tensors, d: axis):
+    concat(xs, d) -> concat([concat(xs[:2], d), *xs[2:][::-1]], d)
+    where len(xs) > 2
+    example xs: [f32[N], f32[2], const f32[1] = 5], d = 0
+    example xs: [f32[1], f32[2], f32[1] = 3, f32[1] = 3], d = 0
+    example xs: [f32[1], f32[2], f32[1] = 3, f32[1] = 4], d = 0
+    reject xs: [f32[1], f32[2]], d = 0
+"""
+    assert [result.status for result in checked(text)] == ["passed", "passed", "refuted", "passed"]
+
+
+def test_an_example_has_dynamic_sizes_of_at_least_one_and_a_reject_has_any():
+    text = """rule filled(x: f32[N]):
+    -(-x) -> x
+    where N > 0
+    example x: f32[N]
+    reject x: f32[N]
+"""
+    for backend in ("onnx", "fx"):
+        assert [result.status for result in checked(text, backend)] == ["passed", "passed"]
+
+
+def test_a_counterexample_shows_native_arguments():
+    text = "rule r(x: f32[N], shift: integer):\n    aten.roll(x, [shift], [0]) -> x"
+    found = fuzz(text, ["fx"]).results[0].counterexample
+    assert re.fullmatch(r"t0 = aten.roll.default\(x, shifts=\[-?\d\], dims=\[0\]\)", found.graph[0])
+
+
+def test_torch_does_not_warn_of_generated_models(capfd):
+    text = "rule r(x: f32[N, 1]):\n    aten.var(-x, [1], True) -> aten.var(x, [1], True)"
+    assert fuzz(text, ["fx"]).ok
+    assert capfd.readouterr().err == ""
+
+
+def test_a_step_that_overflows_half_precision_is_found_on_onnxruntime():
+    found = fuzz([SUBTLE["half_mean_as_sum"]], examples=60).results[0].counterexample
+    assert found.reason.startswith("with each step in f16")

@@ -6,6 +6,7 @@ from rewritelang.compile.loader import load_rules
 from rewritelang.fuzz import Status, fuzz_rules
 
 WRONG = {rule.name: rule for rule in load_rules([Path(__file__).parent / "wrong.rw"])}
+SUBTLE = load_rules([Path(__file__).parent / "subtle.rw"])
 ON_FX = [
     "rsub_without_alpha",
     "times_zero",
@@ -31,3 +32,9 @@ def test_each_is_refuted_on_onnx(seed):
 
 def test_some_are_refuted_on_fx():
     assert survivors(ON_FX, "fx", 1) == []
+
+
+@pytest.mark.parametrize("rule", SUBTLE, ids=lambda rule: rule.name)
+def test_a_subtle_fault_is_refuted(rule):
+    runs = (fuzz_rules([rule], [backend], seed=1, remember=False) for backend in ("onnx", "fx"))
+    assert any(report.results[0].counterexample for report in runs)

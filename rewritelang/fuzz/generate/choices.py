@@ -5,8 +5,9 @@ Each has a name, so one can be changed, to satisfy a guard or to shrink, while t
 
 from __future__ import annotations
 
+import re
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,10 +18,24 @@ Option = TypeVar("Option")
 # wouldn't repeat.
 MOST_OPTIONS = 100
 SEED_KEYS = ("seed.0", "seed.1", "seed.2")
+_LARGEST = {"size": 1 << 17, "rank": 8, "length": 300, "count": 300}
+_AMOUNT = re.compile(rf"\.({'|'.join(_LARGEST)})-?\d*$")
+
+
+def amounts_among(keys: Iterable[str]) -> list[str]:
+    """The choices of a size, a rank or a length, which can be forced to other whole numbers."""
+    return list(filter(_AMOUNT.search, keys))
+
+
+def largest_amount(key: str) -> int:
+    return _LARGEST[_AMOUNT.findall(key)[0]]
 
 
 class Choices:
-    """`made` has the index chosen under each name. `forced` has values solved from guards."""
+    """`made` has the index chosen under each name, and `picked` the option.
+
+    `forced` has values solved from guards, for variables and for choices.
+    """
 
     def __init__(
         self, draw: Draw, made: dict[str, int] | None = None, forced: dict[str, Any] | None = None
@@ -29,6 +44,7 @@ class Choices:
         self.made = dict(made or {})
         self.forced = dict(forced or {})
         self.asked: list[str] = []
+        self.picked: dict[str, Any] = {}
         self.seed = 0
         for key in SEED_KEYS:
             self.seed = self.seed * MOST_OPTIONS + self.pick(key, range(MOST_OPTIONS))
@@ -41,7 +57,10 @@ class Choices:
         if key not in self.made:
             self.made[key] = self._draw(min(len(options), MOST_OPTIONS))
         self.asked.append(key)
-        return options[self.made[key] % len(options)]
+        self.picked[key] = options[self.made[key] % len(options)]
+        if key in self.forced and _AMOUNT.search(key):
+            self.picked[key] = self.forced[key]
+        return self.picked[key]
 
     def one_in(self, key: str, count: int) -> bool:
         return self.pick(key, range(count)) == count - 1

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 from rewritelang.compile.scope import Scope
+from rewritelang.fuzz.generate.choices import amounts_among, largest_amount
 from rewritelang.fuzz.generate.left_side import LeftSide
 from rewritelang.graph import Number, Refused, Sym, Unknown, Value, dims
 from rewritelang.match.search import Miss
 
 _MOST_COMPARISONS = 3
+_MOST_DRAWN = 4  # larger amounts are too rare to be left to chance
+_MOST_AMOUNTS = 4
 _TYPE_CHOICES = ("dtype", "rank", "dynamic")
 
 
@@ -52,7 +56,24 @@ class GuardTrace(Scope):
             for own, other in ((a, b), (b, a)):
                 for wanted in _satisfying(symbol, other):
                     found += [each for name in self._read for each in self._set(name, own, wanted)]
-        return found
+        return found + self._amounts()
+
+    def _amounts(self) -> list[tuple[str, int]]:
+        """A few sizes, ranks or lengths beyond those that are drawn, which the guard asks for."""
+        choices = self._left.choices
+        keys = amounts_among(self.blamed()) or amounts_among(choices.asked)
+        drawn = {key: n for key in keys if type(n := choices.picked.get(key)) is int}
+        found = []
+        for symbol, a, b in self._comparisons[-_MOST_COMPARISONS:]:
+            for own, other in ((a, b), (b, a)):
+                for wanted in _satisfying(symbol, other) if type(own) is int else ():
+                    if type(wanted) is int and wanted > max(own, _MOST_DRAWN):
+                        found += [(key, n + wanted - own) for key, n in drawn.items()]
+                        found += [(key, -(-n * wanted // (own or 1))) for key, n in drawn.items()]
+        found += itertools.product(drawn, self._left.palette.sizes)
+        found = [(key, n) for key, n in found if 0 < n <= largest_amount(key)]
+        rng = choices.generator(repr(choices.picked))
+        return [found[index] for index in rng.permutation(len(found))[:_MOST_AMOUNTS]]
 
     def _set(self, name: str, own: Any, wanted: Any) -> Iterator[tuple[str, Any]]:
         bound = self._left.bindings.get(name)
@@ -64,9 +85,9 @@ class GuardTrace(Scope):
         elif isinstance(own, Value) or own == wanted:
             return
         elif bound == own and isinstance(own, tuple) == isinstance(wanted, tuple):
-            if not isinstance(own, int | Sym) or isinstance(wanted, int | Sym):
+            if not _is_size(bound) or _is_size(wanted):
                 yield name, wanted
-        elif isinstance(bound, tuple) and isinstance(wanted, int | Sym) and own in bound:
+        elif isinstance(bound, tuple) and _is_size(wanted) and own in bound:
             yield name, tuple(wanted if item == own else item for item in bound)
 
 
@@ -79,6 +100,10 @@ def _satisfying(symbol: str, other: Any) -> list[Any]:
     if isinstance(other, int):
         return [other, other + 1, other - 1]
     return [other, other * 0.5, other * 1.5] if isinstance(other, float) else []
+
+
+def _is_size(given: Any) -> bool:
+    return type(given) in (int, Sym)
 
 
 def _is_data(given: Any) -> bool:

@@ -13,7 +13,7 @@ from rewritelang.fuzz.generate.recipes import (
     some_axes,
     thinned,
 )
-from rewritelang.fuzz.generate.site import Site
+from rewritelang.fuzz.generate.site import LENGTHS, Site
 from rewritelang.graph import Dim, Shape, Sym, Value, dims
 from rewritelang.ops import IllTyped
 from rewritelang.ops.elementwise import broadcast_shapes
@@ -43,7 +43,7 @@ def _regrouped(site: Site, label: str, shape: Shape, rank: int) -> Shape:
 def _reshape(site: Site) -> None:
     guess = as_list(site.peek("shape", site.wanted))
     sizes = tuple(2 if size == -1 else size for size in guess)
-    rank = max(len(guess) + site.pick("rank", (0, 1, -1, -1, 2, -2)), 1)
+    rank = max(len(guess) + site.pick("more axes", (0, 1, -1, -1, 2, -2)), 1)
     x = site.tensor("x", _regrouped(site, "x", sizes, rank))
     if dims.product(x.dims) != dims.product(sizes):
         sizes = _regrouped(site, "shape", x.dims, len(guess))
@@ -137,7 +137,7 @@ def _concat(site: Site) -> None:
 
 @recipe("split")
 def _split(site: Site) -> None:
-    count = max(site.length(["sizes"], site.pick("count", (2, 3, 1))), (site.output or 0) + 1)
+    count = max(site.length(["sizes"], site.pick("count", LENGTHS)), (site.output or 0) + 1)
     wanted = site.ranked(1)
     guess = site.peek("axis", site.axis(len(wanted))) % len(wanted)
     size = wanted[guess]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from functools import cache
+import math
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from rewritelang.compile.rule import ExampleTensor
 from rewritelang.fuzz.generate import data
 from rewritelang.fuzz.generate.parameters import Parameters
 from rewritelang.fuzz.generate.site import Wish
-from rewritelang.fuzz.generate.sketch import Feed, Sketch
+from rewritelang.fuzz.generate.sketch import MOST_ELEMENTS, Feed, Sketch
 from rewritelang.graph import (
     Constant,
     Dim,
@@ -26,8 +26,8 @@ from rewritelang.graph import (
     dtypes,
 )
 
-_CONSTANT_STYLES = ("plain",) * 8 + ("uniform", *data.STYLES[1:])
-_MOST_ELEMENTS = 2048
+_CONSTANT_STYLES = ("plain",) * 10 + ("uniform", *data.STYLES[1:])
+_ELEMENTS_PER_PLACE = 256  # of a tensor's longest axis
 
 
 class Leaves:
@@ -36,14 +36,14 @@ class Leaves:
         self._parameters = parameters
         self._choices = parameters.choices
         self._palette = palette
-        self._symbols = cache(dims.symbol)
         self._names: set[str] = set()
 
     def drawn(self, name: str, wish: Wish, key: str, const: bool = False) -> Value:
         """Unless it has to be `const`, it is so by chance."""
         shape = self.possible_shape(wish.shape, key, const)
         static = [size for size in shape if isinstance(size, int)]
-        if np.prod(static) > _MOST_ELEMENTS or min(static, default=0) < 0:
+        most = min(_ELEMENTS_PER_PLACE * max([8, *static]), MOST_ELEMENTS)
+        if math.prod(static) > most or min(static, default=0) < 0:
             raise Refused(f"'{name}' would have the shape {list(shape)}")
         const = const or (dims.is_static(shape) and self._choices.one_in(f"{key}.const", 5))
         return self._tensor(name, wish._replace(shape=shape), key, const, None)
@@ -65,7 +65,7 @@ class Leaves:
         return self._tensor(name, wish, name, given.const, given.data)
 
     def example_shape(self, given: ExampleTensor) -> Shape:
-        return tuple(self._symbols(size) if isinstance(size, str) else size for size in given.shape)
+        return tuple(self._sketch.symbol(n) if isinstance(n, str) else n for n in given.shape)
 
     def holding(self, given: Any, wish: Wish, key: str, scalar: bool) -> Value:
         """A tensor for a number, a size or a list. Unless `scalar`, a number fills the shape."""
@@ -103,11 +103,13 @@ class Leaves:
         if given is not None:
             return data.shaped(given, dtype, shape)
         style, rng = choices.pick(f"{key}.style", _CONSTANT_STYLES), choices.generator(key)
+        if style == "plain":
+            style = choices.pick("constants", ("plain",) * 8 + self._palette.extremes(dtype))
         if style == "plain" and choices.one_in("positive", 2):
             style = "positive"  # a variance, say
         if wish.indices is not None:
             return data.indices(rng, dtype, shape, wish.indices, style)
         if style != "uniform":
-            return self._palette.tensor(rng, dtype, shape, style)
+            return self._palette.tensor(rng, dtype, shape, style, rng.random())
         number = choices.pick(f"{key}.number", self._palette.numbers(dtype))
         return data.shaped(number, dtype, shape)

@@ -17,16 +17,29 @@ from rewritelang.fuzz.generate import data, layout_recipes  # noqa: F401  (regis
 from rewritelang.fuzz.generate.choices import Choices
 from rewritelang.fuzz.generate.leaves import Leaves
 from rewritelang.fuzz.generate.natives import native_call
-from rewritelang.fuzz.generate.parameters import Parameters
+from rewritelang.fuzz.generate.parameters import Parameters, as_list
 from rewritelang.fuzz.generate.recipes import recipe_for
-from rewritelang.fuzz.generate.site import Site, Wish
+from rewritelang.fuzz.generate.site import LENGTHS, Site, Wish
 from rewritelang.fuzz.generate.sketch import Sketch
 from rewritelang.graph import Node, Number, Refused, Value, dims, dtypes
 from rewritelang.ops import Kind
 
-# bfloat16 is left out, as onnxruntime computes nothing in it.
-DTYPES = ("f32", "i64", "f16", "f32", "f64", "i32", "f32", "bool", "f32", "u8", "i8", "f32")
-_MOST_BYTES = 1 << 20
+_DTYPES = (
+    "f32",
+    "i64",
+    "f16",
+    "f32",
+    "f64",
+    "i32",
+    "bf16",
+    "bool",
+    "f32",
+    "u8",
+    "i8",
+    "f16",
+    "f32",
+)
+_NARROW = ("f16", "f16", "i8", "u8", "bf16", "f16")  # what a long axis overflows
 WishForItem = Callable[[int, int, list[Value]], Wish]
 
 
@@ -45,8 +58,11 @@ class LeftSide:
         self.palette = palette
         self.sketch = sketch
         self.choices = choices
-        self.parameters = Parameters(rule, choices, pinned, sketch.draft, self._on_demand)
+        self.parameters = Parameters(rule, palette, choices, pinned, sketch, self._on_demand)
         self.bindings = self.parameters.bindings
+        usual = (*_DTYPES, *_NARROW * self.parameters.is_long, *dict.fromkeys(palette.dtypes))
+        # onnxruntime computes nothing in bfloat16.
+        self.dtypes = [each for each in usual if each != "bf16" or sketch.target.name != "onnx"]
         self.roots: list[Value] = []
         self.blamed: list[str] = []
         self._pinned = pinned
@@ -120,11 +136,13 @@ class LeftSide:
         # A length of None stands for an item that isn't starred.
         items: list[tuple[p.Pattern | None, str, int | None]] = []
         if not isinstance(pattern, p.Listing):
-            items.append((pattern, key, count or self.choices.pick(f"{key}.length", (2, 1, 3))))
+            items.append((pattern, key, count or self.choices.pick(f"{key}.length", LENGTHS)))
         for index, part in enumerate(pattern.items if isinstance(pattern, p.Listing) else ()):
             own = f"{key}.{index}"
             if isinstance(part, p.Star):
-                items.append((part.inner, own, self.choices.pick(f"{own}.length", (0, 1, 2))))
+                items.append(
+                    (part.inner, own, self.choices.pick(f"{own}.length", (0, 1, 2, 1, 0, 3, 4)))
+                )
             else:
                 items.append((part, own, None))
         total = sum(1 if length is None else length for _, _, length in items)
@@ -150,8 +168,13 @@ class LeftSide:
         self, pattern: p.Pattern | None, wish: Callable[[], Wish], key: str, length: int
     ) -> Iterator[Value]:
         name = pattern.name if isinstance(pattern, p.Capture) else ""
-        if name in self.bindings or self._pinned.get(name) == ():
-            yield from self.bindings.setdefault(name, ())
+        if name in self._pinned and name not in self.bindings:
+            listed = as_list(self._pinned[name])
+            if not all(isinstance(each, ExampleTensor) for each in listed):
+                raise Refused(f"'{name}' takes a list such as `{name}: [f32[2], f32[3]]`")
+            self.bindings[name] = tuple(self._leaves.from_example(name, t, None) for t in listed)
+        if name in self.bindings:
+            yield from self.bindings[name]
             return
         const = name in self.rule.variables and self.rule.variables[name].const
         start, values = len(self.choices.asked), []
@@ -178,8 +201,8 @@ class LeftSide:
             self.sketch.hold([n for arg in args for n in (arg if type(arg) is tuple else [arg])])
             results = self.sketch.draft.apply(call.op.name, *args)
             first = results[0] if call.op.multiple else results
-            if not self._pinned and (folding.static_bytes(first.type) or 0) > _MOST_BYTES:
-                raise Refused(f"{call.span}: this would be too large to test")
+            if any(isinstance(size, int) and size < 0 for size in first.shape or ()):
+                raise Refused(f"{call.span}: this would have the shape {list(first.dims)}")
             if _is_folded(first.producer):
                 raise Refused(f"{call.span}: this is constant, so it is folded before rules run")
             if not call.op.multiple:
@@ -198,8 +221,8 @@ class LeftSide:
     def _among(self, possible: frozenset[str], wanted: str | None, key: str) -> str:
         if wanted is not None and (wanted in possible or not possible):
             return wanted
-        options = [dtype for dtype in DTYPES if dtype in possible] or sorted(possible) or DTYPES
-        return self.choices.pick(f"{key}.dtype", options)
+        options = [dtype for dtype in self.dtypes if dtype in possible]
+        return self.choices.pick(f"{key}.dtype", options or sorted(possible) or self.dtypes)
 
     # Variables
 
@@ -213,7 +236,9 @@ class LeftSide:
         if isinstance(given, ExampleTensor) and not (named and p.depth(named)):
             value: Any = self._leaves.from_example(name, given, wish.indices)
         elif named is not None:
-            if variable and variable.shape:
+            if isinstance(given, ExampleTensor):
+                wish = wish._replace(dtype=given.dtype, shape=self._leaves.example_shape(given))
+            elif variable and variable.shape:
                 wish = wish._replace(shape=self.parameters.peek(variable.shape, wish.shape, name))
             value = self.operand(named.inner, wish, key)
             if isinstance(value, Number) and not (variable and variable.kind is Kind.NUMBER):

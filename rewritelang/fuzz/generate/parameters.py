@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
@@ -9,14 +10,16 @@ from typing import Any
 from rewritelang.compile import patterns as p
 from rewritelang.compile.rule import Rule
 from rewritelang.compile.scope import Scope
-from rewritelang.engine.draft import Draft
 from rewritelang.fuzz.generate.choices import Choices
-from rewritelang.graph import Dim, Refused, Shape, dims
+from rewritelang.fuzz.generate.data import LONG_SIZES, Palette
+from rewritelang.fuzz.generate.sketch import Sketch
+from rewritelang.graph import Dim, Refused, Shape
 from rewritelang.ops import OPS, Kind
 
-SYMBOLS = tuple(dims.symbol(name) for name in ("n", "m", "k"))
 _SIZES = (1, 2, 3, 4, 2, 3, 4, 2, 3, 5, 6, 8)
-_RANKS = (1, 2, 3, 0, 2, 4, 3, 2, 4)
+_RANKS = (1, 2, 3, 0, 2, 4, 3, 2, 4, 1, 2, 3, 4, 3, 5)
+_LONGEST_TWICE = 128  # only one axis is longer
+_OF_RESULT = re.compile(r"root\d+\.size-")
 _SCALAR_KINDS = (Kind.INTEGER, Kind.AXIS, Kind.SIZE)
 _LIST_KINDS = (Kind.INTS, Kind.AXES, Kind.SIZES)
 
@@ -39,9 +42,10 @@ class Parameters:
     def __init__(
         self,
         rule: Rule,
+        palette: Palette,
         choices: Choices,
         pinned: Mapping[str, Any],
-        draft: Draft,
+        sketch: Sketch,
         demand: Callable[[str], Any],
     ) -> None:
         self.rule = rule
@@ -50,7 +54,7 @@ class Parameters:
         self.bindings: dict[str, Any] = {}
         self.origins: dict[str, list[str]] = {}
         self.slack: dict[float, float] = {}
-        self._draft = draft
+        self._draft = sketch.draft
         self._demand = demand
         # The same places hold other sizes in each mode, so changing the mode alone has an effect.
         self._static_sizes = [*_SIZES]
@@ -59,16 +63,33 @@ class Parameters:
         if alike := choices.pick("alike", (0, 0, 0, 0, 2, 3)):
             self._static_sizes = [alike] * len(_SIZES)
             self._ranks = tuple(rank if rank > 1 else 3 for rank in _RANKS)
+        self.is_long = choices.one_in("long", 4)
+        if self.is_long:
+            long = choices.pick("long.which", LONG_SIZES)
+            self._static_sizes = [1, 2, long, long, long, 3, long, 2, long, long, long, 2]
+        elif palette.sizes and choices.one_in("literal sizes", 2):
+            for place in (3, 4, 8, 9, 10, 11):
+                self._static_sizes[place] = choices.pick(f"literal size{place % 3}", palette.sizes)
         if choices.one_in("empty", 12):
             self._static_sizes[-3:] = 0, 0, 0
         self._sizes: list[Dim] = [*self._static_sizes]
+        self._long_key: str | None = None
+        if not pinned and choices.one_in("unbounded", 3):
+            sketch.least_size = 0
+        self.symbols = tuple(map(sketch.symbol, "nmk"))
         if _counts_to_a_size(rule) and not choices.one_in("static", 8):
-            self._sizes = [*SYMBOLS[:2]] * (len(_SIZES) // 2)
+            self._sizes = [*self.symbols[:2]] * (len(_SIZES) // 2)
         elif choices.one_in("dynamic", 3):
-            self._sizes[4:8] = *SYMBOLS, SYMBOLS[0]
+            self._sizes[4:8] = *self.symbols, self.symbols[0]
 
     def size(self, key: str, static: bool = False) -> Dim:
-        return self.choices.pick(key, self._static_sizes if static else self._sizes)
+        size = self.choices.pick(key, self._static_sizes if static else self._sizes)
+        if isinstance(size, int) and size > _LONGEST_TWICE and key not in self.choices.forced:
+            # Mostly it is an axis that the pattern sums over or indexes, not one of the result.
+            if not _OF_RESULT.match(key) or self.choices.one_in("long result", 3):
+                self._long_key = self._long_key or key
+            return size if key == self._long_key else 2
+        return size
 
     def shape(self, key: str, rank: int | None = None) -> Shape:
         rank = self.choices.pick(f"{key}.rank", self._ranks) if rank is None else rank
@@ -146,7 +167,7 @@ class Parameters:
         """Items are paired with suggestions from the end, as in broadcasting."""
         stars = sum(isinstance(item, p.Star) for item in pattern.items)
         missing = len(pattern.items) - stars - len(suggested)
-        left = [*(self.size(f"{key}.extra{i}") for i in range(missing)), *suggested]
+        left = [*(self.size(f"{key}.extra.size{i}") for i in range(missing)), *suggested]
         spare = max(-missing, 0)
         del left[: 0 if stars else spare]
         result: list[Any] = []
@@ -154,7 +175,7 @@ class Parameters:
             own = f"{key}.{index}"
             if isinstance(item, p.Star):
                 stars -= 1
-                count = self.choices.pick(f"{own}.length", range(spare + 1)) if stars else spare
+                count = self.choices.pick(f"{own}.share", range(spare + 1)) if stars else spare
                 result += as_list(self.value(item.inner, tuple(left[:count]), own))
                 left, spare = left[count:], spare - count
             else:

@@ -10,7 +10,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from rewritelang.fuzz.generate.parameters import SYMBOLS, as_list
+from rewritelang.fuzz.generate.parameters import as_list
 from rewritelang.fuzz.generate.site import Site
 from rewritelang.graph import Dim, Shape, Sym, Value, dims
 from rewritelang.ops import IllTyped, Kind, Op
@@ -59,7 +59,7 @@ def counted(axes: Any, rank: int) -> set[int]:
 
 
 def static(site: Site, label: str, size: Dim) -> int:
-    found: Any = site.size(label, static=True) if isinstance(size, Sym) else size
+    found: Any = site.size(f"{label}.size", static=True) if isinstance(size, Sym) else size
     return found
 
 
@@ -182,9 +182,9 @@ def _einsum(site: Site) -> None:
 @recipe("attention")
 def _attention(site: Site) -> None:
     *lead, value_width = site.ranked(4, 4)
-    batch, heads, length, width = site.tensor("q", (*lead, site.size("width", True))).dims
+    batch, heads, length, width = site.tensor("q", (*lead, site.size("width.size", True))).dims
     shared = site.pick("heads", (heads, heads, *divisors(heads)))
-    k = site.tensor("k", (batch, shared, site.pick("keys", (length, 2, 3, 5)), width))
+    k = site.tensor("k", (batch, shared, site.pick("keys.size", (length, 2, 3, 5)), width))
     site.tensor("v", (*k.dims[:3], site.pick("width.v", (width, value_width))))
     if site.optional("mask", thinned(site, "mask", (batch, heads, length, k.dims[2]))):
         site.param("causal", False)
@@ -192,7 +192,7 @@ def _attention(site: Site) -> None:
 
 @recipe("rotary")
 def _rotary(site: Site) -> None:
-    x = site.tensor("x", (*site.ranked(4, 4)[:3], site.pick("width", (2, 4, 6, 8))))
+    x = site.tensor("x", (*site.ranked(4, 4)[:3], site.pick("width.size", (2, 4, 6, 8))))
     batch, _, length, width = x.dims
     for name in ("cos", "sin"):
         site.tensor(name, (batch, length, width // 2))
@@ -201,12 +201,16 @@ def _rotary(site: Site) -> None:
 # Windows
 
 
+def extents(pick: Callable[[str, tuple], Dim], space: int) -> list[Dim]:
+    sizes = (3, 4, 5, 7, 1, 2, 6, 9, 8) if space < 3 else (3, 4, 2, 5)
+    return [pick(f"extent.size{axis}", sizes) for axis in range(space)]
+
+
 def _image(site: Site, channels: int) -> Value:
     space = site.pick("space", (1, 2, 2, 2, 3)) if len(site.wanted) < 3 else len(site.wanted) - 2
     space = site.length(["kernel"] if "pool" in site.op.name else [], min(space, 3))
-    sizes = (3, 4, 5, 7, 1, 2) if space < 3 else (3, 4, 2)
-    extent: list[Dim] = [site.pick(f"extent.size{axis}", sizes) for axis in range(space)]
-    if not dims.is_static(site.wanted[-1:]):
+    extent = extents(site.pick, space)
+    if site.wanted and not dims.at_most(site.wanted[-1], 8):
         extent[-1] = site.wanted[-1]
     return site.tensor("x", (site.ranked(1)[0], channels, *extent))
 
@@ -220,8 +224,8 @@ def _each(site: Site, name: str, count: int, options: tuple[int, ...]) -> tuple[
 
 def _geometry(site: Site, kernel: Shape, most_padding: Callable[[Any], int]) -> None:
     space = len(kernel)
-    site.param("stride", _each(site, "stride", space, (1, 2, 2, 3)))
-    site.param("dilation", _each(site, "dilation", space, (1, 1, 2)))
+    site.param("stride", _each(site, "stride", space, (1, 2, 2, 3, 4)))
+    site.param("dilation", _each(site, "dilation", space, (1, 2, 2, 3)))
     padding = _each(site, "padding", 2 * space, (0, 1, 1, 2))
     if site.pick("padding.even", (True, True, False)):
         padding = padding[:space] * 2
@@ -229,7 +233,9 @@ def _geometry(site: Site, kernel: Shape, most_padding: Callable[[Any], int]) -> 
 
 
 def _kernel(site: Site, x: Value) -> Shape:
-    sizes = [site.pick(f"kernel.size{axis}", (1, 2, 3, 3, 3)) for axis in range(x.rank - 2)]
+    sizes = [
+        site.pick(f"kernel.size{axis}", (1, 2, 3, 3, 2, 3, 4, 5)) for axis in range(x.rank - 2)
+    ]
     return tuple(k if isinstance(n, Sym) else min(k, max(n, 1)) for k, n in zip(sizes, x.dims[2:]))
 
 
@@ -265,14 +271,14 @@ def _dynamic(site: Site, shape: Shape) -> Shape:
     if not dims.is_static(shape):
         return shape
     axis = site.axis(len(shape), "dynamic")
-    return (*shape[:axis], SYMBOLS[0], *shape[axis + 1 :])
+    return (*shape[:axis], site.symbols[0], *shape[axis + 1 :])
 
 
 @recipe("shape", "numel")
 def _shape(site: Site) -> None:
     wanted = site.wanted[-1] if site.wanted else None
-    rank: Any = site.pick("rank", (wanted if wanted in (1, 2, 3, 4) else 2, 1, 2, 3, 4))
-    sizes: Shape = (*SYMBOLS, 2, 3)
+    rank: Any = site.pick("x.axes", (wanted if wanted in (1, 2, 3, 4) else 2, 1, 2, 3, 4))
+    sizes: Shape = (*site.symbols, 2, 3)
     shape = [site.pick(f"size{axis}", sizes) for axis in range(rank)]
     rank = site.tensor("x", _dynamic(site, tuple(shape))).rank
     if site.op.name == "shape":

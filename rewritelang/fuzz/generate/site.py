@@ -16,16 +16,17 @@ if TYPE_CHECKING:
     from rewritelang.fuzz.generate.left_side import LeftSide
 
 Option = TypeVar("Option")
+LENGTHS = (2, 1, 3, 2, 4, 3, 5, 6, 4, 7, 8)  # of lists of tensors
 _SCALES = (1.0, 0.5, 2.0, 0.125, -1.5, 0.3)
-_SUGGESTIONS: dict[str, Sequence[Any]] = {
-    "eps": (1e-5, 1e-3, 0.1, 1e-6),
+SUGGESTIONS: dict[str, tuple] = {
+    "eps": (1e-5, 1e-3, 0.1, 1e-6, 1e-5, 0.5, 1e-12, 0.0),
     "approximate": ("none", "tanh"),
     "mode": ("constant", "constant", *PAD_MODES),
-    "diagonal": (0, 1, -1, 2),
+    "diagonal": (0, 1, -1, 2, -2),
     "alpha": _SCALES,
     "beta": (*_SCALES, 0.0),
     "scale": _SCALES,
-    "slope": (0.01, 1 / 6, 0.2, 0.5, 1.5, -0.5),
+    "slope": (0.01, 1 / 6, 0.2, 0.5, 1.5, -0.5, 0.0),
     "offset": (0.5, 0.0, 0.25),
 }
 
@@ -47,6 +48,7 @@ class Site:
         self.wish = wish
         self.wanted = wish.shape
         self.dtype = dtype  # of the operands
+        self.symbols = left.parameters.symbols
         self._left = left
         self._parameters = left.parameters
         self._key = key
@@ -169,8 +171,8 @@ class Site:
             return self.wish.dtype
         if param.kind is Kind.AXIS:
             return self.axis(self._args["x"].rank)
-        if name in _SUGGESTIONS:
-            return self.pick(name, _SUGGESTIONS[name])
+        if name in SUGGESTIONS:
+            return self.pick(name, SUGGESTIONS[name])
         numbers = self._left.palette.numbers(self.dtype)
         if self.dtype in dtypes.FLOATS and name != "value":
             numbers = (*(n for n in numbers if not math.isnan(n)), *[param.default] * 4)

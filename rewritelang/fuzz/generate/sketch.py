@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -15,9 +17,11 @@ from rewritelang.engine.index import Index
 from rewritelang.fuzz.custom import Operators
 from rewritelang.fuzz.targets import Target, scratch_backend
 from rewritelang.graph import Constant, Graph, Node, Refused, Sym, TensorType, Unknown, Value, dims
-from rewritelang.ops import Op, tensors_in
+from rewritelang.ops import Cost, Op, tensors_in
 
+MOST_ELEMENTS = 1 << 18
 _NEUTRAL = "neutral"
+_symbol = cache(dims.symbol)
 
 
 class Inexpressible(Refused):
@@ -37,6 +41,7 @@ class Sketch:
 
     `slack` has the tolerance of each constant or parameter that a `~` literal stands for.
     Without `operators`, the graph is never run. `negative_axes` has the model count from the end.
+    Dynamic sizes are known to be at least `least_size`.
     """
 
     def __init__(self, target: Target, variant: Any, operators: Operators | None) -> None:
@@ -48,6 +53,7 @@ class Sketch:
         self.slack: dict[Hashable, float] = {}
         self.settings_read = 0
         self.negative_axes = False
+        self.least_size = 1
         self._real = scratch_backend(target, variant)
         self._index = Index()
         self.draft = Draft(self.backend, self.graph, self._index, fold=False)
@@ -63,11 +69,29 @@ class Sketch:
         self._index.add_values([value])
         return value
 
+    def symbol(self, name: str) -> Sym:
+        return _symbol(name, self.least_size)
+
     def hold(self, sizes: Sequence[Any]) -> None:
         """A dynamic size that a parameter names has to come from some input."""
         for symbol in (s for size in sizes if isinstance(size, Sym) for s in dims.symbols_in(size)):
             if not any(symbol in value.dims for value in self.graph.inputs):
                 self.add_input(f"of_size_{symbol}", TensorType("f32", (symbol,)), Feed())
+
+    def is_small(self, sizes: Mapping[Sym, int]) -> bool:
+        """Whether a run is quick. Dynamic sizes that aren't given count as 4."""
+        known = defaultdict(lambda: 4, sizes)
+
+        def shape(value: Value) -> list[int]:
+            return [dims.evaluate(size, known) for size in value.shape or ()]
+
+        for node in self.graph.nodes:
+            counts = [math.prod(shape(value)) for value in (*node.operands(), *node.outputs)]
+            if node.op is None or node.op.cost is Cost.TWO_PRODUCTS:  # it may pair all rows
+                counts.append(math.prod(max([1, *shape(v)]) for v in node.operands()[:2]) // 2)
+            if max(counts) > MOST_ELEMENTS:
+                return False
+        return True
 
     def new_draft(self, roots: Sequence[Node], matched: dict[Node, None]) -> Draft:
         return Draft(self.backend, self.graph, self._index, roots, matched)
@@ -108,6 +132,9 @@ class Sketch:
                 twins[value] = result
         draft.finish(twin(tuple(self.graph.outputs)))
         return backend.export()
+
+    def open(self, model: Any) -> Backend:
+        return self.target.open(model, self.graph.inputs)
 
     # What drafts, guards and the matcher ask of a backend
 
