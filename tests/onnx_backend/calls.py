@@ -471,7 +471,7 @@ def _grid_sample(d):
 @calls("AffineGrid")
 def _affine_grid(d):
     size = d.shape(4, 5)
-    return Call(d.data(size[0], len(size) - 2, len(size) - 1), size)
+    return Call(d.data(size[0], len(size) - 2, len(size) - 1, dtype="f32"), size)
 
 
 @calls("RoiAlign")

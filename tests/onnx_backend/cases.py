@@ -20,6 +20,8 @@ from tests.onnx_backend.helpers import session
 PLACES = ("main", "main", "function", "function", "If", "Loop")
 _DTYPES = ("f32", "i64", "f64", "f16", "i32", "u8", "i8", "bool", "string")
 _FEEDS = 4
+# On sizes that don't fit each other, onnxruntime runs these and gives nonsense.
+_UNCHECKED = ("onnx.Attention", "onnx.RotaryEmbedding")
 
 
 def _run_each(model, feeds):
@@ -89,7 +91,9 @@ class Case:
         self.nodes, self.declared, self.fed, self.sizes = [], [], {}, {}
         self.results = self._call(GENERATORS[kind](d), kind, "y")
         self.model = self._model()
-        self.feeds = [self._feed(redraw=index > 0) for index in range(_FEEDS)]
+        self.feeds = [
+            self._feed(redraw=index and kind not in _UNCHECKED) for index in range(_FEEDS)
+        ]
 
     def __str__(self):
         return onnx.printer.to_text(self.model)

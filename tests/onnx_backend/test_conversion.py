@@ -82,6 +82,12 @@ def test_functions_bodies_and_metadata_are_converted_and_kept():
         (11, 13, "a, m = Dropout(x) y = Where(m, a, x)", "mask has other elements"),
         (16, 19, "d = Cast<to = 11>(x) y = LeakyRelu(d)", "can't run it on f64"),
         (18, 28, "i = Cast<to = 7>(x) y = ReduceLogSum(i)", "inputs aren't valid"),
+        (
+            11,
+            19,
+            "a = Unsqueeze<axes = [0, 1]>(x) y = AveragePool<kernel_shape = [3]>(a)",
+            "below 3",
+        ),
         (13, 99, "y = Sin(x)", "must be between"),
     ],
 )

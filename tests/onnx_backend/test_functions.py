@@ -80,6 +80,14 @@ def test_inlining_brings_the_imports_of_functions_of_other_opsets():
     assert_same_results(model, result, X)
 
 
+def test_inlined_random_nodes_draw_the_same_in_verification():
+    noise = "Noise (a) => (b) { r = RandomNormalLike(a) b = Add(a, r) }"
+    backend = OnnxBackend.open(
+        with_functions("t = local.Noise(x) y = local.Noise(t)", noise), inline=True
+    )
+    np.testing.assert_array_equal(backend.runner()([X]), backend.runner(original=True)([X]))
+
+
 def doubling(count):
     steps = (
         f"F{i} (a) => (b) {{ c = local.F{i + 1}(a) b = local.F{i + 1}(c) }}" for i in range(count)

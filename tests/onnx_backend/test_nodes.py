@@ -98,6 +98,16 @@ def test_a_reading_means_what_the_runtime_does(opset, body, name):
         ('y = Resize(x, "", scales)', "f32[N, 4, 12, 3]"),
         ('s = Shape(x) y = Resize(x, "", "", s)', "f32[N, 4, 6, 6]"),
         ("y = GatherND(x, at)", "f32[1, 6, 6]"),
+        (
+            "a = Constant<value_float = 0.3>() b = Constant<value_float = 2.4>() "
+            "y = Range(a, b, a)",
+            "f32[?]",
+        ),
+        (
+            "a = Constant<value_float = 0.5>() b = Constant<value_float = 2.4>() "
+            "y = Range(a, b, a)",
+            "f32[4]",
+        ),
         ("y = NonZero(x)", "i64[4, ?]"),
         ("a, y = TopK(x, one)", "i64[N, 4, 6, 1]"),
         ("y = DepthToSpace<blocksize = 2>(x)", "f32[N, 1, 12, 12]"),

@@ -129,6 +129,15 @@ def test_a_pool_of_less_than_its_window(pool, width, step):
     assert check_at_all_sizes({"x": "A1B"}, body)[1]
 
 
+@pytest.mark.parametrize("opset", [18, 19])
+def test_a_border_keeps_the_mean_of_less_than_a_window(opset):
+    body = """w = Constant<value = float[1, 1, 1] {2}>()  v = Conv(x, w)
+        pads = Constant<value_ints = [0, 0, 1, 0, 0, 1]>()  q = Pad(v, pads)
+        y = AveragePool<kernel_shape = [4], strides = [2]>(q)"""
+    result, runs = check_at_all_sizes({"x": "A1B"}, body, opset)
+    assert runs and ("Pad" in op_types(result.graph)) == (opset < 19)
+
+
 def test_a_norm_is_fused_only_over_sizes_that_cannot_be_zero():
     model = parsed(
         """(float[N, D] x, float[D] w) => (float[N, D] y)

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rewritelang.backends.base import NeedsOpset
-from rewritelang.backends.onnx.dialect import NEVER_EMPTY
 from rewritelang.backends.onnx.emptiness import least_in, may_be_zero
 from rewritelang.backends.onnx.model import Model
 from rewritelang.backends.onnx.protos import Packed
@@ -34,6 +33,15 @@ Inputs = Sequence[Value | None]
 Dtypes = tuple[str | None, ...]
 _ABSENT = ""  # in place of the dtype of an input that is left out
 _NEED_ELEMENTS = ("Normalization", "Attention", "RotaryEmbedding", "Einsum")
+# These fail on onnxruntime if the input in this place is empty, unlike the steps that they fuse.
+_NEVER_EMPTY = {
+    "onnx.GroupNormalization": 0,
+    "onnx.LayerNormalization": 1,
+    "onnx.RMSNormalization": 1,
+    "onnx.SimplifiedLayerNormalization": 1,
+    "com.microsoft.SkipLayerNormalization": 2,
+    "com.microsoft.SkipSimplifiedLayerNormalization": 2,
+}
 
 
 class Builder:
@@ -116,8 +124,8 @@ class Builder:
             _require_kernel(known, given_dtypes)
             if kind.endswith(_NEED_ELEMENTS) and any(v and 0 in (v.shape or ()) for v in inputs):
                 raise Refused(f"onnxruntime can't run {kind} on an empty tensor")
-        if kind in NEVER_EMPTY and self.draft.roots:
-            self._require_elements(kind, inputs[NEVER_EMPTY[kind]])
+            if kind in _NEVER_EMPTY and self.draft.roots:
+                self._require_elements(kind, inputs[_NEVER_EMPTY[kind]])
         return attrs
 
     def _require_elements(self, kind: str, value: Value | None) -> None:

@@ -179,6 +179,11 @@ class _Change:
         elif name == "Attention" and self._crosses(25):
             if attributes.get("is_causal") and any(node.input[4:]):
                 raise self._refusal("onnxruntime aligns its causal mask differently by then")
+        elif name in ("ArgMax", "ArgMin") and self._crosses(11):
+            if self.lookup(node.input[0]).shape == ():
+                raise self._refusal("it takes no scalar by then")
+        elif name in ("AveragePool", "LpPool", "MaxPool"):
+            self._require_window_fits(attributes)
         elif name == "RoiAlign" and self._crosses(16):
             attributes["coordinate_transformation_mode"] = "output_half_pixel"
         elif name == "GridSample" and self._crosses(20) and "mode" in attributes:
@@ -198,6 +203,25 @@ class _Change:
             "coordinate_transformation_mode"
         ) == "tf_half_pixel_for_nn" and self._crosses(13):
             raise self._refusal("its coordinate mode is gone by then")
+
+    def _require_window_fits(self, attributes: Mapping[str, Any]) -> None:
+        """onnxruntime pools less than a window too, but not alike in all opsets."""
+        lists = [
+            attributes.get(name, ()) for name in ("kernel_shape", "pads", "dilations", "strides")
+        ]
+        if str(attributes.get("auto_pad")).startswith("SAME") or set(map(type, lists)) != {tuple}:
+            return
+        kernel, pads, dilations, strides = lists
+        shape = self.lookup(self.node.input[0]).shape
+        space = shape[2:] if shape else [dims.symbol() for _ in kernel]
+        counts_all = attributes.get("count_include_pad") and not attributes.get("ceil_mode")
+        axes = zip(space, kernel, chain(dilations, repeat(1)), chain(strides, repeat(1)))
+        for axis, (size, width, gap, step) in enumerate(axes):
+            needed = gap * (width - 1) + 1 - sum(pads[axis :: len(kernel)])
+            fits = needed <= 1 or dims.at_most(needed, size)
+            if fits is False or (fits is None and counts_all and step > 1 and self._crosses(19)):
+                hint = "" if fits is False else "; bound the input's sizes with --size"
+                raise self._refusal(f"its result changes if a size is below {needed}{hint}")
 
     def _softmax_axis(self, first: Any) -> int:
         node = self.node

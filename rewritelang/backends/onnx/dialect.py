@@ -34,15 +34,6 @@ REDUCTIONS = {
 }
 REDUCTION_NAMES = {op_type: name for name, op_type in REDUCTIONS.items()}
 WIDE_INTEGERS = ("i64", "u64")  # the runtime's fmod goes through float64, which can't hold them
-# These fail on onnxruntime if the input in this place is empty, unlike the steps that they fuse.
-NEVER_EMPTY = {
-    "onnx.GroupNormalization": 0,
-    "onnx.LayerNormalization": 1,
-    "onnx.RMSNormalization": 1,
-    "onnx.SimplifiedLayerNormalization": 1,
-    "com.microsoft.SkipLayerNormalization": 2,
-    "com.microsoft.SkipSimplifiedLayerNormalization": 2,
-}
 _MASK_DEPTH = 8
 
 

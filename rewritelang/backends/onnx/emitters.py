@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 from rewritelang.backends.forms import is_plain_equation, registrar
 from rewritelang.backends.onnx import dialect, spelling
 from rewritelang.backends.onnx.builder import Builder
+from rewritelang.backends.onnx.emptiness import least_in, lowest
 from rewritelang.backends.onnx.protos import CODES, Packed
 from rewritelang.graph import Dim, Number, Refused, Shape, Sym, Unknown, Value, dims, dtypes
 from rewritelang.ops import OPS, Op
@@ -254,6 +255,11 @@ def _pool(b: Builder, name: str, x: Value, kernel: Ints, *rest: Any) -> Value:
     window |= _window(stride, padding, dilation)
     if name == "max_pool":
         return b.node("MaxPool", x, **window)
+    if b.opset < 19 and b.draft.roots and not ceil_mode:  # its divisor then depends on the spelling
+        lows = [lowest(least_in(b.draft.graph), size) for size in x.dims[2:]]
+        axes = zip(lows, padding, padding[len(kernel) :], stride, spans)
+        is_short = any(step > 1 and n + one + other < span for n, one, other, step, span in axes)
+        _refuse_if(is_short, "the input may be smaller than the window")
     return b.node("AveragePool", x, count_include_pad=count_padding[0] and any(padding), **window)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
 from rewritelang.backends.onnx import protos
-from rewritelang.backends.onnx.model import Model
+from rewritelang.backends.onnx.model import RANDOM, Model
 from rewritelang.backends.onnx.naming import FreshNames
 from rewritelang.backends.onnx.protos import domain_of, kind_of
 from rewritelang.errors import InputError
@@ -42,6 +42,8 @@ def inlined(model: Model) -> ModelProto:
             called[kind] = function = model.functions[kind].native.proto
             body = expansion(function, node, values)
             for inner in (each for part in protos.graphs_in([body]) for each in part.node):
+                if _kind(inner) in (*RANDOM, "onnx.Dropout"):
+                    continue  # verification seeds them by their names
                 inner.name = nodes.after(
                     f"{node.name or function.name}/{inner.name or inner.op_type}"
                 )

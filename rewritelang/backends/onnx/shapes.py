@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 
 from rewritelang.backends.onnx.dialect import need
-from rewritelang.backends.onnx.readers.registry import ints, result_shape, sizes
+from rewritelang.backends.onnx.readers.registry import ints, number_in, result_shape, sizes
 from rewritelang.backends.onnx.readers.windows import explicit_padding, pooled_shape
 from rewritelang.backends.onnx.schemas import Signature
-from rewritelang.graph import Node, Shape, Sym, TensorType, Unknown, Value, dims
+from rewritelang.graph import Dim, Node, Shape, Sym, TensorType, Unknown, Value, dims
 from rewritelang.ops import IllTyped
 from rewritelang.ops.elementwise import broadcast_shapes
 from rewritelang.ops.layout import as_size, with_size
@@ -127,6 +127,21 @@ def _resize(attrs: Attributes, x: Value, *rest: Any) -> Types:
         else:
             shape[axis] = dims.symbol()
     return [TensorType(x.dtype, tuple(shape))]
+
+
+@types("Range")
+def _range(_: Attributes, *bounds: Value) -> Types:
+    """With fractions, the count may depend on the precision in which it is computed."""
+    size: Dim = dims.symbol()
+    with suppress(Unknown, OverflowError, ValueError), np.errstate(all="ignore"):
+        start, stop, step = (np.float64(number_in(each)) for each in bounds)
+        near = np.float32(stop - start)
+        ways = (stop - start) / step, np.float64(near) / step, near / np.float32(step)
+        counts = {
+            max(math.ceil(each), 0) for each in (ways if bounds[0].dtype == "f32" else ways[:1])
+        }
+        size = counts.pop() if len(counts) == 1 and bounds[0].dtype in ("f32", "f64") else size
+    return [TensorType(bounds[0].dtype, (size,))]
 
 
 @types("GatherND")

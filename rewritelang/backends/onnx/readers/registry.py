@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 from rewritelang.backends.forms import registrar
-from rewritelang.backends.onnx.dialect import NEVER_EMPTY, need
+from rewritelang.backends.onnx.dialect import need
 from rewritelang.backends.onnx.emptiness import Least, least_in, note_least
 from rewritelang.backends.onnx.model import Model
 from rewritelang.backends.onnx.schemas import Signature
@@ -57,11 +57,7 @@ def read(model: Model, graph: Graph, node: Node) -> tuple[Op, tuple] | None:
         return None
     if len(outputs) > 1 and node.kind != "onnx.Split" and any(v.readers for v in outputs[1:]):
         return None
-    at = Site(model, graph, node, known.since)
-    if node.kind in NEVER_EMPTY and (needed := node.inputs[NEVER_EMPTY[node.kind]]):
-        for size in needed.shape or ():
-            at.note_least(size, 1)
-    reading = reader(at, *node.inputs, **keywords)
+    reading = reader(Site(model, graph, node, known.since), *node.inputs, **keywords)
     return OPS[reading[0]], reading[1:]
 
 
