@@ -5,6 +5,7 @@ A dynamic size is taken as it stands only if that is right in every run that doe
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from rewritelang.backends.onnx.dialect import need
@@ -70,7 +71,9 @@ def _resolved(
         atoms = [atom for atom in runs[0] if all(case[atom] != 0 for case in runs)]
         positive = [size for size in map(dims.from_atom, atoms) if lowest(least, size) == 0]
     sure = [size for axis, size in enumerate(target) if axis not in unsure]
+    # A lone doubtful size is what the others leave. One that comes from data is left to that data.
     is_rest = len(unsure) == 1 and have is not None and -1 not in sure
+    is_rest = is_rest and all(lowest(least, size) > -math.inf for size in target)
     is_rest = is_rest and not may_be_zero(least, dims.product(sure))
     resolved = tuple(
         size if axis not in unsure else -1 if is_rest else dims.symbol()
