@@ -342,6 +342,15 @@ def test_a_branch_gets_its_integers_from_the_main_graph_before_opset_9():
         assert_same_results(model, result, floats(2, 3), np.array(flag))
 
 
+def test_a_backward_slice_to_an_open_end_loads_once_its_input_has_a_plain_shape():
+    model = parsed("""(float[3] x) => (float[?] y)
+        <int64[1] last = {-1}, int64[1] most = {9223372036854775807}, int64[2] parts = {1, 2}> {
+        s = Shape(x)  t = Abs(s)  zeros = ConstantOfShape(t)  a = Exp(zeros)  b = Add(a, x)
+        r = Reshape(b, t)  back = Slice(r, last, most, last, last)  first, y = Split(back, parts)
+    }""")
+    assert_same_results(model, rewritten(model).export(), floats(3))
+
+
 def test_a_size_that_onnx_forbids_as_a_constant_stays_computed():
     model = parsed("""(float[3] x, float[0] none) => (float[?] y, int64[?] at) {
         k = Shape(none)  y, at = TopK(x, k)

@@ -34,6 +34,7 @@ REDUCTIONS = {
 }
 REDUCTION_NAMES = {op_type: name for name, op_type in REDUCTIONS.items()}
 WIDE_INTEGERS = ("i64", "u64")  # the runtime's fmod goes through float64, which can't hold them
+OPEN_ENDS = (2**31 - 1, OPEN_END)  # to onnxruntime's Slice, in either direction
 _MASK_DEPTH = 8
 
 
@@ -72,7 +73,7 @@ def slices_as_python(x: Value, starts: Shape, stops: Shape, axes: Any, steps: An
                 -x.rank <= axis < x.rank and dims.at_most(-x.dims[axis], start)
             ):
                 return False
-            if stop in (2**31 - 1, OPEN_END):
+            if stop in OPEN_ENDS:
                 return False
     return True
 

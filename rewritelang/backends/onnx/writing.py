@@ -6,6 +6,7 @@ from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from onnx import (
     AttributeProto,
     FunctionProto,
@@ -17,11 +18,12 @@ from onnx import (
 )
 
 from rewritelang.backends.onnx import protos
+from rewritelang.backends.onnx.dialect import OPEN_ENDS
 from rewritelang.backends.onnx.model import Model, Scope, own_inputs
 from rewritelang.backends.onnx.naming import FreshNames
 from rewritelang.backends.onnx.protos import Packed, copy_except, domain_of, split_kind
 from rewritelang.backends.onnx.schemas import Signature
-from rewritelang.graph import Graph, Node, Value
+from rewritelang.graph import Constant, Graph, Node, Value
 from rewritelang.graph.constant import KEPT_BYTES
 from rewritelang.graph.dtypes import FLOATS
 
@@ -123,7 +125,8 @@ class _Writer:
         self.lists_initializers = model.proto.ir_version < 4
         self.has_initializers = not self.is_function and not (outer and self.lists_initializers)
         self.nodes = graph.ordered()
-        self.read = dict.fromkeys(v for n in (*self.nodes, graph.result) for v in n.inputs if v)
+        self.inputs = {node: _agreed_inputs(node) for node in (*self.nodes, graph.result)}
+        self.read = dict.fromkeys(v for each in self.inputs.values() for v in each if v)
         inputs = set(graph.inputs)
         self.constants = {
             value: None
@@ -139,7 +142,7 @@ class _Writer:
         if not self.is_function:
             self._write_initializers()
         for node in self.nodes:
-            for value in (*self.model.constants_before.get(node, ()), *node.inputs):
+            for value in (*self.model.constants_before.get(node, ()), *self.inputs[node]):
                 if value in self.constants:
                     self._write_constant(value, self.names[value])
             self._write_node(node)
@@ -284,7 +287,7 @@ class _Writer:
             proto.CopyFrom(node.native)
             if (name := self._node_name(node.name)) != node.name:
                 proto.name = name
-        own = own_inputs(node)
+        own = self.inputs[node][: len(own_inputs(node))]
         _set_names(proto.input, [names[value] if value else "" for value in own])
         _set_names(proto.output, [names.get(value, "") for value in node.outputs])
         for body, target in zip(node.bodies, protos.bodies_of(proto) if node.bodies else ()):
@@ -342,6 +345,22 @@ class _Writer:
         if value is None:  # an outer graph's, or one that never existed
             return name if name not in self.own_names else None
         return self.names.get(value) or self.names.get(value.current())
+
+
+def _agreed_inputs(node: Node) -> list[Value | None]:
+    """Going backward, onnxruntime takes the largest integer for an open end, but ONNX's inference
+    for the start. Once a rewrite has made the sizes plain, the model would no longer load."""
+    if node.kind != "onnx.Slice" or len(node.inputs) != 5:
+        return node.inputs
+    ends, steps = (value and value.const for value in node.inputs[2::2])
+    if not ends or not steps or ends.shape != steps.shape or ends.dtype not in ("i32", "i64"):
+        return node.inputs
+    given = ends.array()
+    is_open = (steps.array() < 0) & np.isin(given, OPEN_ENDS)
+    if not is_open.any():
+        return node.inputs
+    agreed = Constant.of(np.where(is_open, np.iinfo(given.dtype).min, given))
+    return [*node.inputs[:2], Value.of(agreed), *node.inputs[3:]]
 
 
 def _stem(node: Node) -> str:

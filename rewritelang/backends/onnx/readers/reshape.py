@@ -8,17 +8,18 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from rewritelang.backends.onnx.dialect import need
 from rewritelang.backends.onnx.emptiness import cases, lowest, may_be_zero
 from rewritelang.backends.onnx.readers.registry import Site, reads, sizes
-from rewritelang.graph import Dim, Shape, Value, dims
+from rewritelang.graph import Dim, Shape, Unknown, Value, dims
 
 
 @reads("Reshape")
 def _reshape(at: Site, x: Value, shape: Value, allowzero: int = 0) -> tuple:
     target = sizes(shape)
     if not allowzero:
-        need(0 not in target or 0 not in target[x.rank :])
+        if 0 in target and 0 in target[x.rank :]:
+            at.note_least(0, 1)
+            raise Unknown("there is no size to copy")
         target = tuple(x.dims[axis] if size == 0 else size for axis, size in enumerate(target))
     if dims.is_static(target) and 0 not in (*target, *(x.shape or ())):
         return "reshape", x, target
