@@ -12,7 +12,9 @@ from rewritelang.api.outputs import check_output
 from rewritelang.authoring.sites import all_nodes
 from rewritelang.authoring.wording import counted, table
 from rewritelang.backends.base import Backend
+from rewritelang.engine.emptiness import size_flags
 from rewritelang.engine.run import Outcome
+from rewritelang.errors import printable
 from rewritelang.threads import exclusive
 
 if TYPE_CHECKING:
@@ -23,8 +25,9 @@ class Result:
     """`counts` says how often each rule fired, and `cleanups` each step of the engine's own.
 
     `wanted_opsets` says, by rule and opset, at how many nodes only the opset was in the way, and
-    `held_for_quantizers`, by rule, at how many only a later quantizer was. `cut_short` says, by
-    rule, at how many the search stopped before it had tried everything.
+    `held_for_quantizers`, by rule, at how many only a later quantizer was.
+    `held_for_sizes` counts likewise what the lower bounds in `wanted_sizes` would let fire, and
+    `cut_short` the nodes at which the search stopped before it had tried everything.
     `verification` is None if it was switched off.
     """
 
@@ -35,6 +38,8 @@ class Result:
         self.cleanups: dict[str, int] = _commonest_first(outcome.cleanups)
         self.wanted_opsets: dict[tuple[str, int], int] = _commonest_first(outcome.wanted_opsets)
         self.held_for_quantizers: dict[str, int] = _commonest_first(outcome.held_for_quantizers)
+        self.held_for_sizes: dict[str, int] = _commonest_first(outcome.held_for_sizes)
+        self.wanted_sizes = outcome.wanted_sizes
         self.cut_short: dict[str, int] = _commonest_first(outcome.cut_short)
         self.nodes_before = nodes_before
         self.nodes_after = backend.node_count()
@@ -78,6 +83,8 @@ class Result:
             "operators": _commonest_first(self.operators),
             "wanted_opsets": [{"rule": r, "opset": n, "nodes": count} for (r, n), count in wanted],
             "held_for_quantizers": self.held_for_quantizers,
+            "held_for_sizes": self.held_for_sizes,
+            "wanted_sizes": self.wanted_sizes,
             "cut_short": self.cut_short,
             "verification": self.verification and self.verification.to_json(),
         }
@@ -92,6 +99,8 @@ class Result:
         for opset in sorted({opset for _, opset in self.wanted_opsets}):
             rules = {rule: count for (rule, n), count in self.wanted_opsets.items() if n == opset}
             parts.append(_section(f"With --opset {opset}, these would fire too", _tally(rules)))
+        bounded = f"With {printable(size_flags(self.wanted_sizes))}, these would fire too"
+        parts.append(_section(bounded, _tally(self.held_for_sizes)))
         noisy = "With --allow-quantization-noise, these would fire too"
         parts.append(_section(noisy, _tally(self.held_for_quantizers)))
         stopped = "These could be tried in too many ways at some nodes, and may have missed matches"

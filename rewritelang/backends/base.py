@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from rewritelang.graph import Graph, Node, Refused, TensorType, Value
+from rewritelang.graph import Dim, Graph, Node, Refused, TensorType, Value, dims
 from rewritelang.ops import Op
 
 if TYPE_CHECKING:
@@ -123,6 +123,14 @@ class Backend(ABC):
 
         Asked for rules, folds and merges alike; `new` may come from a draft's nodes.
         """
+
+    def required_sizes(self, node: Node) -> Sequence[Dim]:
+        """The sizes for which the node's kernel fails at 0, though its operator is defined."""
+        return ()
+
+    def is_never_zero(self, size: Dim) -> bool:
+        """In any run in which the model as it came succeeds."""
+        return dims.bounds(size)[0] > 0
 
     def evaluate(self, node: Node) -> list[np.ndarray] | None:
         """The outputs of a node that has constant inputs but no reading, if it can be run."""

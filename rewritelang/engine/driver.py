@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from rewritelang.collector import collector_paused
 from rewritelang.compile.rule import DEFAULT_PHASE, PHASES, Rule
 from rewritelang.engine.change import Change
 from rewritelang.engine.editor import Editor
+from rewritelang.engine.emptiness import NeedsBounds
 from rewritelang.engine.folding import Allowance
 from rewritelang.engine.proposal import OtherReader, propose
 from rewritelang.engine.quantizers import AheadOfQuantizer, Quantizers
@@ -29,7 +30,7 @@ MOST_GENERATIONS = 500
 MOST_REWRITES_PER_NODE = 100
 _LEAST_REWRITE_LIMIT = 10_000
 _PROGRESS_INTERVAL = 512
-_MAY_BE_LIFTED = (OtherReader, NeedsOpset, AheadOfQuantizer)
+_MAY_BE_LIFTED = (OtherReader, NeedsOpset, NeedsBounds, AheadOfQuantizer)
 
 
 class Phase(NamedTuple):
@@ -142,6 +143,7 @@ class _GraphRewriter:
         self._recent: deque[str] = deque(maxlen=100)
         self._blocked: dict[Node, None] = {}
         self._wanted_opsets: dict[Node, tuple[str, int]] = {}
+        self._wanted_bounds: dict[Node, tuple[str, Mapping[str, int]]] = {}
         self._held: dict[Node, str] = {}
         self._cut_short: dict[tuple[Node, str], None] = {}
         self._siblings = Siblings()
@@ -156,6 +158,10 @@ class _GraphRewriter:
                 self._run_phase(phase)
         outcome.wanted_opsets.update(w for node, w in self._wanted_opsets.items() if node.live)
         outcome.held_for_quantizers.update(name for node, name in self._held.items() if node.live)
+        for node, (name, bounds) in self._wanted_bounds.items():
+            outcome.held_for_sizes.update([name] * node.live)
+            for size, low in bounds.items() if node.live else ():
+                outcome.wanted_sizes[size] = max(low, outcome.wanted_sizes.get(size, 0))
         outcome.cut_short.update(name for node, name in self._cut_short if node.live)
 
     def _run_phase(self, phase: Phase) -> None:
@@ -214,6 +220,8 @@ class _GraphRewriter:
             self._held.setdefault(node, rule.name)
         elif match and isinstance(result, NeedsOpset) and not self._run.magnifies(match):
             self._wanted_opsets.setdefault(node, (rule.name, result.opset))
+        elif match and isinstance(result, NeedsBounds) and not self._run.magnifies(match):
+            self._wanted_bounds.setdefault(node, (rule.name, result.bounds))
         return isinstance(result, Change)
 
     def _apply_timed(self, rule: Rule, node: Node) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from rewritelang.engine.change import Change
 from rewritelang.engine.draft import Draft
+from rewritelang.engine.emptiness import require_elements
 from rewritelang.graph import Effect, Node, Number, Refused, Sym, Value, depends_on, dims
 from rewritelang.match.matcher import Match
 from rewritelang.match.transparency import is_no_op
@@ -34,6 +35,7 @@ def propose(match: Match) -> Change:
     for before, after in zip(old, new):
         if objection := draft.backend.objection(draft.graph, before, after):
             raise Refused(objection)
+    require_elements(draft.backend, change)
     return change
 
 

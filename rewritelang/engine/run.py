@@ -58,8 +58,9 @@ class Outcome:
     """`counts` is by rule and `cleanups` by the engine's own steps.
 
     `wanted_opsets` says, by rule and opset, at how many nodes only the opset was in the way, and
-    `held_for_quantizers`, by rule, at how many only a later quantizer was. `cut_short` says, by
-    rule, at how many the search stopped before it had tried everything.
+    `held_for_quantizers`, by rule, at how many only a later quantizer was.
+    `held_for_sizes` counts likewise what the lower bounds in `wanted_sizes` would let fire, and
+    `cut_short` the nodes at which the search stopped before it had tried everything.
     `attempts` and `seconds` (by rule, and by phase) are filled when profiling.
     """
 
@@ -68,6 +69,8 @@ class Outcome:
     steps: int = 0
     wanted_opsets: Counter[tuple[str, int]] = field(default_factory=Counter)
     held_for_quantizers: Counter[str] = field(default_factory=Counter)
+    held_for_sizes: Counter[str] = field(default_factory=Counter)
+    wanted_sizes: dict[str, int] = field(default_factory=dict)
     cut_short: Counter[str] = field(default_factory=Counter)
     attempts: Counter[str] = field(default_factory=Counter)
     seconds: dict[str, float] = field(default_factory=dict)
