@@ -41,6 +41,7 @@ class Result:
         self.held_for_sizes: dict[str, int] = _commonest_first(outcome.held_for_sizes)
         self.wanted_sizes = outcome.wanted_sizes
         self.cut_short: dict[str, int] = _commonest_first(outcome.cut_short)
+        self.remarks = backend.remarks()
         self.nodes_before = nodes_before
         self.nodes_after = backend.node_count()
         self.verification: Verification | None = None
@@ -86,6 +87,7 @@ class Result:
             "held_for_sizes": self.held_for_sizes,
             "wanted_sizes": self.wanted_sizes,
             "cut_short": self.cut_short,
+            "remarks": self.remarks,
             "verification": self.verification and self.verification.to_json(),
         }
 
@@ -105,6 +107,7 @@ class Result:
         parts.append(_section(noisy, _tally(self.held_for_quantizers)))
         stopped = "These could be tried in too many ways at some nodes, and may have missed matches"
         parts.append(_section(stopped, _tally(self.cut_short)))
+        parts += self.remarks
         found = self.verification
         parts.append(_section(found.verdict, found.lines()) if found else "Not verified.")
         parts.append(f"Nodes: {self.nodes_before:,} -> {self.nodes_after:,}")

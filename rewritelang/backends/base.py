@@ -14,6 +14,7 @@ from rewritelang.graph import Dim, Graph, Node, Refused, TensorType, Value, dims
 from rewritelang.ops import Op
 
 if TYPE_CHECKING:
+    from rewritelang.engine.change import Change
     from rewritelang.engine.draft import Draft
 
 Runner = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
@@ -124,13 +125,24 @@ class Backend(ABC):
         Asked for rules, folds and merges alike; `new` may come from a draft's nodes.
         """
 
+    def review(self, change: Change) -> str | None:
+        """Why a rewrite, fold or merge may not be made, for what isn't a matter of one value."""
+        return None
+
+    def note(self, change: Change) -> None:  # noqa: B027
+        """The change is about to be made."""
+
+    def remarks(self) -> list[str]:
+        """What the user has to be told of the result."""
+        return []
+
     def required_sizes(self, node: Node) -> Sequence[Dim]:
         """The sizes for which the node's kernel fails at 0, though its operator is defined."""
         return ()
 
-    def is_never_zero(self, size: Dim) -> bool:
-        """In any run in which the model as it came succeeds."""
-        return dims.bounds(size)[0] > 0
+    def may_be_zero(self, graph: Graph, size: Dim) -> bool:
+        """In a run in which the model as it came succeeds."""
+        return dims.bounds(size)[0] <= 0
 
     def evaluate(self, node: Node) -> list[np.ndarray] | None:
         """The outputs of a node that has constant inputs but no reading, if it can be run."""

@@ -107,7 +107,8 @@ class Application:
             self._write_report(recorder, Verdict.FAILED, str(error))
             raise
         found = result.verification
-        self._write_report(recorder, found.verdict if found else Verdict.NOTHING, str(found or ""))
+        text = "\n".join([*(found.lines() if found else ()), *result.remarks])
+        self._write_report(recorder, found.verdict if found else Verdict.NOTHING, text)
         return result
 
     def _recorder(self, job: Job) -> Recorder | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from rewritelang.backends.reviewing import ReviewingBackend
 from rewritelang.engine import folding
 from rewritelang.engine.change import BRANCHING, DEAD_CODE, FOLDING, MERGING, SHARING, Change
 from rewritelang.engine.draft import Draft
@@ -13,7 +12,7 @@ from rewritelang.engine.index import Index, call_key, contents_key
 from rewritelang.engine.reading import read
 from rewritelang.engine.run import Run
 from rewritelang.engine.worklist import Worklist
-from rewritelang.graph import Constant, Effect, Graph, Node, Refused, Value, depends_on
+from rewritelang.graph import Constant, Effect, Graph, Node, Value, depends_on
 from rewritelang.match.transparency import behind
 from rewritelang.ops import tensors_in
 
@@ -29,6 +28,11 @@ def _may_be_constant(node: Node) -> bool:
     if node.op and type(first := node.args[0]) is Value and first.const is None:  # nearly always
         return False
     return all(value.const for value in _data_read(node))
+
+
+def _extent(nodes: Collection[Node]) -> tuple[int, int]:
+    """A long list that loses one operand at a time shrinks too."""
+    return len(nodes), sum(len(node.inputs) for node in nodes)
 
 
 class Editor:
@@ -78,21 +82,14 @@ class Editor:
         if stays or not ((may_fold and self._fold(node)) or self._merge(node)):
             self.index.add(node)
 
-    def review(self, change: Change) -> str | None:
-        return self.backend.review(change) if isinstance(self.backend, ReviewingBackend) else None
-
     def affords(self, change: Change) -> bool:
-        """Raises `Refused` if the backend objects to a rule's change."""
-        if change.rule and (objection := self.review(change)):
-            raise Refused(objection)
         gained = change.gained_bytes()
         small = not gained or max(gained) <= folding.FREE_BYTES
         return small or self.run.allowance.spend(gained, change.freed_bytes())
 
     def commit(self, change: Change) -> None:
         self.run.announce(change)
-        if isinstance(self.backend, ReviewingBackend):
-            self.backend.note(change)
+        self.backend.note(change)
         if change.added:
             self._note_descent(change)
         self._swap_in(change)
@@ -100,7 +97,7 @@ class Editor:
     def _note_descent(self, change: Change) -> None:
         """The new nodes and results take over what is known of those they replace."""
         root = change.root
-        generation = root.generation + (len(change.added) >= len(change.dying))
+        generation = root.generation + (_extent(change.added) >= _extent(change.dying))
         for node in change.added:
             node.rule, node.origin, node.generation = change.name, root.origin, generation
         for old, new in zip(change.old, change.new):
@@ -156,7 +153,7 @@ class Editor:
             return False
         old, new = zip(*pairs) if pairs else ((), ())
         change = Change(name, self.graph, old, new, (node,))
-        if self.review(change) or (name == FOLDING and not self.affords(change)):
+        if self.backend.review(change) or (name == FOLDING and not self.affords(change)):
             return False
         self.commit(change)
         return True

@@ -26,7 +26,8 @@ def size_flags(bounds: Mapping[str, int]) -> str:
 
 def require_elements(backend: Backend, change: Change) -> None:
     for node in change.added:
-        doubtful = [n for n in backend.required_sizes(node) if not backend.is_never_zero(n)]
+        required = backend.required_sizes(node)
+        doubtful = [size for size in required if backend.may_be_zero(change.graph, size)]
         if not doubtful:
             continue
         # Where a matched node demands the same, the original fails too.

@@ -22,9 +22,10 @@ class Allowance:
     def __init__(self, weight_bytes: int) -> None:
         self.left = max(LEAST_ALLOWANCE, int(weight_bytes * ALLOWANCE_SHARE))
 
-    def spend(self, gained: Iterable[int], freed: Iterable[int]) -> bool:
+    def spend(self, gained: Iterable[int], freed: Sequence[int]) -> bool:
         """What is freed comes back, but each step of a chain of folds has to fit."""
-        growth = _counted(gained) - _counted(freed)
+        # Small constants that are joined into a large one pay for it, but earn nothing.
+        growth = max(_counted(gained) - sum(freed), -_counted(freed))
         if growth > self.left:
             return False
         self.left -= growth

@@ -35,6 +35,8 @@ def propose(match: Match) -> Change:
     for before, after in zip(old, new):
         if objection := draft.backend.objection(draft.graph, before, after):
             raise Refused(objection)
+    if objection := draft.backend.review(change):
+        raise Refused(objection)
     require_elements(draft.backend, change)
     return change
 

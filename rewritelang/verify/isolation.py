@@ -126,7 +126,7 @@ def _forked(
     work: Callable[[Progress], Any], failures: dict[int, Exception]
 ) -> Iterator[tuple[Connection, int]]:
     parent = os.getpid()
-    with exclusive:
+    with exclusive:  # so that no other thread's child inherits the pipe
         ours, theirs = Pipe(duplex=False)
         with theirs:
             try:
@@ -155,6 +155,9 @@ def _serve(work: Callable[[Progress], Any], child: _Child, parent: int) -> NoRet
         for descriptor in (1, 2):
             os.dup2(sys.stdout.fileno(), descriptor)
         memory.cap_this_process()
+        with contextlib.suppress(RuntimeError):  # as often as this thread has taken it
+            while True:
+                exclusive.release()
         # OpenMP keeps a pool for each thread, and the forked thread's has no workers here.
         worker = threading.Thread(target=child.work, args=[work])
         worker.start()

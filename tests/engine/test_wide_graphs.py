@@ -69,3 +69,22 @@ rule last(a: tensors, x, b: tensors, d: axis):
     body = f"r = Relu(x) y = Concat<axis = 0>({'x, ' * 3000} r)"
     result = rules.apply(model("(float[1] x) => (float[3001] y)", body), verify=False)
     assert result.counts == {"last": 1}
+
+
+def test_a_list_that_shrinks_item_by_item_is_no_loop():
+    rules = rewritelang.parse("""
+rule first(x, rest: tensors):
+    concat([x, *rest]) -> concat(rest)
+    where x.shape[0] == 0
+""")
+    body = f"y = Concat<axis = 0>({'none, ' * 600} x)"
+    proto = model("(float[0] none, float[1] x) => (float[1] y)", body)
+    assert rules.apply(proto, verify=False).counts == {"first": 600}
+
+
+def test_small_weights_pay_for_their_merge():
+    weights = {f"w{i}": weight(8, 8) + i for i in range(81)}
+    body = " ".join(f"v{i} = MatMul(x, w{i})" for i in range(81))
+    terms = ", ".join(f"v{i}" for i in range(81))
+    proto = model("(float[n, 8] x) => (float[n, 8] y)", f"{body} y = Sum({terms})", **weights)
+    assert rewritelang.load("std").apply(proto).operators["onnx.MatMul"] == 1

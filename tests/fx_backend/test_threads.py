@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import rewritelang
-from rewritelang.backends.fx.locking import TORCH_LOCK
+from rewritelang.threads import exclusive
 from tests.fx_backend.helpers import Model, exported
 
 STD = rewritelang.load("std")
@@ -46,7 +46,7 @@ def test_a_child_can_rewrite_though_another_thread_held_the_lock(program):
     held, forking = threading.Event(), threading.Event()
 
     def hold():
-        with TORCH_LOCK:
+        with exclusive:
             held.set()
             forking.wait(0.2)
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import torch
 
-from rewritelang.backends.base import NativeCall, Runner
+from rewritelang.backends.base import Backend, NativeCall, Runner
 from rewritelang.backends.files import replacing
 from rewritelang.backends.fx import emitters, names, native, planning, readers, running, saving
 from rewritelang.backends.fx.bounds import admits, resolve
@@ -21,25 +21,24 @@ from rewritelang.backends.fx.calls import Call
 from rewritelang.backends.fx.emission import Emission
 from rewritelang.backends.fx.gradients import Gradients
 from rewritelang.backends.fx.loading import COND, Model
-from rewritelang.backends.fx.locking import TORCH_LOCK
 from rewritelang.backends.fx.modules import write_module
 from rewritelang.backends.fx.opening import open_source
 from rewritelang.backends.fx.programs import write_program
 from rewritelang.backends.fx.source import DIALECTS, Source
 from rewritelang.backends.fx.tensors import CPU, has_data, to_array, to_tensor
 from rewritelang.backends.fx.traced import follow_sizes
-from rewritelang.backends.reviewing import ReviewingBackend
 from rewritelang.engine import folding, reading
 from rewritelang.errors import InputError
 from rewritelang.graph import Effect, Graph, Node, TensorType, Unknown, Value, in_running_order
 from rewritelang.ops import Op
+from rewritelang.threads import exclusive
 
 if TYPE_CHECKING:
     from rewritelang.engine.change import Change
     from rewritelang.engine.draft import Draft
 
 
-class FxBackend(ReviewingBackend):
+class FxBackend(Backend):
     name = "fx"
     # By whether the tensor moves to another device, and by whether it has a gradient.
     read_in_context = ("cast", "identity", "take")
@@ -51,7 +50,7 @@ class FxBackend(ReviewingBackend):
         self._is_loaded = False  # until then a reading only types a node
         self.gradients = Gradients(self.model)
         if source.module is not None:
-            with TORCH_LOCK:
+            with exclusive:
                 self.model.load(partial(reading.read, self))
         self._is_loaded = True
 
@@ -68,7 +67,7 @@ class FxBackend(ReviewingBackend):
 
         `example_inputs` are a traced module's positional arguments, and tell dtypes and ranks.
         """
-        with TORCH_LOCK:
+        with exclusive:
             source = open_source(model, trust)
         backend = cls(dataclasses.replace(source, trained=source.trained or training))
         if example_inputs is not None and not source.exact:
@@ -112,7 +111,7 @@ class FxBackend(ReviewingBackend):
         if node.native is not None or call.schema is None or not untyped:
             return
         symbols = self.model.symbols
-        with TORCH_LOCK, suppress(Unknown):
+        with exclusive, suppress(Unknown):
             operands = [symbols.fake(value, self.model.device) for value in node.operands()]
             result = symbols.run(call, operands)
             for value, example in zip(node.outputs, result if call.unpacked else [result]):
@@ -221,13 +220,13 @@ class FxBackend(ReviewingBackend):
     def export(self) -> Any:
         is_module = self.source.module is not None and self.source.program is None
         write = write_module if is_module else write_program
-        with TORCH_LOCK, torch.inference_mode(False):  # or autograd couldn't use new constants
+        with exclusive, torch.inference_mode(False):  # or autograd couldn't use new constants
             return write(self.model, self._plan(), self.gradients.freezes)
 
     def save(self, path: Path, check: Callable[[Path], None] | None = None) -> None:
         model = self.export()
         with replacing(path) as temporary:
-            with TORCH_LOCK:
+            with exclusive:
                 saving.save(model, temporary, self.source.extra_files)
             if check is not None:
                 check(temporary)
@@ -238,6 +237,9 @@ class FxBackend(ReviewingBackend):
         if original:
             return running.original_runner(self.model)
         return running.plan_runner(self.model, self._plan())
+
+    def prepare_fork(self) -> bool:
+        return all(device.type in ("cpu", "meta") for device in self.model.devices)
 
     def sample_inputs(self) -> list[np.ndarray] | None:
         model = self.model

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from rewritelang.backends.fx.locking import TORCH_LOCK
 from rewritelang.backends.fx.source import attribute
 from rewritelang.backends.fx.tensors import CPU
 from rewritelang.graph import Node, Value
+from rewritelang.threads import exclusive
 
 _MOVES = ("cpu", "cuda", "xpu", "to", "type_as")
 
@@ -123,7 +123,7 @@ def is_absent(device: torch.device) -> bool:
 @contextmanager
 def repeatable(devices: Iterable[torch.device]) -> Iterator[None]:
     """Seeded draws and full float32 precision, with the caller's settings back afterwards."""
-    with TORCH_LOCK, ExitStack() as stack:
+    with exclusive, ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[]))
         torch.default_generator.manual_seed(0)
         for kind in {device.type for device in devices if device != CPU and holds_data(device)}:

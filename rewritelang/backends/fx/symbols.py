@@ -62,7 +62,7 @@ def build_size(size: Dim, known: Callable[[Sym], Any], apply: Callable[..., Any]
 class Symbols:
     """One model's sizes. Where it has no fake mode, one is made when it is first needed.
 
-    Its callers hold `TORCH_LOCK`.
+    Its callers hold `exclusive`.
     """
 
     def __init__(self, ranges: Mapping[Any, Any], bounds: Bounds) -> None:
