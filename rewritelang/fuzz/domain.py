@@ -25,10 +25,10 @@ def require_in_domain(rule: Rule, original: Interpreter, inputs: Arrays) -> None
         _require_finite(results, "a result")
 
 
-def excuses_attention(graph: Interpreter, inputs: Arrays) -> bool:
-    """Whether an attention meets an empty input, or queries, keys or values that aren't finite.
+def attends_to_non_finite(graph: Interpreter, inputs: Arrays) -> bool:
+    """Whether a fused attention meets queries, keys or values that aren't finite.
 
-    Kernels differ in which masked products they compute, and some fail on empty tensors.
+    Kernels differ in which masked products they compute.
     """
     fused = [n for n in graph.nodes if "attention" in (n.op.name if n.op else n.kind).lower()]
     operands: list[np.ndarray] = []
@@ -38,8 +38,7 @@ def excuses_attention(graph: Interpreter, inputs: Arrays) -> bool:
 
     with contextlib.suppress(Undefined, CannotRun):
         graph.as_typed(inputs, note)
-    is_empty = any(fused) and not all(each.size for each in inputs)
-    return is_empty or not all(np.isfinite(each).all() for each in operands)
+    return not all(np.isfinite(each).all() for each in operands)
 
 
 def _conv_is_specified(node: Node, array_of: ArrayOf) -> None:

@@ -14,7 +14,7 @@ from rewritelang.engine.reading import read
 from rewritelang.engine.run import Options
 from rewritelang.fuzz.case import Case
 from rewritelang.fuzz.custom import Operators
-from rewritelang.fuzz.domain import excuses_attention, require_in_domain
+from rewritelang.fuzz.domain import attends_to_non_finite, require_in_domain
 from rewritelang.fuzz.interpreter import Arrays, Interpreter, Undefined
 from rewritelang.fuzz.judge import Judge
 
@@ -72,13 +72,23 @@ class Trial:
         except (Undefined, CannotRun) as obstacle:
             self.obstacle = f"there is no reference result: {obstacle}"
             return None
-        graphs = self.case.interpreter, self._rewritten
-        if failure and any(excuses_attention(graph, inputs) for graph in graphs):
+        if failure and self._is_unspecified(failure):
             return None
         self.compared += 1
         self.elements += sum(each.size for each in before[: len({*self.case.left.roots})])
         self.obstacle = "its results are empty"
         return failure
+
+    def _is_unspecified(self, failure: Failure) -> bool:
+        """A fusion may spread a NaN among the queries, keys or values, but never lose one."""
+        if attends_to_non_finite(self.case.interpreter, failure.inputs):
+            return True
+        if not failure.after or not attends_to_non_finite(self._rewritten, failure.inputs):
+            return False
+        pairs = zip(failure.before, failure.after)
+        return all(
+            a.shape == b.shape and (np.isfinite(a) >= np.isfinite(b)).all() for a, b in pairs
+        )
 
     def _compare(self, inputs: Arrays, before: Arrays) -> Failure | None:
         try:

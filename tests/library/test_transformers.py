@@ -87,6 +87,7 @@ def assert_same_on_onnxruntime(before, after, dtype):
 
 
 STD = rewritelang.load("std")
+BOUNDS = {"batch": (1, None), "length": (1, None)}
 VARIANTS = {
     "eager": (torch.float32, {}),
     "half": (torch.float16, {}),
@@ -99,7 +100,7 @@ VARIANTS = {
 def test_onnx(variant):
     dtype, options = VARIANTS[variant]
     before = exported(Layer(**options).to(dtype).eval(), dtype)
-    result = STD.apply(before, opset=23)
+    result = STD.apply(before, opset=23, sizes=BOUNDS)
     fused = {"Attention": 1, "RotaryEmbedding": 2, "RMSNormalization": 1, "Gelu": 1}
     fused |= {"LayerNormalization": 1, "Softmax": 0, "Transpose": 0}
     assert {name: result.operators[f"onnx.{name}"] for name in fused} == fused
@@ -124,11 +125,11 @@ def test_pytorch(variant, core):
 
 def test_lowering_then_fusing_comes_back():
     before = exported(Layer().eval(), torch.float32)
-    fused = STD.apply(before, opset=23, verify=False)
+    fused = STD.apply(before, opset=23, sizes=BOUNDS, verify=False)
     lowered = rewritelang.load("std", "std/lower").apply(fused.model)
     assert not {"onnx.Attention", "onnx.Gelu", "onnx.RotaryEmbedding"} & lowered.operators.keys()
     assert_same_on_onnxruntime(before, lowered.model, torch.float32)
-    assert STD.apply(lowered.model, verify=False).operators == fused.operators
+    assert STD.apply(lowered.model, sizes=BOUNDS, verify=False).operators == fused.operators
 
 
 def test_inlining_lets_a_pattern_cross_functions():

@@ -4,7 +4,13 @@ import pytest
 import torch
 from torch import nn
 
-from tests.library.test_transformers import STD, assert_same_on_onnxruntime, exported, inputs
+from tests.library.test_transformers import (
+    BOUNDS,
+    STD,
+    assert_same_on_onnxruntime,
+    exported,
+    inputs,
+)
 
 LOWEST = torch.finfo(torch.float32).min
 HEADS, WIDTH = 2, 8
@@ -108,7 +114,7 @@ ATTENTIONS = [biased, twice_masked, heads_in_batch, one_head, indexed_mask]
 )
 def test_onnx(function, fused, gone):
     before = exported(Calling(function), torch.float32)
-    result = STD.apply(before, opset=23, verify=False)
+    result = STD.apply(before, opset=23, sizes=BOUNDS, verify=False)
     assert result.operators[f"onnx.{fused}"] == 1
     assert [name for name in gone if result.operators[f"onnx.{name}"]] == []
     assert_same_on_onnxruntime(before, result.model, torch.float32)

@@ -14,7 +14,7 @@ from rewritelang.backends.fx.emission import Emission, as_number
 from rewritelang.backends.fx.table import COMPARISONS, DIRECT, PAD_MODES, SUMMED_AS_THEY_ARE
 from rewritelang.backends.fx.tensors import TORCH_DTYPES
 from rewritelang.graph import Dim, Refused, Shape, Sym, Value, dims, dtypes
-from rewritelang.ops import Op, tensors_in
+from rewritelang.ops import OPS, Op, tensors_in
 from rewritelang.ops.facts import value_range
 
 Ints = tuple[int, ...]
@@ -227,7 +227,14 @@ def _attention(e: Emission, _: str, q: Value, k: Value, v: Value, mask: Any, *re
         mask = e.draft.apply("unsqueeze", mask, (0,))
     grouped = q.dims[1] != k.dims[1]
     name = "scaled_dot_product_attention"
-    return e.aten(name, q, k, v, mask, 0.0, bool(causal), scale=scale, enable_gqa=grouped)
+    y = e.aten(name, q, k, v, mask, 0.0, bool(causal), scale=scale, enable_gqa=grouped)
+    apply, replaced = e.draft.apply, e.draft.matched
+    if not replaced or any(node.op is OPS["attention"] for node in replaced):
+        return y
+    # The kernel gives zeros for a row without a finite score, which would hide an overflow.
+    of_keys = apply("sum", apply("mul", k, 0), tuple(range(k.rank)))
+    nan_or_zero = apply("sum", apply("mul", q, of_keys), (-1,), True)
+    return apply("where", apply("eq", y, 0), nan_or_zero, y)
 
 
 def _symmetric(name: str, padding: Ints) -> Ints:

@@ -6,6 +6,7 @@ import ast
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -13,7 +14,16 @@ import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto, helper
 
 from rewritelang.backends.base import Backend, CannotRun, NativeCall, Runner
-from rewritelang.backends.onnx import control, emitters, native, protos, readers, running, saving
+from rewritelang.backends.onnx import (
+    control,
+    emitters,
+    emptiness,
+    native,
+    protos,
+    readers,
+    running,
+    saving,
+)
 from rewritelang.backends.onnx.bounds import Bounds
 from rewritelang.backends.onnx.builder import Builder
 from rewritelang.backends.onnx.conversion import converted
@@ -23,10 +33,10 @@ from rewritelang.backends.onnx.loading import load
 from rewritelang.backends.onnx.model import Model, Scope, steering_data
 from rewritelang.backends.onnx.naming import FreshNames
 from rewritelang.backends.onnx.storage import Store, read_model
-from rewritelang.backends.onnx.writing import identity_count, write
+from rewritelang.backends.onnx.writing import adds_copy, identity_count, write
 from rewritelang.engine.folding import LARGEST_FOLD, static_bytes
 from rewritelang.errors import InputError
-from rewritelang.graph import Effect, Graph, Node, Sym, TensorType, Value, dtypes
+from rewritelang.graph import Dim, Effect, Graph, Node, Sym, TensorType, Value, dtypes
 from rewritelang.ops import Op
 
 if TYPE_CHECKING:
@@ -166,15 +176,20 @@ class OnnxBackend(Backend):
                     reader, old, new
                 ):
                     return f"ONNX allows {reader.kind} no such constant"
-        # Such a value just takes the output's name, which spares counting over all the outputs.
-        is_free = new.producer and graph.result not in new.readers and new not in graph.native.fixed
-        if graph.result in old.readers and not is_free:
+        if graph.result in old.readers and adds_copy(graph, old, new):
             is_identity = old.producer is not None and old.producer.kind == "onnx.Identity"
             if is_identity or not self._can_copy(old.dtype or new.dtype):
-                outputs = [new if value is old else value for value in graph.outputs]
-                if identity_count(graph, outputs) > identity_count(graph, graph.outputs):
-                    return "the output needs a node of its own to keep its name"
+                return "the output needs a node of its own to keep its name"
         return None
+
+    def required_sizes(self, node: Node) -> Sequence[Dim]:
+        return emptiness.required_sizes(node)
+
+    def may_be_zero(self, graph: Graph, size: Dim) -> bool:
+        return emptiness.may_be_zero(emptiness.least_in(graph), size)
+
+    def prepare_fork(self) -> bool:
+        return bool(import_module("onnxruntime"))
 
     def _can_copy(self, dtype: str | None) -> bool:
         """Identity takes no map, and onnxruntime's not every dtype."""
@@ -205,8 +220,7 @@ class OnnxBackend(Backend):
 
     def node_count(self) -> int:
         return sum(
-            sum(node.kind != "onnx.Constant" for node in body.nodes)
-            + identity_count(body, body.outputs)
+            sum(node.kind != "onnx.Constant" for node in body.nodes) + identity_count(body)
             for graph in self.graphs
             for body in graph.walk()
         )

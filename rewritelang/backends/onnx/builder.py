@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rewritelang.backends.base import NeedsOpset
-from rewritelang.backends.onnx.emptiness import least_in, may_be_zero
 from rewritelang.backends.onnx.model import Model
 from rewritelang.backends.onnx.protos import Packed
 from rewritelang.backends.onnx.schemas import (
@@ -33,15 +32,6 @@ Inputs = Sequence[Value | None]
 Dtypes = tuple[str | None, ...]
 _ABSENT = ""  # in place of the dtype of an input that is left out
 _NEED_ELEMENTS = ("Normalization", "Attention", "RotaryEmbedding", "Einsum")
-# These fail on onnxruntime if the input in this place is empty, unlike the steps that they fuse.
-_NEVER_EMPTY = {
-    "onnx.GroupNormalization": 0,
-    "onnx.LayerNormalization": 1,
-    "onnx.RMSNormalization": 1,
-    "onnx.SimplifiedLayerNormalization": 1,
-    "com.microsoft.SkipLayerNormalization": 2,
-    "com.microsoft.SkipSimplifiedLayerNormalization": 2,
-}
 
 
 class Builder:
@@ -124,15 +114,7 @@ class Builder:
             _require_kernel(known, given_dtypes)
             if kind.endswith(_NEED_ELEMENTS) and any(v and 0 in (v.shape or ()) for v in inputs):
                 raise Refused(f"onnxruntime can't run {kind} on an empty tensor")
-            if kind in _NEVER_EMPTY and self.draft.roots:
-                self._require_elements(kind, inputs[_NEVER_EMPTY[kind]])
         return attrs
-
-    def _require_elements(self, kind: str, value: Value | None) -> None:
-        least = least_in(self.draft.graph)
-        for size in value.dims if value else ():
-            if may_be_zero(least, size):
-                raise Refused(f"onnxruntime can't run {kind} if {size} is 0; bound it with --size")
 
     def _runs_already(self, kind: str, given: Dtypes) -> bool:
         """A call like the one it replaces is no harder to run, whichever runtime that takes."""

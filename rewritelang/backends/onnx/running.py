@@ -85,7 +85,12 @@ def _point_at_weights(model: ModelProto, store: Store) -> str | None:
     references = []
     for tensor, is_weight in tensors_of(model):
         payload = store.payload(tensor)
-        if is_weight and isinstance(payload, Stored) and payload.nbytes >= LARGE:
+        if (
+            is_weight
+            and isinstance(payload, Stored)
+            and payload.nbytes >= LARGE
+            and str(payload.path).isprintable()  # onnxruntime takes only paths in UTF-8
+        ):
             references.append((tensor, payload))
         elif payload is not None:
             store.inline(tensor)
@@ -109,7 +114,8 @@ def _seed(model: ModelProto) -> bool:
         if kind in RANDOM or (kind == "onnx.Dropout" and any(node.input[2:])):
             found = True
             if all(attribute.name != "seed" for attribute in node.attribute):
-                seed = zlib.crc32(node.name.encode()) % 2**24 + 1
+                stem = re.sub(r"(_\d+)+$", "", node.name)  # inlining numbers a function's copies
+                seed = zlib.crc32(stem.encode()) % 2**24 + 1
                 node.attribute.append(
                     helper.make_attribute("seed", float(seed) if kind in RANDOM else seed)
                 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -68,26 +68,43 @@ def node_proto(node: Node, known: Signature | None, target: NodeProto) -> None:
             )
 
 
-def _copied_outputs(graph: Graph, outputs: Sequence[Value]) -> list[bool]:
-    """For each output, whether it is written as a copy, since its value must bear another name."""
-    names = {value: value.name for value in (*graph.inputs, *graph.native.fixed)}
-    names |= dict.fromkeys(graph.captures)
-    return [names.setdefault(v, name) != name for v, name in zip(outputs, _output_names(graph))]
+def _copied_places(graph: Graph, value: Value, places: Iterable[int]) -> list[int]:
+    """Those outputs that are written as copies of the value, since it must bear another name."""
+    declared = graph.native.proto.output
+    names = {place: _output_name(declared, place) for place in sorted(places)}
+    own = next(iter(names.values()), None)
+    if value.producer is None and value in graph.captures:
+        own = None
+    elif value in graph.native.fixed or (value.producer is None and value in graph.inputs):
+        own = value.name
+    return [place for place, name in names.items() if name != own]
 
 
-def identity_count(graph: Graph, outputs: Sequence[Value]) -> int:
-    copies = zip(outputs, _copied_outputs(graph, outputs))
-    return sum(copied and not _is_small_constant(value) for value, copied in copies)
+def _identities(graph: Graph, value: Value, places: Iterable[int]) -> int:
+    return 0 if _is_small_constant(value) else len(_copied_places(graph, value, places))
+
+
+def _places(graph: Graph, value: Value) -> list[int]:
+    return value.readers.get(graph.result, [])
+
+
+def identity_count(graph: Graph) -> int:
+    return sum(_identities(graph, value, _places(graph, value)) for value in set(graph.outputs))
+
+
+def adds_copy(graph: Graph, old: Value, new: Value) -> bool:
+    """Whether more outputs are written as an Identity once `new` replaces `old`."""
+    now = sum(_identities(graph, value, _places(graph, value)) for value in (old, new))
+    return _identities(graph, new, _places(graph, old) + _places(graph, new)) > now
 
 
 def _is_small_constant(value: Value) -> bool:
     return value.const is not None and value.const.nbytes <= KEPT_BYTES
 
 
-def _output_names(graph: Graph) -> list[str]:
+def _output_name(declared: Any, place: int) -> str:
     """A graph that was built here declares no outputs."""
-    declared = [getattr(each, "name", each) for each in graph.native.proto.output]
-    return declared or [f"output_{index}" for index in range(len(graph.outputs))]
+    return getattr(declared[place], "name", declared[place]) if declared else f"output_{place}"
 
 
 def _import(target: ModelProto | FunctionProto, domains: Iterable[str], model: Model) -> None:
@@ -180,13 +197,15 @@ class _Writer:
                 names[value] = self._claim(value.name)
         outputs: dict[str, str] = {}
         copies = []
-        wanted = _output_names(graph)
-        for value, name, copied in zip(
-            graph.outputs, wanted, _copied_outputs(graph, graph.outputs)
-        ):
+        wanted, places = [], dict[Value, list[int]]()
+        for place, value in enumerate(graph.outputs):
+            wanted.append(_output_name(self.source.output, place))
+            places.setdefault(value, []).append(place)
+        copied = {n for value, own in places.items() for n in _copied_places(graph, value, own)}
+        for place, (value, name) in enumerate(zip(graph.outputs, wanted)):
             if name in outputs:
                 continue
-            if copied:
+            if place in copied:
                 outputs[name] = self._claim(name)
                 copies.append((value, outputs[name]))
             else:

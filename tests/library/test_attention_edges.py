@@ -1,0 +1,76 @@
+"""Fused attention on inputs that are empty or not finite."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+import rewritelang
+from rewritelang.backends import open_model
+from rewritelang.cli import run as command
+from tests.verify.helpers import model
+
+STD = rewritelang.load("std")
+SCORES = "t = Transpose<perm = [0, 1, 3, 2]>(k) s = MatMul(q, t) w = Softmax(s)"
+SIGNATURE = (
+    "(float[B, 2, S, 4] q, float[B, 2, T, 4] k, float[B, 2, T, 4] v) => (float[B, 2, S, 4] y)"
+)
+BOUNDS = dict.fromkeys("BST", (1, None))
+
+
+class Attention(torch.nn.Module):
+    def forward(self, q, k, v):
+        return (q @ k.transpose(-1, -2) * 0.5).softmax(-1) @ v
+
+
+def run(proto, *arrays):
+    return open_model(proto).runner(original=True)(arrays)[0]
+
+
+def spoiled(which, number, place):
+    arrays = np.abs(np.random.default_rng(0).standard_normal((3, 2, 2, 5, 4), np.float32))
+    arrays[which][place] = number
+    return arrays
+
+
+def test_the_fusion_waits_for_the_bounds_that_the_summary_prints(tmp_path):
+    proto = model(SIGNATURE, f"{SCORES} y = MatMul(w, v)", opset=23)
+    held = STD.apply(proto)
+    assert held.held_for_sizes == {"fuse_attention": 1}
+    assert run(held.model, *np.ones((3, 0, 2, 3, 4), np.float32)).shape == (0, 2, 3, 4)
+    flags = "--size B=1.. --size S=1.. --size T=1.."
+    assert f"With {flags}, these would fire too" in str(held)
+    onnx.save(proto, path := tmp_path / "model.onnx")
+    assert command(["apply", "std", str(path), *flags.split(), "--expect", "fuse_attention"]) == 0
+
+
+@pytest.mark.parametrize("place", [..., (0, 1, 2), (1, 0, 0, 3)])
+@pytest.mark.parametrize("number", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("which", range(3))
+def test_what_is_not_finite_comes_out_as_it_did(which, number, place, fused):
+    arrays = spoiled(which, number, place)
+    for original, result in fused:
+        np.testing.assert_allclose(result(*arrays), original(*arrays), atol=1e-5)
+
+
+@pytest.fixture(scope="module")
+def fused():
+    pairs = []
+    for ending in ("y = MatMul(w, v)", "n = IsNaN(w) u = Where(n, zero, w) y = MatMul(u, v)"):
+        proto = model(SIGNATURE, f"{SCORES} {ending}", opset=23, zero=0.0)
+        result = STD.apply(proto, sizes=BOUNDS)
+        assert result.operators["onnx.Attention"] == 1
+        pairs.append([lambda *a, each=each: run(each, *a) for each in (proto, result.model)])
+    result = STD.apply(
+        torch.export.export(Attention(), tuple(torch.ones(2, 2, 5, 4) for _ in "qkv"))
+    )
+    assert result.operators["aten.scaled_dot_product_attention.default"] == 1
+    modules = Attention(), result.model.module()
+    return [*pairs, [lambda *a, each=each: each(*map(torch.tensor, a)) for each in modules]]
+
+
+def test_the_relaxed_rules_drop_the_tests():
+    example = tuple(torch.ones(2, 2, 5, 4) for _ in range(3))
+    result = rewritelang.load("std", "std/relaxed").apply(torch.export.export(Attention(), example))
+    assert not {"aten.where.self", "aten.sum.dim_IntList"} & result.operators.keys()
+    assert result.nodes_after <= 2
