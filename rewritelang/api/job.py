@@ -92,9 +92,12 @@ class Job:
 
         is_converted = self._opening.get("opset") is not None or self._opening.get("inline")
         unconverted = partial(open_model, self._model, **plain) if is_converted else None
+        whole: Any = self._opening | {"inline": True}
+        inlined = partial(open_model, self._model, **whole)
         run = self.backend, self._nodes, self._rules, self._options, self.outcome
+        verifier = Verifier(*run, runner, unconverted, inlined)
         with self._stage("verify"):
-            found = Verifier(*run, runner, unconverted).verify(self._given, self._timeout)
+            found = verifier.verify(self._given, self._timeout)
         result.verification = replace(found, written_file=bool(written and found.runs))
 
     @contextmanager

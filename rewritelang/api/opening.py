@@ -15,7 +15,7 @@ Size = int | tuple[int | None, int | None]
 
 
 def open_model(model: Any, sizes: Mapping[str, Size] | None = None, **opening: Any) -> Backend:
-    if not isinstance(sizes, Mapping | None):
+    if not isinstance(sizes, Mapping | None) or not all(isinstance(n, str) for n in sizes or ()):
         raise InputError("sizes are a dict of numbers or (low, high) pairs by name")
     bounds = {name: _bounds(name, size) for name, size in (sizes or {}).items()}
     return backends.open_model(model, sizes=bounds, **opening)

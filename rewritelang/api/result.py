@@ -16,6 +16,7 @@ from rewritelang.engine.emptiness import size_flags
 from rewritelang.engine.run import Outcome
 from rewritelang.errors import printable
 from rewritelang.threads import exclusive
+from rewritelang.verdicts import Verdict
 
 if TYPE_CHECKING:
     from rewritelang.verify import Verification
@@ -88,6 +89,7 @@ class Result:
             "wanted_sizes": self.wanted_sizes,
             "cut_short": self.cut_short,
             "remarks": self.remarks,
+            "verdict": self.verification.verdict if self.verification else Verdict.NOTHING,
             "verification": self.verification and self.verification.to_json(),
         }
 
@@ -109,7 +111,7 @@ class Result:
         parts.append(_section(stopped, _tally(self.cut_short)))
         parts += self.remarks
         found = self.verification
-        parts.append(_section(found.verdict, found.lines()) if found else "Not verified.")
+        parts.append(_section(found.verdict, found.lines()) if found else f"{Verdict.NOTHING}.")
         parts.append(f"Nodes: {self.nodes_before:,} -> {self.nodes_after:,}")
         return "\n".join(filter(None, parts))
 

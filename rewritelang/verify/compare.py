@@ -13,7 +13,8 @@ from rewritelang.graph import TensorType, dtypes
 # Some hundred roundings of float32, but only a few of the half precisions. float64 allows for
 # parameters that ONNX stores in float32.
 TOLERANCES = {"f64": 1e-6, "f32": 1e-4, "f16": 8e-3, "bf16": 6e-2}
-_MASK_FILL = 1e4  # from here on, a magnitude that both sides share says nothing about the others
+_LEAST_MASK_FILL = 64
+_MASK_LEVELS = 3  # masks that are added up give several
 
 
 class Difference(NamedTuple):
@@ -40,23 +41,24 @@ def is_float(array: np.ndarray) -> bool:
     return type_of(array).dtype in dtypes.FLOATS
 
 
-def _arrays(output: Any) -> list[np.ndarray]:
+def flattened(output: Any) -> list[np.ndarray]:
     """ONNX also has sequences, maps and optional outputs."""
     if isinstance(output, dict):
         return [np.array(list(output)), np.array(list(output.values()), np.float32)]
     if isinstance(output, list | tuple):
-        return [array for part in output for array in _arrays(part)]
+        return [array for part in output for array in flattened(part)]
     return [] if output is None else [np.asarray(output)]
 
 
 def telling(outputs: Sequence[Any]) -> list[bool]:
-    """For each float output, or for each output if none is a float: whether it has a number.
+    """For each output, whether it has a number; beside floats, all the others count as one.
 
     One that is empty or NaN throughout would agree with nearly anything.
     """
-    outputs = _arrays(outputs)
+    outputs = flattened(outputs)
     floats = [bool(np.isfinite(array).any()) for array in outputs if is_float(array)]
-    return floats or [bool(array.size) for array in outputs]
+    others = [bool(array.size) for array in outputs if not is_float(array)]
+    return [*floats, any(floats) and all(others)] if floats and others else floats or others
 
 
 def differences(
@@ -66,7 +68,7 @@ def differences(
     tolerance: float | None = None,
 ) -> list[Difference]:
     """One for each output. `tolerance` takes the place of that of the outputs' own dtypes."""
-    expected, found = _arrays(expected), _arrays(found)
+    expected, found = flattened(expected), flattened(found)
     if len(expected) != len(found):
         return [_unmeasurable(f"has {len(found)} tensors instead of {len(expected)}")]
     return [_compare(a, b, assumptions, tolerance) for a, b in zip(expected, found)]
@@ -128,7 +130,11 @@ def _compare(
 def _relative_errors(a: np.ndarray, b: np.ndarray, differs: np.ndarray) -> np.ndarray:
     """Relative to the element plus a typical one: a sum near zero carries its terms' errors."""
     magnitudes = np.abs(a)
-    ordinary = (magnitudes < _MASK_FILL) | differs
+    ordinary = np.isfinite(a)
+    for _ in range(_MASK_LEVELS):  # a mask's fill says nothing about the other elements
+        if (largest := magnitudes.max(where=ordinary, initial=0)) < _LEAST_MASK_FILL:
+            break
+        ordinary &= magnitudes < 0.9 * largest
     with np.errstate(all="ignore"):
         typical = float(magnitudes.sum(where=ordinary, dtype=np.float64)) / max(ordinary.sum(), 1)
         floor = max(typical, float(np.finfo(a.dtype).tiny))

@@ -177,10 +177,14 @@ def given_arrays(given: Given, inputs: Sequence[Value]) -> Arrays:
         raise InputError(f"{source}: the model has no input '{stray[0]}'{hint}")
     if missing := [name for name in names if name not in found]:
         raise InputError(f"{source}: no array is named '{missing[0]}', which the model needs")
-    return [_fitted(np.asarray(found[value.name]), value, source) for value in inputs]
+    return [_fitted(found[value.name], value, source) for value in inputs]
 
 
-def _fitted(array: np.ndarray, value: Value, source: str) -> np.ndarray:
+def _fitted(given: Any, value: Value, source: str) -> np.ndarray:
+    try:
+        array = np.asarray(given)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"{source}: '{value.name}' is no array: {error}") from None
     wanted = dtypes.to_numpy(value.dtype) if value.dtype in dtypes.COMPUTABLE else array.dtype
     kind = np.float64 if value.dtype in dtypes.FLOATS else wanted
     fits = value.shape is None or (

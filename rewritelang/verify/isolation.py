@@ -114,7 +114,7 @@ def in_child(work: Callable[[Progress], T], progress: Progress, seconds: float) 
                     seconds = max(seconds, _SLOWEST_RATIO * (time.monotonic() - started))
                 run, started = content, time.monotonic()
             else:
-                failure = TimedOut(f"it was stopped after {seconds:.0f} s; --timeout allows more")
+                failure = TimedOut(f"it was stopped after {seconds:.3g} s; --timeout allows more")
         if run is None:
             break
         failures[run] = failure

@@ -8,18 +8,27 @@ there; what each computes up to those nodes, and from them on, then has to agree
 
 from __future__ import annotations
 
-import math
 import random
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
+
+import numpy as np
 
 from rewritelang.authoring.sites import Site, all_nodes
 from rewritelang.backends.base import Backend, CannotRun
 from rewritelang.engine.draft import Draft
 from rewritelang.engine.index import exists
 from rewritelang.graph import Effect, Graph, Node, Refused, Unknown, Value, dtypes
-from rewritelang.verify.compare import TOLERANCES, Difference, compare, differences
+from rewritelang.verify.compare import (
+    TOLERANCES,
+    Difference,
+    compare,
+    differences,
+    flattened,
+    is_float,
+)
 from rewritelang.verify.fragments import Fragment
 from rewritelang.verify.inputs import Arrays
 from rewritelang.verify.isolation import supervised
@@ -49,25 +58,31 @@ class Rounding:
     def __init__(self, result: Backend) -> None:
         self._result = result
         self._nodes = [node for _, node in all_nodes(result)]
+        self._in_functions = [node for graph in result.graphs[1:] for node in graph.nodes]
+        bodies = (body for top in result.graphs for body in top.walk() if body is not top)
+        self._in_bodies = [node for body in bodies for node in body.nodes]
         self._operands = {node: node.operands() for node in result.graphs[0].ordered()}
 
-    def explain(self, case: Case, found: Arrays, rounded: Collection[Node]) -> Explanation | None:
+    def explain(
+        self, case: Case, found: Arrays, rounded: Collection[Node], functions_agree: bool
+    ) -> Explanation | None:
         """`found` are the result's outputs, and `rounded` the nodes that may round otherwise."""
-        is_smooth = True
+        if not rounded:
+            return None
+        # A step that can't be pinned makes noise that would cover unrelated mistakes.
+        is_smooth = not any(map(_is_discontinuous, self._in_bodies)) and (
+            functions_agree or not any(map(_is_discontinuous, self._in_functions))
+        )
         if pins := self._pins():
             try:
-                own = self._agrees_when_pinned(case, found, pins, rounded)
+                own = self._agrees_when_pinned(case, found, pins, rounded if is_smooth else ())
                 if own is None:
                     return None
                 if step := self._first_step(case, pins, own):
                     return Explanation(step)
             except CannotRun:
-                is_smooth = False  # for all we know, so the noise may be some unrelated step's
-
-        def nudged_run(round_: int) -> Arrays:
-            return supervised(self._nudged(rounded, round_).backend.runner)(case.inputs)
-
-        noise = _noise_that_covers(case.expected, found, nudged_run)
+                is_smooth = False
+        noise = _noise_that_covers(case.expected, found, partial(self._nudged_run, case, rounded))
         is_slight = all(
             each.agrees or each.deviation * each.excess <= 1  # within the tolerance's square root
             for each in differences(case.expected, found)
@@ -99,26 +114,31 @@ class Rounding:
         self, case: Case, found: Arrays, pins: list[Value], rounded: Collection[Node]
     ) -> tuple[Arrays, Arrays] | None:
         """If so, what the original and the result compute for the pins."""
-        original, count = self._original(), len(self._result.graphs[0].outputs)
+        original = self._original()
         twins = original.twins(pins)
         expected = _run_pinned(original.backend, [], twins, case.inputs)
         inputs = [*case.inputs, *expected[: len(pins)]]
         heirs = [value.current() for value in pins]
         pinned = _run_pinned(self._result, heirs, heirs, inputs)
-        if not (
-            # Both stand in for files that were run as they are. A file also gives mutated state.
-            compare(case.expected, [*expected[len(pins) :], *case.expected[count:]]).agrees
-            and compare(found, supervised(self._result.runner)(case.inputs)).agrees
-            and compare(case.expected[count:], found[count:]).agrees
-        ):
-            return None
+        # The graphs stand in for files, so they have to give what those gave.
+        for backend, outputs in ((original.backend, case.expected), (self._result, found)):
+            if not compare(outputs, supervised(backend.runner)(case.inputs)).agrees:
+                return None
 
         def nudged_run(round_: int) -> Arrays:
             nudged = self._nudged(rounded, round_)
             values = [value.current() for value in nudged.twins(pins)]
             return _run_pinned(nudged.backend, values, values, inputs)
 
-        if _noise_that_covers(expected, pinned, nudged_run) is None:
+        count = len(expected) - len(pins)  # a file also gives the state that it mutates
+
+        def nudged_state(round_: int) -> Arrays:
+            return self._nudged_run(case, rounded, round_)[count:]
+
+        if (
+            _noise_that_covers(expected, pinned, nudged_run) is None
+            or _noise_that_covers(case.expected[count:], found[count:], nudged_state) is None
+        ):
             return None
         return expected[: len(pins)], pinned[: len(pins)]
 
@@ -130,14 +150,20 @@ class Rounding:
         nodes = [node for node in self._operands if _is_discontinuous(node)]
         values = [value for node in nodes for value in node.outputs if value.dtype]
         twins = original.twins(pins), original.twins(values)
-        runs = (_run_pinned(original.backend, *twins, [*case.inputs, *each]) for each in computed)
+        runs = [_run_pinned(original.backend, *twins, [*case.inputs, *each]) for each in computed]
         for value, a, b in zip(values, *runs):
             # A node of which nothing is known may just pass the last digits on.
             if node := value.producer:
-                tolerance = 0.0 if node.op else TOLERANCES["f32"]
+                tolerance = 0.0 if node.op and not node.outputs[1:] else TOLERANCES["f32"]
                 if not compare([a], [b], tolerance=tolerance).agrees:
                     return Site.of(self._result, node)
-        return None
+        # What a traced call gives as a tuple can't be shown, but the model's integers can.
+        hidden = [node for node in nodes if not all(value.dtype for value in node.outputs)]
+        has_stepped = hidden and np.isinf(compare(runs[0], runs[1], ["rounding"]).deviation)
+        return Site.of(self._result, hidden[0]) if has_stepped else None
+
+    def _nudged_run(self, case: Case, rounded: Collection[Node], round_: int) -> Arrays:
+        return supervised(self._nudged(rounded, round_).backend.runner)(case.inputs)
 
     def _original(self) -> _Copy:
         return _Copy(self._result.reopen(), self._nodes)
@@ -171,7 +197,7 @@ class _Copy:
 
 def _is_discontinuous(node: Node) -> bool:
     """Any node may be, of which nothing is known."""
-    if node.op is None:
+    if node.op is None or (node.outputs[1:] and not node.op.multiple):  # or it gives indices too
         return True
     if node.op.name == "cast":
         return not dtypes.holds(node.args[1], node.args[0].dtype or "")
@@ -209,34 +235,36 @@ def _noise_that_covers(
     expected: Arrays, found: Arrays, nudged_run: Callable[[int], Arrays]
 ) -> float | None:
     """How far nudges move the original, if that is about as far as `found` is, in each output."""
-    unexplained = {
-        place: each
-        for place, each in enumerate(differences(expected, found, ["rounding"]))
-        if not each.agrees
-    }
+    expected, found = flattened(expected), flattened(found)
+    unexplained = [i for i, each in enumerate(_differences(expected, found)) if not each.agrees]
     noise = 0.0
-    for moved in _nudged_differences(expected, nudged_run) if unexplained else ():
-        for place, own in enumerate(moved):
-            if place in unexplained and _covers(own, unexplained[place]):
-                del unexplained[place]
-                noise = max(noise, own.deviation)
+    for round_ in range(_NUDGES) if unexplained and len(found) == len(expected) else ():
+        try:
+            moved = flattened(nudged_run(round_))
+        except CannotRun:
+            continue
+        for place in unexplained[:] if len(moved) == len(expected) else ():
+            a, b, nudged = expected[place], found[place], moved[place]
+            if is_float(a) and a.shape == b.shape == nudged.shape:
+                # Where a nudge decides whether there is a number at all, any result will do.
+                is_stable = np.isfinite(a) == np.isfinite(nudged)
+                found[place], nudged = (np.where(is_stable, each, a) for each in (b, nudged))
+                own, difference = _differences([a, a], [nudged, found[place]])
+                if difference.agrees or _covers(own, difference):
+                    unexplained.remove(place)
+                    noise = max(noise, own.deviation)
         if not unexplained:
             break
     return None if unexplained else noise
 
 
-def _nudged_differences(
-    expected: Arrays, nudged_run: Callable[[int], Arrays]
-) -> Iterator[list[Difference]]:
-    for round_ in range(_NUDGES):
-        with suppress(CannotRun):
-            yield differences(expected, nudged_run(round_), ["rounding"])
+def _differences(expected: Arrays, found: Arrays) -> list[Difference]:
+    return differences(expected, found, ["rounding"])
 
 
 def _covers(noise: Difference, difference: Difference) -> bool:
     """The mean counts too, so that a few sensitive elements don't excuse all the others."""
     return (
-        math.isfinite(noise.deviation)
-        and difference.deviation <= _NOISE_ALLOWED * noise.deviation
+        difference.deviation <= _NOISE_ALLOWED * noise.deviation
         and difference.mean <= _NOISE_ALLOWED * noise.mean
     )

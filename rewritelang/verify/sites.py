@@ -35,8 +35,9 @@ def assumptions_of(change: Change) -> Collection[str]:
 class SiteChecker:
     """Observes a run of the engine, and raises `Mismatch` at the first bad rewrite.
 
-    Each `wanted` site is checked just before it is made, so nothing of it has to be kept. With the
+    Each site is checked just before it is made, so nothing of it has to be kept. With the
     model's `inputs`, sites are run on the arrays that reach them; otherwise on made-up ones.
+    Where the whole model agreed, only the `wanted` ones are, and last digits are forgiven.
 
     `rounded` are the loaded nodes whose results may round otherwise now. `deliberate` are the
     rules that changed a result as they say they may, or that say so and couldn't be run.
@@ -47,7 +48,7 @@ class SiteChecker:
         backend: Backend,
         found: Verification,
         inputs: Arrays | None,
-        wanted: Callable[[Change], bool],
+        wanted: Callable[[Change], bool] | None = None,
     ) -> None:
         self._backend = backend
         self._found = found
@@ -58,16 +59,17 @@ class SiteChecker:
         self.deliberate: set[str] = set()
 
     def observe(self, change: Change) -> None:
-        if not change.old or not self._wanted(change):
+        if not change.old or (self._wanted and not self._wanted(change)):
             return
         assumptions = assumptions_of(change)
         trusted = "trusted" in assumptions
         finding = self._finding(change)
         difference, unchecked, broken, _ = finding
-        if trusted or finding.made_finite:
+        is_idle = not (difference.deviation or unchecked or broken) and self._is_main(change)
+        if (trusted and not is_idle) or finding.made_finite:
             self.deliberate.add(change.name)
         if "rounding" in assumptions and (change.rule or difference.deviation):
-            self.rounded.update((v.producer.origin, None) for v in change.old if v.producer)
+            self.rounded.update((node.origin, None) for node in (*change.dying, change.root))
         if unchecked or (broken and trusted):
             reason = unchecked or f"the replacement can't be run: {broken}"
             node = _site_of(self._backend, change).node
@@ -100,10 +102,9 @@ class SiteChecker:
         if change.name == BRANCHING:
             return Finding(unchecked="the branch's nodes are moved as they are")
         assumptions = assumptions_of(change)
-        trial = Trial(*sides_of(self._backend, change), assumptions)
+        trial = Trial(*sides_of(self._backend, change), assumptions, not self._wanted)
         has_data = any(value.contents is None for value in trial.before.inputs)
-        in_main_graph = change.graph is self._backend.graphs[0]
-        if not (self._activations and change.rule and has_data and in_main_graph):
+        if not (self._activations and change.rule and has_data and self._is_main(change)):
             return self._on_made_up(trial)
         real = trial.on_activations(self._activations)
         if real.unchecked:
@@ -113,6 +114,9 @@ class SiteChecker:
         if is_slight and trial.key is not None and (made_up := self._on_made_up(trial)).fault:
             return made_up
         return real
+
+    def _is_main(self, change: Change) -> bool:
+        return change.graph is self._backend.graphs[0]
 
     def _on_made_up(self, trial: Trial) -> Finding:
         if trial.key is None or trial.key not in self._findings:

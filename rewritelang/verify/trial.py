@@ -40,7 +40,16 @@ class Finding(NamedTuple):
 
 
 class Trial:
-    def __init__(self, before: Fragment, after: Fragment, assumptions: Collection[str]) -> None:
+    """Unless `is_strict`, an exact rule may be off by as much as a kernel."""
+
+    def __init__(
+        self,
+        before: Fragment,
+        after: Fragment,
+        assumptions: Collection[str],
+        is_strict: bool = True,
+    ) -> None:
+        self._is_strict = is_strict
         self.before = before
         self._after = after
         self._assumptions = assumptions
@@ -123,7 +132,7 @@ class Trial:
         coarsest = min(floats, key=dtypes.PRECISION_BITS.__getitem__, default="f32")
         if "rounding" in self._assumptions:
             return TOLERANCES[coarsest]
-        is_inexact = any(map(_is_inexact, self._after.nodes))
+        is_inexact = not self._is_strict or any(map(_is_inexact, self._after.nodes))
         return _LAST_PLACES * last_place(coarsest) * is_inexact
 
     def _sensitivity(self, arrays: Arrays, expected: Arrays) -> float:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from rewritelang.backends.base import Backend, CannotRun, Runner
@@ -19,7 +20,9 @@ from rewritelang.compile.rule import Rule
 from rewritelang.engine.change import Change
 from rewritelang.engine.driver import rewrite
 from rewritelang.engine.run import Options, Outcome
+from rewritelang.errors import InputError
 from rewritelang.graph import Node
+from rewritelang.sources import standard_library
 from rewritelang.verdicts import Verdict
 from rewritelang.verify import memory
 from rewritelang.verify.compare import Difference, compare, telling
@@ -27,7 +30,7 @@ from rewritelang.verify.findings import Mismatch, ModelRun, Verification, listed
 from rewritelang.verify.inputs import Arrays
 from rewritelang.verify.isolation import CAN_FORK, GaveUp, Progress, in_child, supervised
 from rewritelang.verify.rounding import Rounding
-from rewritelang.verify.sites import SiteChecker, assumptions_of, blame
+from rewritelang.verify.sites import SiteChecker, blame
 from rewritelang.verify.whole import Case, original_cases
 
 Outputs = Arrays | CannotRun
@@ -41,7 +44,7 @@ class Verifier:
     """`backend` has been rewritten by `rules`, with this `outcome`; `nodes` are those it had.
 
     `result` runs the model that the user gets. `unconverted` opens the model as it was before
-    inlining or a change of opset, if there was any.
+    inlining or a change of opset, if there was any, and `inlined` opens it without functions.
     """
 
     backend: Backend
@@ -51,6 +54,7 @@ class Verifier:
     outcome: Outcome
     result: Callable[[], Runner]
     unconverted: Callable[[], Backend] | None = None
+    inlined: Callable[[], Backend] | None = None
 
     def verify(self, given: Sequence[Arrays], timeout: float | None = None) -> Verification:
         """`timeout` is the deadline of each run, in seconds. Raises `Mismatch`."""
@@ -85,7 +89,8 @@ class Verifier:
                 supervised(self.result)
             except CannotRun as reason:
                 supervised(partial(self.backend.runner, original=True))
-                if "trusted" not in self._assumptions():
+                fired = (rule for rule in self.rules if rule.name in self.outcome.counts)
+                if not any("trusted" in rule.assumptions for rule in fired):
                     raise Mismatch(f"the original loads, but not the result: {reason}") from None
 
     def _on(self, cases: Sequence[Case]) -> Verification:
@@ -106,30 +111,26 @@ class Verifier:
         return found
 
     def _check_unseen(self, case: Case, found: Verification, all_outputs_tell: bool) -> None:
-        """The sites of which equal outputs say too little."""
-        fired = self._assumptions()
-        is_exact = "rounding" not in fired and any(run.deviation for run in found.runs)
-        # A run takes one branch only.
+        """Equal outputs say nothing of a rewrite that a branch, a mask or a NaN hides.
+
+        The library's rules are fuzzed, and making the rewrites again takes time.
+        """
+        fired = [rule for rule in self.rules if rule.name in self.outcome.counts]
+        own = [rule for rule in fired if "trusted" in rule.assumptions or not _is_standard(rule)]
         has_branches = any(node.bodies for node in self.nodes)
-
-        def wanted(backend: Backend, change: Change) -> bool:
-            return (
-                not all_outputs_tell
-                or "trusted" in assumptions_of(change)
-                or (is_exact and change.rule is not None)
-                or (has_branches and change.graph is not backend.graphs[0])
-            )
-
-        if self.outcome.counts and (
-            not all_outputs_tell or "trusted" in fired or is_exact or has_branches
-        ):
+        if own or (fired and (has_branches or not all_outputs_tell)):
             backend = self.backend.reopen()
-            self._check_sites(backend, found, case.inputs, lambda change: wanted(backend, change))
+
+            def wanted(change: Change) -> bool:
+                is_in_branch = has_branches and change.graph is not backend.graphs[0]
+                return change.rule in own or is_in_branch or not all_outputs_tell
+
+            self._check_sites(backend, found, case.inputs, wanted)
 
     def _by_sites(self, note: str) -> Verification:
         found = Verification(note=note)
         if self.unconverted:
-            checker = SiteChecker(self.backend.reopen(), found, None, bool)
+            checker = SiteChecker(self.backend.reopen(), found, None)
             checker.check_conversion(self.unconverted())
         self._check_sites(self.backend.reopen(), found, None)
         return _judged_by_sites(found)
@@ -152,6 +153,7 @@ class Verifier:
         backend = self.backend.reopen()
         rounding = Rounding(backend)
         checker = self._sites_on(case, differing, backend, found)
+        sees_functions = self._verify_inlined(cases)
         if checker.deliberate:
             self._verify_without(checker.deliberate, cases)
             (unwritten,) = _outputs(backend.runner, [case])
@@ -163,7 +165,7 @@ class Verifier:
         self._progress("measuring the effect of rounding")
         for place in failed:
             case, differing = cases[place], outputs[place]
-            cause = rounding.explain(case, differing, checker.rounded) if checker.rounded else None
+            cause = rounding.explain(case, differing, checker.rounded, sees_functions)
             if cause is None:
                 return self._unless_erratic(case, differing)
             found.runs[place] = replace(
@@ -187,11 +189,23 @@ class Verifier:
 
     def _verify_without(self, names: set[str], cases: Sequence[Case]) -> None:
         """The other rules must give the original's outputs."""
-        backend, rules = self.backend.reopen(), [r for r in self.rules if r.name not in names]
+        rules = [rule for rule in self.rules if rule.name not in names]
+        self._variant(self.backend.reopen(), rules)._on(cases)
+
+    def _verify_inlined(self, cases: Sequence[Case]) -> bool:
+        """Once inlined, rewrites in functions meet real arrays, and steps there can be pinned."""
+        if self.inlined is None or not self.backend.graphs[1:]:
+            return False
+        try:
+            backend = self.inlined()
+        except InputError:
+            return False
+        self._variant(backend, self.rules)._on(cases)
+        return True
+
+    def _variant(self, backend: Backend, rules: Sequence[Rule]) -> Verifier:
         outcome = rewrite(backend, rules, replace(self.options, progress=None))
-        replace(self, backend=backend, rules=rules, outcome=outcome, result=backend.runner)._on(
-            cases
-        )
+        return replace(self, backend=backend, rules=rules, outcome=outcome, result=backend.runner)
 
     # Making the rewrites again
 
@@ -204,7 +218,7 @@ class Verifier:
         backend: Backend,
         found: Verification,
         inputs: Arrays | None,
-        wanted: Callable[[Change], bool] = bool,
+        wanted: Callable[[Change], bool] | None = None,
     ) -> SiteChecker:
         checker, steps = SiteChecker(backend, found, inputs, wanted), itertools.count()
 
@@ -264,13 +278,13 @@ class Verifier:
         inputs = case.described(self.backend.graphs[0])
         return ModelRun(case.source, inputs, difference.deviation, difference.agrees)
 
-    def _assumptions(self) -> set[str]:
-        fired = (rule for rule in self.rules if rule.name in self.outcome.counts)
-        return {level for rule in fired for level in rule.assumptions}
-
     def _progress(self, stage: str, done: int = 0, total: int = 0) -> None:
         if self.options.progress:
             self.options.progress(stage, done, total)
+
+
+def _is_standard(rule: Rule) -> bool:
+    return Path(rule.span.source.name).resolve().is_relative_to(standard_library().resolve())
 
 
 def _outputs(new_runner: Callable[[], Runner], cases: Sequence[Case]) -> list[Outputs]:

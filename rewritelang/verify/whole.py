@@ -8,12 +8,12 @@ from typing import Literal, NamedTuple
 
 from rewritelang.backends.base import Backend, CannotRun, Runner
 from rewritelang.errors import InputError
-from rewritelang.graph import Graph, Node, dims, dtypes
+from rewritelang.graph import Graph, Node
 from rewritelang.verify import memory
 from rewritelang.verify.compare import telling, type_of
 from rewritelang.verify.inputs import Arrays, CannotGuess, MadeUp, generated, roles_of
 from rewritelang.verify.isolation import TimedOut, supervised
-from rewritelang.verify.sizes import SizeChooser, recorded_sizes
+from rewritelang.verify.sizes import SizeChooser
 
 _MOST_UNTELLING = 3  # runs for one draw, in search of outputs that are finite and not empty
 
@@ -60,11 +60,7 @@ class _Search:
         inputs, samples = self._inputs, self._samples
         chooser, roles = SizeChooser(inputs, self._nodes), roles_of(inputs, samples)
         computed = [value for node in self._nodes for value in node.outputs]
-        # With static sizes and float data, a second run would take the very same path.
-        varies = any(
-            v.dtype not in dtypes.FLOATS or not dims.is_static(recorded_sizes(v)) for v in inputs
-        )
-        draws = (0, 1) if varies else (0,)
+        draws = (0, 1) if inputs else (0,)
         cases: list[Case] = []
         try:
             for draw in draws:

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import fx
 
+import rewritelang
 from rewritelang.backends import open_model
 from rewritelang.errors import InputError
 from rewritelang.graph import dims
@@ -79,3 +80,17 @@ def test_a_result_runs_on_an_empty_batch_as_the_original_does():
     assert counts == {"merge_reshapes": 1}
     for each in (program, result):
         assert each.module()(torch.ones(0, 5, 4)).shape == (0, 20)
+
+
+def test_a_bound_that_leaves_out_the_example_is_asserted(tmp_path):
+    class First(torch.nn.Module):
+        def forward(self, x):
+            return x[:1].sum(0)
+
+    sizes = [{0: torch.export.Dim("n", min=1)}]
+    program = torch.export.export(First(), (torch.ones(4, 8),), dynamic_shapes=sizes)
+    rewritelang.load("std").apply(program, sizes={"x:0": 1}).save(tmp_path / "pinned.pt2")
+    module = torch.export.load(tmp_path / "pinned.pt2").module()
+    assert module(torch.ones(1, 8)).shape == (8,)
+    with pytest.raises(RuntimeError):
+        module(torch.ones(4, 8))

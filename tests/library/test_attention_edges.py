@@ -74,3 +74,27 @@ def test_the_relaxed_rules_drop_the_tests():
     result = rewritelang.load("std", "std/relaxed").apply(torch.export.export(Attention(), example))
     assert not {"aten.where.self", "aten.sum.dim_IntList"} & result.operators.keys()
     assert result.nodes_after <= 2
+
+
+def test_a_program_with_a_mask_runs_without_keys():
+    class Masked(torch.nn.Module):
+        def forward(self, q, k, v, bias):
+            return (q @ k.transpose(-1, -2) + bias).softmax(-1) @ v
+
+    def inputs(keys):
+        shapes = (2, 2, 3, 4), (2, 2, keys, 4), (2, 2, keys, 4), (3, keys)
+        return tuple(map(torch.ones, shapes))
+
+    keys = torch.export.Dim("keys", min=0)
+    sizes = None, {2: keys}, {2: keys}, {1: keys}
+    result = STD.apply(torch.export.export(Masked(), inputs(5), dynamic_shapes=sizes))
+    assert result.counts["fuse_attention"] == 1
+    torch.testing.assert_close(result.model.module()(*inputs(0)), Masked()(*inputs(0)))
+
+
+def test_values_of_zero_get_their_gradient():
+    q, k = torch.randn(2, 2, 2, 5, 4).unbind()
+    v = torch.zeros(2, 2, 5, 4, requires_grad=True)
+    fused = STD.apply(torch.export.export(Attention(), (q.clone(), k.clone(), v))).model.module()
+    got, want = (torch.autograd.grad(f(q, k, v).sum(), v) for f in (fused, Attention()))
+    torch.testing.assert_close(got, want)

@@ -34,7 +34,8 @@ def test_values_that_are_not_finite():
     assert agrees([np.nan], [np.inf], "rounding")
     assert agrees([np.nan], [0], "finite")
     assert not agrees([0], [np.nan], "finite")
-    assert telling([np.float32([np.nan]), np.int64([3])]) == [False]
+    assert not any(telling([np.float32([np.nan]), np.int64([3])]))
+    assert telling([np.float32([1]), np.int64([])]) == [True, False]
     assert telling([np.float32([np.nan, 1]), np.float32([])]) == [True, False]
 
 
@@ -59,3 +60,9 @@ def test_sequences_and_maps():
     assert not compare([ragged], [ragged[::-1]]).agrees
     assert not compare([[{0: 0.5}]], [[{1: 0.5}]]).agrees
     assert not compare([None], [np.float32(1)]).agrees
+
+
+@pytest.mark.parametrize("fill", [-100, -9984, LOWEST])
+def test_a_masks_fill_widens_no_tolerance(fill):
+    masked = np.where(np.arange(200) % 4, DATA + np.float32(fill), DATA)
+    assert not compare([masked], [masked + np.float32(1e-3) * (masked > -50)]).agrees

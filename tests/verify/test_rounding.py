@@ -108,14 +108,13 @@ def test_an_error_that_is_small_beside_a_large_offset(ending, assumed):
     assert blamed(f"rule sloppy(x: float):\n    x + 0.05 -> x\n{assumed}", proto) == "sloppy"
 
 
-@pytest.mark.parametrize("ending", ["y = Neg(v)", "f = Floor(v) y = Mod<fmod = 1>(f, three)"])
-def test_a_rule_that_rounds_has_to_say_so(ending):
+def test_a_rule_that_does_not_assume_rounding_explains_no_step():
     text = "rule third(x: float):\n    x / 3 -> x * (1 / 3)\n"
-    body = f"u = Mul(x, p) v = Div(u, three) {ending}"
+    body = "u = Mul(x, p) v = Div(u, three) f = Floor(v) y = Mod<fmod = 1>(f, three)"
     proto = model("(float[999] x) => (float[999] y)", body, p=1e7, three=3.0)
     with pytest.raises(rewritelang.Mismatch, match="say `assume rounding`"):
         verified(text, proto)
-    assert verified(text + "    assume rounding", proto).runs
+    assert verified(text + "    assume rounding", proto).verdict == "Differs by rounding"
 
 
 def test_a_rule_that_assumes_finite_values_changes_the_others_on_purpose():
@@ -141,3 +140,55 @@ def test_a_quantized_network():
     )
     found = verified(RIGHT, proto, allow_quantization_noise=True)
     assert found.verdict == "Differs by rounding" and "QuantizeLinear" in found.note
+
+
+def test_a_step_in_a_function_is_explained_but_excuses_nothing():
+    step = "u = Mul(x, x) v = Mul(u, high) w = Div(v, high) f = Floor(w) m = Mod<fmod = 1>(f, high)"
+    body = f"{step} r = Clip(x, low, high) y = Add(r, m)"
+    proto = with_function(body, "other = Tanh(x)")
+    rounds = "rule undo(x: float):\n    x * 50 / 50 -> x\n    assume rounding\n"
+    assert verified(rounds, proto).verdict == "Differs by rounding"
+    assert blamed(rounds + NO_CLIP, proto) == "drop_clip"
+
+
+def test_a_trusted_rule_that_changes_nothing_excuses_nothing():
+    idle = "rule idle(x):\n    -(-x) -> x\n    assume trusted\n"
+    late = "rule drop_clip(x: float):\n    clip(abs(x), -50, 50) -> abs(x)\n"
+    body = "a = Abs(x) n = Neg(a) m = Neg(n) y = Clip(m, low, high)"
+    assert blamed(idle + late, with_function(body, "other = Tanh(x)")) == "drop_clip"
+
+
+def test_a_step_in_half_precision_on_onnx():
+    scales = {name: np.float16(n) for name, n in {"p": 33.3, "q": 7.77, "two": 2}.items()}
+    body = f"{SCALED} f = Floor(v) y = Mod<fmod = 1>(f, two)"
+    proto = model("(float16[999] x) => (float16[999] y)", body, **scales)
+    assert verified(RIGHT, proto).verdict == "Differs by rounding"
+
+
+class Gated(torch.nn.Module):
+    def __init__(self, ending):
+        super().__init__()
+        self.ending = ending
+
+    def forward(self, x):
+        return self.ending(x * torch.sigmoid(x))
+
+
+@pytest.mark.parametrize(
+    ("ending", "traced"),
+    [(lambda y: y.topk(50), True), (lambda y: y.reshape(-1, 4).max(1)[1], False)],
+)
+def test_indices_are_steps(ending, traced):
+    x, std = torch.ones(64, 512, dtype=torch.bfloat16), rewritelang.load("std")
+    module = Gated(ending).eval()
+    graph = torch.fx.symbolic_trace(module) if traced else torch.export.export(module, (x,))
+    assert std.apply(graph, example_inputs=(x,)).verification.verdict == "Differs by rounding"
+
+
+def test_an_original_that_cancels_within_the_rewritten_nodes():
+    class Logarithm(torch.nn.Module):
+        def forward(self, x):
+            return (x * 0.5 * (1 + torch.erf(x / 2**0.5))).abs().log()
+
+    program = torch.export.export(Logarithm(), (torch.ones(4, 999),))
+    assert rewritelang.load("std").apply(program).verification.verdict == "Differs by rounding"

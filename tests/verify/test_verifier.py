@@ -37,8 +37,8 @@ def with_custom_operator():
     )
 
 
-def test_a_right_result_needs_no_site_check():
-    found = verified(RIGHT, simple())
+def test_a_right_result_of_the_library_needs_no_site_check():
+    found = rewritelang.load("std").apply(simple()).verification
     assert [run.agrees for run in found.runs] == [True, True]
     assert found.complete and not found.sites_checked
 
@@ -270,3 +270,37 @@ def test_sites_that_give_sequences():
         " y = my.domain.Op(c, d)",
     )
     assert verified(RIGHT, proto).sites_checked
+
+
+SWAP = "rule swap(x):\n    sigmoid(x) -> tanh(x)\n"
+
+
+def test_a_rewrite_that_the_outputs_hide():
+    body = "s = Sigmoid(x) hidden = Mul(s, gate) y = Add(x, hidden)"
+    proto = model("(float[4] x) => (float[4] y)", body, gate=np.zeros(4))
+    assert mismatch(SWAP, proto).rule == "swap"
+
+
+def test_a_static_model_meets_wide_data_too():
+    proto = model("(float[999] x) => (float[999] y)", "y = Min(x, six)", six=6.0)
+    assert mismatch("rule no_cap(x):\n    minimum(x, 6) -> x", proto).rule == "no_cap"
+
+
+def test_random_nodes_draw_apart():
+    body = "[draw] a = RandomNormalLike(x) [draw_1] b = RandomNormalLike(x) y = Sub(a, b)"
+    proto = model("(float[4] x) => (float[4] y)", body)
+    assert mismatch("rule same(a, b):\n    a - b -> a - a", proto).rule == "same"
+
+
+def test_draws_do_not_follow_the_strides():
+    class Dropping(torch.nn.Module):
+        def forward(self, x):
+            return torch.nn.functional.dropout(x.t().contiguous().t(), training=True)
+
+    result = rewritelang.load("std").apply(torch.export.export(Dropping(), (torch.ones(8, 16),)))
+    assert result.counts and result.verification.complete
+
+
+def test_bfloat16_at_the_border():
+    body = "a = Cast<to = 1>(x) b = Neg(a) c = Neg(b) y = Cast<to = 16>(c)"
+    assert verified(RIGHT, model("(bfloat16[n, 4] x) => (bfloat16[n, 4] y)", body)).complete

@@ -29,7 +29,7 @@ from rewritelang.backends.fx.tensors import CPU, has_data, to_array, to_tensor
 from rewritelang.backends.fx.traced import follow_sizes
 from rewritelang.engine import folding, reading
 from rewritelang.errors import InputError
-from rewritelang.graph import Effect, Graph, Node, TensorType, Unknown, Value, in_running_order
+from rewritelang.graph import Dim, Effect, Graph, Node, TensorType, Unknown, Value, in_running_order
 from rewritelang.ops import Op
 from rewritelang.threads import exclusive
 
@@ -148,6 +148,10 @@ class FxBackend(Backend):
 
     def objection(self, graph: Graph, old: Value, new: Value) -> str | None:
         return planning.objection(self.model, graph, old, new)
+
+    def required_sizes(self, node: Node) -> Sequence[Dim]:
+        is_extreme = node.op is not None and node.op.name in ("amax", "amin")
+        return [node.args[0].dims[axis] for axis in node.args[1]] if is_extreme else ()
 
     def review(self, change: Change) -> str | None:
         is_deliberate = change.rule is not None and "trusted" in change.rule.assumptions

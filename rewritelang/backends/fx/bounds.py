@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
+from torch import fx
 from torch.fx import GraphModule
 
 from rewritelang.errors import InputError, suggestion
@@ -69,6 +72,36 @@ def narrowed_ranges(
         if not size.is_Symbol and any(str(each) in bounds for each in size.free_symbols):
             narrowed[size] = bound_sympy(size, narrowed)
     return narrowed
+
+
+def assert_bounds(graph: fx.Graph, bounds: Bounds) -> None:
+    """Adds a runtime check for each bound that `narrowed_ranges` has to widen."""
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    unchecked = dict(bounds)
+
+    def call(target: Any, *args: Any, value: Any) -> fx.Node:
+        with graph.inserting_before(first):
+            node = graph.call_function(target, args)
+        node.meta["val"] = value
+        return node
+
+    for given in graph.find_nodes(op="placeholder"):
+        value = given.meta.get("val")
+        is_tensor = isinstance(value, torch.Tensor)
+        for axis, size in enumerate(value.shape if is_tensor else [value]):
+            if not isinstance(size, torch.SymInt) or str(size) not in unchecked:
+                continue
+            low, high = unchecked.pop(str(size))
+            if not low <= size.node.hint <= high:
+                length = (
+                    call(torch.ops.aten.sym_size.int, given, axis, value=size)
+                    if is_tensor
+                    else given
+                )
+                test, end = (operator.ge, low) if size.node.hint < low else (operator.le, high)
+                holds = call(test, length, end, value=test(size, end))
+                message = f"the program was rewritten for {size} in {low}..{high}"
+                call(torch.ops.aten._assert_scalar.default, holds, message, value=None)
 
 
 def _sizes(value: Value) -> Sequence[Dim]:

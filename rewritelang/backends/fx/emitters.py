@@ -234,7 +234,7 @@ def _attention(e: Emission, _: str, q: Value, k: Value, v: Value, mask: Any, *re
     # The kernel gives zeros for a row without a finite score, which would hide an overflow.
     of_keys = apply("sum", apply("mul", k, 0), tuple(range(k.rank)))
     nan_or_zero = apply("sum", apply("mul", q, of_keys), (-1,), True)
-    return apply("where", apply("eq", y, 0), nan_or_zero, y)
+    return apply("add", y, apply("where", apply("eq", y, 0), nan_or_zero, 0))  # keeps y's gradient
 
 
 def _symmetric(name: str, padding: Ints) -> Ints:

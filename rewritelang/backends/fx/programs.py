@@ -15,7 +15,7 @@ from torch.export.graph_signature import InputKind, InputSpec, OutputKind, Outpu
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils import _pytree as pytree
 
-from rewritelang.backends.fx.bounds import narrowed_ranges
+from rewritelang.backends.fx.bounds import assert_bounds, narrowed_ranges
 from rewritelang.backends.fx.calls import schema_of
 from rewritelang.backends.fx.gradients import frozen
 from rewritelang.backends.fx.loading import Model
@@ -134,6 +134,7 @@ def write_program(model: Model, plan: Plan, freezes: bool) -> ExportedProgram:
     for pair in pairs[lead:]:
         keep(*pair)
     results: Any = writer.write(plan).args[0]
+    assert_bounds(writer.graph, model.source.bounds)
     outputs = list(map(_output_spec, old.graph_signature.output_specs, results))
 
     # The constructor would generate code that is seldom run, and lose the loaded guards.

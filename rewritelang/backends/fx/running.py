@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from torch import fx
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from rewritelang.backends.base import CannotRun, Runner
 from rewritelang.backends.fx.devices import holds_data, repeatable
@@ -22,6 +24,25 @@ from rewritelang.backends.fx.tensors import CPU, inverse_order, to_array, to_ten
 from rewritelang.backends.fx.writing import Writer, outside_values
 from rewritelang.errors import InputError
 from rewritelang.graph import Value
+
+
+class _DrawsInOrder(TorchDispatchMode):
+    """Random operators fill memory in its order, so other strides would move the draws about."""
+
+    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        first, kwargs = args[0] if args else None, kwargs or {}
+        is_random = torch.Tag.nondeterministic_seeded in func.tags and "attention" not in str(func)
+        if not (is_random and isinstance(first, torch.Tensor)) or first.is_contiguous():
+            return func(*args, **kwargs)
+        results = func(in_order := first.contiguous(), *args[1:], **kwargs)
+
+        def as_laid_out(result: torch.Tensor) -> torch.Tensor:
+            if result is in_order:
+                return first.copy_(result)
+            is_alike = result.shape == first.shape
+            return torch.empty_like(first, dtype=result.dtype).copy_(result) if is_alike else result
+
+        return pytree.tree_map_only(torch.Tensor, as_laid_out, results)
 
 
 class _Run(fx.Interpreter):
@@ -38,6 +59,13 @@ class _Run(fx.Interpreter):
 
     def own(self, held: Any) -> Any:
         return self.copies.get(id(held), held)
+
+    def run_node(self, node: fx.Node) -> Any:
+        tags = getattr(node.target, "tags", None)  # of an ATen operator; anything else may draw
+        is_plain = tags is not None and torch.Tag.nondeterministic_seeded not in tags
+        is_nested = isinstance(node.target, torch._ops.HigherOrderOperator)  # takes no mode
+        with nullcontext() if is_plain or is_nested else _DrawsInOrder():
+            return super().run_node(node)
 
     def fetch_attr(self, target: str) -> Any:
         return self.own(self._fetch(target))

@@ -11,7 +11,7 @@ from typing import Any
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
 from rewritelang.backends.onnx import protos
-from rewritelang.backends.onnx.model import RANDOM, Model
+from rewritelang.backends.onnx.model import COPY_MARK, RANDOM, Model
 from rewritelang.backends.onnx.naming import FreshNames
 from rewritelang.backends.onnx.protos import domain_of, kind_of
 from rewritelang.errors import InputError
@@ -43,7 +43,9 @@ def inlined(model: Model) -> ModelProto:
             body = expansion(function, node, values)
             for inner in (each for part in protos.graphs_in([body]) for each in part.node):
                 if _kind(inner) in (*RANDOM, "onnx.Dropout"):
-                    continue  # verification seeds them by their names
+                    # Verification seeds them by the name up to the mark.
+                    inner.name = inner.name and nodes.after(inner.name + COPY_MARK)
+                    continue
                 inner.name = nodes.after(
                     f"{node.name or function.name}/{inner.name or inner.op_type}"
                 )

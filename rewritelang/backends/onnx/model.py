@@ -21,6 +21,7 @@ from rewritelang.backends.onnx.storage import Store
 from rewritelang.errors import InputError
 from rewritelang.graph import Dim, Effect, Graph, Node, Shape, Sym, Value, dtypes
 
+COPY_MARK = "#inlined"
 RANDOM = frozenset(
     f"onnx.{name}"
     for name in (

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, helper
+from onnx import ModelProto, TensorProto, helper
 
 from rewritelang.backends.base import CannotRun, Runner
-from rewritelang.backends.onnx.model import RANDOM
+from rewritelang.backends.onnx.model import COPY_MARK, RANDOM
 from rewritelang.backends.onnx.protos import all_graphs, kind_of, tensors_of
 from rewritelang.backends.onnx.storage import Store, Stored, set_external
 from rewritelang.backends.onnx.wire import LARGE
+from rewritelang.graph import dtypes
 
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _MANY_NODES = 100  # starting threads costs more than running a smaller graph
@@ -64,6 +66,8 @@ def runner(model: ModelProto, store: Store, input_names: Sequence[str]) -> Runne
             raise _in_plain_words(error) from None
 
     sessions = [new_session()]
+    border = (*sessions[0].get_inputs(), *sessions[0].get_outputs())
+    has_bfloat16 = any(each.type == "tensor(bfloat16)" for each in border)
 
     def run(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         # Only a new session starts its random draws over.
@@ -73,11 +77,30 @@ def runner(model: ModelProto, store: Store, input_names: Sequence[str]) -> Runne
             for name, data in zip(input_names, inputs, strict=True)
         }
         try:
-            return session.run(None, feed)
+            return _run_in_bfloat16(session, feed) if has_bfloat16 else session.run(None, feed)
         except Exception as error:
             raise _in_plain_words(error) from None
 
     return run
+
+
+def _run_in_bfloat16(session: Any, feed: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    """onnxruntime converts this dtype neither from NumPy nor to it."""
+    from onnxruntime import OrtValue
+
+    def given(array: np.ndarray) -> Any:
+        code = helper.np_dtype_to_tensor_dtype(array.dtype)
+        return OrtValue.ortvalue_from_numpy_with_onnx_type(array, code)
+
+    def taken(value: Any) -> np.ndarray:
+        if value.element_type() != TensorProto.BFLOAT16:
+            return value.numpy()
+        data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+        return np.frombuffer(data, dtypes.to_numpy("bf16")).reshape(value.shape())
+
+    arrays = {name: np.asarray(array, order="C") for name, array in feed.items()}
+    values = {name: given(array) for name, array in arrays.items()}
+    return list(map(taken, session.run_with_ort_values(None, values)))
 
 
 def _point_at_weights(model: ModelProto, store: Store) -> str | None:
@@ -114,8 +137,7 @@ def _seed(model: ModelProto) -> bool:
         if kind in RANDOM or (kind == "onnx.Dropout" and any(node.input[2:])):
             found = True
             if all(attribute.name != "seed" for attribute in node.attribute):
-                stem = re.sub(r"(_\d+)+$", "", node.name)  # inlining numbers a function's copies
-                seed = zlib.crc32(stem.encode()) % 2**24 + 1
+                seed = zlib.crc32(node.name.partition(COPY_MARK)[0].encode()) % 2**24 + 1
                 node.attribute.append(
                     helper.make_attribute("seed", float(seed) if kind in RANDOM else seed)
                 )
