@@ -6,6 +6,8 @@ Names are imported on first use, so that importing the package costs nothing.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from rewritelang.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from rewritelang.api.inspecting import find as find
     from rewritelang.api.inspecting import show as show
@@ -13,21 +15,19 @@ if TYPE_CHECKING:
     from rewritelang.api.rules import Rules as Rules
     from rewritelang.api.rules import load as load
     from rewritelang.api.rules import parse as parse
+    from rewritelang.check.verify import Mismatch as Mismatch
+    from rewritelang.check.verify import Verification as Verification
     from rewritelang.errors import CheckError as CheckError
     from rewritelang.errors import InputError as InputError
     from rewritelang.errors import RewritelangError as RewritelangError
     from rewritelang.errors import RuleError as RuleError
-    from rewritelang.verify import Mismatch as Mismatch
-    from rewritelang.verify import Verification as Verification
-
-__version__ = "0.1.0"
 
 _EXPORTS = {
     "api.inspecting": ("find", "show"),
     "api.result": ("Result",),
     "api.rules": ("Rules", "load", "parse"),
     "errors": ("CheckError", "InputError", "RewritelangError", "RuleError"),
-    "verify": ("Mismatch", "Verification"),
+    "check.verify": ("Mismatch", "Verification"),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)

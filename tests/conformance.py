@@ -17,11 +17,11 @@ import onnx
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
-from rewritelang.backends.base import CannotRun
 from rewritelang.backends.onnx import OnnxBackend
-from rewritelang.compile.loader import load_rules
-from rewritelang.engine.driver import rewrite
 from rewritelang.errors import InputError
+from rewritelang.ir.semantics import CannotRun
+from rewritelang.lang.compile.loader import load_rules
+from rewritelang.rewrite.driver import rewrite
 
 
 def with_constant_inputs(model, inputs):

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rewritelang.engine.draft import Draft
-from rewritelang.graph import Constant, TensorType, Value, dims, dtypes
-from rewritelang.ops import OPS, IllTyped, Kind
+from rewritelang.ir import Constant, TensorType, Value, dims, dtypes
+from rewritelang.ir.builder import Builder
+from rewritelang.ir.ops import OPS, IllTyped, Kind
 
 DTYPES = ("f32", "f64", "f16", "i64", "i32", "u8", "bool")
 SPECIALS = (0.0, -0.0, math.inf, -math.inf, math.nan)
@@ -59,10 +59,10 @@ class Case(NamedTuple):
         graph = backend.graphs[0]
         inputs = iter(graph.inputs)
         args = mapped(self.args, lambda _: next(inputs), _resolver(graph.inputs[0].shape))
-        draft = Draft(backend, graph)
-        results = draft.apply(self.name, *args)
+        builder = Builder(backend, graph)
+        results = builder.apply(self.name, *args)
         results = results if isinstance(results, list) else [results]
-        draft.finish(results)
+        builder.finish(results)
         return backend, OPS[self.name].normalized(args), results
 
     def expected(self):
@@ -295,10 +295,10 @@ def _attention(draw, op):
     q = draw.tensor((batch, heads * draw.pick(1, 2), length, width))
     k, v = (draw.tensor((batch, heads, keys, n)) for n in (width, draw.pick(width, 3)))
     shape = draw.narrowed((*q.shape[:3], keys))
-    shut = draw.tensor(shape, "bool")
+    masked = draw.tensor(shape, "bool")
     least = draw.pick(-math.inf, dtypes.limits(draw.dtype)[0] if draw.dtype != "f16" else -8.0)
-    additive = np.asarray(np.where(shut, least, draw.tensor(shape)), q.dtype)
-    mask, causal = draw.pick((None, False), (None, True), (shut, False), (additive, False))
+    additive = np.asarray(np.where(masked, least, draw.tensor(shape)), q.dtype)
+    mask, causal = draw.pick((None, False), (None, True), (masked, False), (additive, False))
     return q, k, v, mask, draw.pick(None, 0.25), causal
 
 

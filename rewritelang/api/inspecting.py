@@ -5,15 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from rewritelang.api.opening import open_model
-from rewritelang.authoring import find as finding
-from rewritelang.authoring.show import (
-    DEFAULT_DEPTH,
-    Histogram,
-    Neighbourhood,
-    histogram,
-    neighbourhood,
-)
-from rewritelang.compile.loader import query_from_text
+from rewritelang.lang.compile.loader import query_from_text
+from rewritelang.tools import find as finding
+from rewritelang.tools.show import DEFAULT_DEPTH, Histogram, Neighbourhood, histogram, neighbourhood
 
 
 def find(pattern: str, model: Any, **opening: Any) -> finding.Found:

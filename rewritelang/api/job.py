@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING, Any
 
 from rewritelang.api.opening import open_model
 from rewritelang.api.result import Result
-from rewritelang.authoring.sites import all_nodes
-from rewritelang.backends.base import Runner
 from rewritelang.collector import collector_paused
-from rewritelang.compile.rule import Rule
-from rewritelang.engine.change import Change
-from rewritelang.engine.driver import rewrite
-from rewritelang.engine.run import Options, Outcome
 from rewritelang.errors import InputError
+from rewritelang.ir.semantics import Runner
+from rewritelang.lang.compile.rule import Rule
+from rewritelang.rewrite.change import Change
+from rewritelang.rewrite.driver import rewrite
+from rewritelang.rewrite.run import Options, Outcome
+from rewritelang.rewrite.sites import all_nodes
 from rewritelang.threads import exclusive
 
 if TYPE_CHECKING:
-    from rewritelang.verify.inputs import Given
+    from rewritelang.check.verify.inputs import Given
 
 
 class Job:
@@ -52,7 +52,7 @@ class Job:
             self.backend = open_model(model, **opening)
             self._given = None
             if inputs is not None:  # read now, so that unusable ones are refused at once
-                from rewritelang.verify.inputs import given_arrays
+                from rewritelang.check.verify.inputs import given_arrays
 
                 self._given = [given_arrays(each, self.backend.graphs[0].inputs) for each in inputs]
                 self._nodes = [node for _, node in all_nodes(self.backend)]
@@ -76,7 +76,7 @@ class Job:
     def _verify(self, result: Result, written: Path | None) -> None:
         if self._given is None:
             return
-        from rewritelang.verify import Mismatch, Verifier
+        from rewritelang.check.verify import Mismatch, Verifier
 
         # An ONNX model is exported just as it is run, but with all its weights in memory.
         shipped = written or (None if self.backend.name == "onnx" else result.model)

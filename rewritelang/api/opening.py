@@ -7,9 +7,9 @@ from numbers import Integral
 from typing import Any
 
 from rewritelang import backends
-from rewritelang.backends.base import Backend
 from rewritelang.errors import InputError
-from rewritelang.graph.dims import LARGEST_SIZE
+from rewritelang.ir.backend import Backend
+from rewritelang.ir.dims import LARGEST_SIZE
 
 Size = int | tuple[int | None, int | None]
 

@@ -6,7 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from rewritelang.backends import backend_name, is_location, names_function
+from rewritelang.backends import backend_name
+from rewritelang.backends.locations import is_location, names_function
 from rewritelang.errors import InputError
 
 

@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rewritelang.api.outputs import check_output
-from rewritelang.authoring.sites import all_nodes
-from rewritelang.authoring.wording import counted, table
-from rewritelang.backends.base import Backend
-from rewritelang.engine.emptiness import size_flags
-from rewritelang.engine.run import Outcome
+from rewritelang.check.verdicts import Verdict
 from rewritelang.errors import printable
+from rewritelang.ir.backend import Backend
+from rewritelang.rewrite.emptiness import size_flags
+from rewritelang.rewrite.run import Outcome
+from rewritelang.rewrite.sites import all_nodes
+from rewritelang.rewrite.wording import counted, table
 from rewritelang.threads import exclusive
-from rewritelang.verdicts import Verdict
 
 if TYPE_CHECKING:
-    from rewritelang.verify import Verification
+    from rewritelang.check.verify import Verification
 
 
 class Result:

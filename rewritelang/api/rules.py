@@ -10,19 +10,19 @@ from typing import TYPE_CHECKING, Any
 from rewritelang.api.job import Job
 from rewritelang.api.opening import Size, open_model
 from rewritelang.api.result import Result
-from rewritelang.backends import is_location
-from rewritelang.compile.loader import load_rules, rules_from_text
-from rewritelang.engine.driver import rewrite
-from rewritelang.engine.run import Options
+from rewritelang.backends.locations import is_location
 from rewritelang.errors import InputError, suggestion
+from rewritelang.lang.compile.loader import load_rules, rules_from_text
+from rewritelang.rewrite.driver import rewrite
+from rewritelang.rewrite.run import Options
 
 if TYPE_CHECKING:
-    from rewritelang.authoring.check import Checked
-    from rewritelang.authoring.explain import Explanation
-    from rewritelang.backends.base import Backend
-    from rewritelang.compile.rule import Rule
-    from rewritelang.fuzz import FuzzReport, Operators, RuleResult
-    from rewritelang.verify.inputs import Given
+    from rewritelang.check.fuzz import FuzzReport, Operators, RuleResult
+    from rewritelang.check.verify.inputs import Given
+    from rewritelang.ir.backend import Backend
+    from rewritelang.lang.compile.rule import Rule
+    from rewritelang.tools.explain import Explanation
+    from rewritelang.tools.lint import Checked
 
 
 def load(*locations: str | os.PathLike, optional: bool = False) -> Rules:
@@ -132,7 +132,7 @@ class Rules:
 
     def explain(self, model: Any, rule: str, **opening: Any) -> Explanation:
         """Where and why one rule misses, with the others at work. Opens the model as `apply`."""
-        from rewritelang.authoring.explain import explain
+        from rewritelang.tools.explain import explain
 
         self._matching([rule])
         return explain(open_model(model, **opening), self._rules, rule)
@@ -144,7 +144,7 @@ class Rules:
 
         `operators` is as for `fuzz`.
         """
-        from rewritelang.authoring.check import check
+        from rewritelang.tools.lint import check
 
         return check(self._rules, backends, operators=operators)
 
@@ -164,7 +164,7 @@ class Rules:
         `operators` has a NumPy function, by name, for each operator that no runtime knows.
         With `remember`, cases that failed are stored, and tried first next time.
         """
-        from rewritelang.fuzz import DEFAULT_EXAMPLES, fuzz_rules
+        from rewritelang.check.fuzz import DEFAULT_EXAMPLES, fuzz_rules
 
         examples = DEFAULT_EXAMPLES if examples is None else examples
         return fuzz_rules(self, backends, examples, seed, jobs, on_result, remember, operators)

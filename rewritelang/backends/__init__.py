@@ -3,37 +3,23 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rewritelang.backends.locations import (
+    KINDS,
+    ONNX_SUFFIXES,
+    PICKLE_SUFFIXES,
+    TORCH_SUFFIXES,
+    is_location,
+    names_function,
+)
 from rewritelang.errors import InputError
 
 if TYPE_CHECKING:
-    from rewritelang.backends.base import Backend
-
-_ONNX_SUFFIXES = (".onnx", ".onnxtxt")
-_PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".ptl", ".jit", ".torchscript")
-_TORCH_SUFFIXES = (".pt2", *_PICKLE_SUFFIXES)
-_FUNCTION = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
-_KINDS = ".onnx, .onnxtxt, .pt2 or package.module:function"
-
-
-def is_location(model: Any) -> bool:
-    return isinstance(model, str | os.PathLike)
-
-
-def names_function(location: str | os.PathLike) -> bool:
-    """Whether this is `package.module:function`. A file of that name comes first."""
-    spelt_so = isinstance(location, str) and _FUNCTION.fullmatch(location)
-    return bool(spelt_so) and not os.path.exists(location)
-
-
-def names_model(location: str | os.PathLike) -> bool:
-    suffix = Path(location).suffix.lower()
-    return suffix in _ONNX_SUFFIXES + _TORCH_SUFFIXES or names_function(location)
+    from rewritelang.ir.backend import Backend
 
 
 def open_model(
@@ -67,9 +53,9 @@ def open_model(
     if find_spec("torch") is None:
         raise InputError(f"{model} needs PyTorch: pip install 'rewritelang[torch]'")
     from rewritelang.backends.fx import FxBackend
-    from rewritelang.backends.fx.archive_explain import explain_unusable
+    from rewritelang.backends.fx.archive.unusable import explain_unusable
 
-    if isinstance(model, Path) and model.suffix.lower() in _PICKLE_SUFFIXES and not trust:
+    if isinstance(model, Path) and model.suffix.lower() in PICKLE_SUFFIXES and not trust:
         raise InputError(explain_unusable(model))
     return FxBackend.open(model, example_inputs, trust, training, sizes)
 
@@ -93,7 +79,7 @@ def backend_name(model: Any) -> str:
     if not os.path.exists(path):
         raise InputError(f"there is no model file {path}")
     if not path.is_file():
-        raise InputError(f"{path} isn't a file; a model is {_KINDS}")
-    if suffix not in _ONNX_SUFFIXES + _TORCH_SUFFIXES:
-        raise InputError(f"{path} is no model file: a model is {_KINDS}")
-    return "onnx" if suffix in _ONNX_SUFFIXES else "fx"
+        raise InputError(f"{path} isn't a file; a model is {KINDS}")
+    if suffix not in ONNX_SUFFIXES + TORCH_SUFFIXES:
+        raise InputError(f"{path} is no model file: a model is {KINDS}")
+    return "onnx" if suffix in ONNX_SUFFIXES else "fx"

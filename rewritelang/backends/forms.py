@@ -1,4 +1,4 @@
-"""What the readers and emitters of both backends have in common."""
+"""What the lifters and emitters of both backends have in common."""
 
 from __future__ import annotations
 

@@ -14,17 +14,17 @@ from rewritelang.api.opening import Size
 from rewritelang.api.outputs import check_output, check_writable, default_output
 from rewritelang.api.result import Result
 from rewritelang.api.rules import Rules
-from rewritelang.authoring.wording import table
 from rewritelang.backends import backend_name
+from rewritelang.check.verdicts import Verdict
 from rewritelang.cli.expectations import ExpectedRule, ForbiddenOperators
 from rewritelang.cli.terminal import Terminal
 from rewritelang.collector import collector_paused
-from rewritelang.engine.run import Options
 from rewritelang.errors import CheckError, InputError
-from rewritelang.verdicts import Verdict
+from rewritelang.rewrite.run import Options
+from rewritelang.rewrite.wording import table
 
 if TYPE_CHECKING:
-    from rewritelang.authoring.report import Recorder
+    from rewritelang.tools.report.record import Recorder
 
 _OPENING = ("opset", "inline", "sizes", "training", "trust")
 
@@ -114,13 +114,15 @@ class Application:
     def _recorder(self, job: Job) -> Recorder | None:
         if self.report is None:
             return None
-        from rewritelang.authoring.report import Recorder
+        from rewritelang.tools.report.record import Recorder
 
         return Recorder(job.backend)
 
     def _write_report(self, recorder: Recorder | None, verdict: Verdict, text: str) -> None:
         if recorder and self.report:
-            recorder.report(Path(self.model).name, verdict, text).write(self.report)
+            from rewritelang.tools.report.page import write_page
+
+            write_page(recorder.report(Path(self.model).name, verdict, text), self.report)
 
 
 def _profile(job: Job, seconds: dict[str, float]) -> dict[str, Any]:

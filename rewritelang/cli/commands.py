@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-import rewritelang
-from rewritelang.backends import names_model
+from rewritelang.backends.locations import names_model
 from rewritelang.cli.terminal import Terminal
 from rewritelang.errors import CheckError, InputError
+from rewritelang.version import __version__
 
 if TYPE_CHECKING:
-    from rewritelang import Rules
+    from rewritelang.api.rules import Rules
 
 Decorator = Callable[[Any], Any]
 _LOCATION = click.Path(readable=False)  # only so that shells complete it; checked on use
@@ -105,7 +105,9 @@ _backends = click.option(
 def _load(
     locations: Sequence[str], select: Sequence[str], ignore: Sequence[str], optional: bool = False
 ) -> Rules:
-    rules = rewritelang.load(*locations, optional=optional)
+    from rewritelang.api.rules import load
+
+    rules = load(*locations, optional=optional)
     unwanted = set(rules.names) - set(rules.ignore(*ignore).names)
     rules = rules.select(*select) if select else rules
     return rules.ignore(*unwanted.intersection(rules.names))
@@ -127,7 +129,7 @@ def _rules_and_model(arguments: Sequence[str]) -> tuple[Sequence[str], str]:
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
-@click.version_option(rewritelang.__version__, message="%(prog)s %(version)s")
+@click.version_option(__version__, message="%(prog)s %(version)s")
 def commands() -> None:
     """Rewrite ONNX and PyTorch graphs with rules.
 
@@ -198,7 +200,7 @@ def fuzz(
 @_reporting
 def check(terminal: Terminal, backends: Sequence[str], **choice: Any) -> None:
     """Find mistakes in rules, and run their examples."""
-    from rewritelang.authoring.check import check
+    from rewritelang.tools.lint import check
 
     rules = list(_load(**choice))
     with terminal.progress() as progress:
@@ -213,7 +215,7 @@ def check(terminal: Terminal, backends: Sequence[str], **choice: Any) -> None:
 @_reporting
 def rules(terminal: Terminal, locations: Sequence[str], **choice: Any) -> None:
     """List the rules of a set, by default the standard one."""
-    from rewritelang.authoring.listing import list_rules
+    from rewritelang.tools.listing import list_rules
 
     terminal.report(list_rules(list(_load(locations or ["std"], **choice))))
 
@@ -226,9 +228,11 @@ def rules(terminal: Terminal, locations: Sequence[str], **choice: Any) -> None:
 @_reporting
 def find(terminal: Terminal, pattern: str, model: str, expect: int | None, **opening: Any) -> None:
     """Search a model for a pattern such as 'relu(x)'."""
+    from rewritelang.api import inspecting
+
     if names_model(pattern) and not names_model(model):
         raise InputError(f"the pattern comes first and the model last: '{model}' {pattern}")
-    found = rewritelang.find(pattern, model, **opening)
+    found = inspecting.find(pattern, model, **opening)
     terminal.report(found, ok := expect in (None, found.count))
     if not ok:
         raise CheckError(f"expected {expect}, but found {found.count}")
@@ -247,7 +251,9 @@ def show(terminal: Terminal, model: str, node: str | None, **options: Any) -> No
 
     NODE is the name of a node or of its result, or an operator such as `rsqrt` or `onnx.Pow`.
     """
-    terminal.report(rewritelang.show(model, node, **options))
+    from rewritelang.api import inspecting
+
+    terminal.report(inspecting.show(model, node, **options))
 
 
 @commands.command()
@@ -286,6 +292,6 @@ def fmt(terminal: Terminal, locations: Sequence[str], check: bool) -> None:
 @click.option("--stdio", is_flag=True, hidden=True, expose_value=False)  # some editors pass it
 def lsp() -> None:
     """Serve editors over the Language Server Protocol."""
-    from rewritelang.lsp import serve
+    from rewritelang.tools.lsp import serve
 
     serve()

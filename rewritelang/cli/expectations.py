@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from rewritelang.api.rules import Rules
-from rewritelang.authoring.sites import Site, all_nodes
-from rewritelang.authoring.wording import counted
-from rewritelang.backends.base import Backend
 from rewritelang.errors import InputError, suggestion
-from rewritelang.ops import OPS
+from rewritelang.ir.backend import Backend
+from rewritelang.ir.ops import OPS
+from rewritelang.rewrite.sites import Site, all_nodes
+from rewritelang.rewrite.wording import counted
 
 
 class ExpectedRule:
@@ -38,7 +38,7 @@ class ForbiddenOperators:
 
     def _check_native(self, name: str) -> None:
         # Imported late, since it brings in the fuzzer.
-        from rewritelang.authoring.natives import backend_of, native_operators, native_parameters
+        from rewritelang.tools.natives import backend_of, native_operators, native_parameters
 
         backend = self._backend
         kinds = {node.kind for _, node in all_nodes(backend)}

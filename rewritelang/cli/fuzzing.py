@@ -8,8 +8,8 @@ from itertools import count
 from typing import Any
 
 from rewritelang.api.rules import Rules
+from rewritelang.check.fuzz import FuzzReport, installed_backends
 from rewritelang.cli.terminal import Terminal
-from rewritelang.fuzz import FuzzReport, installed_backends
 
 
 def run_fuzzer(terminal: Terminal, rules: Rules, backends: Sequence[str], **options: Any) -> None:

@@ -14,7 +14,7 @@ from torch.fx import subgraph_rewriter
 
 import rewritelang
 from rewritelang.backends import open_model
-from rewritelang.engine.driver import rewrite
+from rewritelang.rewrite.driver import rewrite
 from tests.benchmarks.graphs import WIDTH, Builder
 
 LAYERS = 60

@@ -8,8 +8,8 @@ import onnx
 
 import rewritelang
 from rewritelang.backends import open_model
-from rewritelang.engine.driver import rewrite
-from rewritelang.sources import standard_library
+from rewritelang.lang.sources import standard_library
+from rewritelang.rewrite.driver import rewrite
 from tests.benchmarks import graphs
 from tests.benchmarks.measuring import bytes_in, command, measure, script
 from tests.benchmarks.onnx_models import count_nodes

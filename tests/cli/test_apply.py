@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from rewritelang import backends
-from rewritelang.backends.onnx import saving
-from rewritelang.verify import Verifier
+from rewritelang.backends.onnx.io import saving
+from rewritelang.check.verify import Verifier
 from tests.verify.helpers import simple
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "model.onnxtxt"

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from hypothesis.database import InMemoryExampleDatabase
 
-from rewritelang.compile.loader import load_rules, rules_from_text
-from rewritelang.engine.driver import rewrite
+from rewritelang.check.fuzz import Status, campaign, check_example, fuzz_rules, sample_models
+from rewritelang.check.fuzz.generate.recipes import RECIPES
 from rewritelang.errors import CheckError, InputError
-from rewritelang.fuzz import Status, campaign, check_example, fuzz_rules, sample_models
-from rewritelang.fuzz.generate.recipes import RECIPES
-from rewritelang.ops import OPS, Kind
+from rewritelang.ir.ops import OPS, Kind
+from rewritelang.lang.compile.loader import load_rules, rules_from_text
+from rewritelang.rewrite.driver import rewrite
 
 HERE = Path(__file__).parent
 WRONG = {rule.name: rule for rule in load_rules([HERE / "wrong.rw"])}

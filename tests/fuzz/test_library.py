@@ -1,5 +1,5 @@
-from rewritelang.compile.loader import load_rules
-from rewritelang.fuzz import Status, fuzz_rules
+from rewritelang.check.fuzz import Status, fuzz_rules
+from rewritelang.lang.compile.loader import load_rules
 
 # The rules that a backend can't express. Any other has to run there.
 UNSUPPORTED = {

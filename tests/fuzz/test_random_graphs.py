@@ -6,19 +6,19 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from rewritelang.backends.base import CannotRun
-from rewritelang.compile.loader import load_rules
-from rewritelang.engine.driver import rewrite
-from rewritelang.fuzz.generate import data
-from rewritelang.fuzz.generate.choices import Choices
-from rewritelang.fuzz.generate.left_side import LeftSide
-from rewritelang.fuzz.generate.sketch import Sketch
-from rewritelang.fuzz.interpreter import Interpreter, Undefined
-from rewritelang.fuzz.judge import Judge
-from rewritelang.fuzz.targets import TARGETS
-from rewritelang.fuzz.trial import interpreter_of
-from rewritelang.graph import Refused, Sym, Unknown
-from rewritelang.ops import OPS, Kind
+from rewritelang.check.fuzz.generate import data
+from rewritelang.check.fuzz.generate.choices import Choices
+from rewritelang.check.fuzz.generate.left_side import LeftSide
+from rewritelang.check.fuzz.generate.sketch import Sketch
+from rewritelang.check.fuzz.interpreter import Interpreter, Undefined
+from rewritelang.check.fuzz.judge import Judge
+from rewritelang.check.fuzz.targets import TARGETS
+from rewritelang.check.fuzz.trial import interpreter_of
+from rewritelang.ir import Refused, Sym, Unknown
+from rewritelang.ir.ops import OPS, Kind
+from rewritelang.ir.semantics import CannotRun
+from rewritelang.lang.compile.loader import load_rules
+from rewritelang.rewrite.driver import rewrite
 
 RULES = load_rules(["std"])
 PIECES = 6
@@ -38,7 +38,7 @@ def grow(sketch, rng, values):
             if free[0].shape:
                 left.parameters.value(free[0].shape, earlier.dims, "earlier")
         left.build()
-        nodes = sketch.draft.needed_for(left.roots)
+        nodes = sketch.builder.needed_for(left.roots)
         if any(value.shape is None for value in left.roots):
             raise Unknown
     except (Refused, Unknown, LookupError, ValueError, TypeError, ZeroDivisionError):
@@ -56,9 +56,9 @@ def random_sketch(target, rng):
         if len(roots) < PIECES and (grown := grow(sketch, rng, values)):
             values += grown[0]
             roots += grown[1]
-    read = {value for node in sketch.draft.needed_for(roots) for value in node.operands()}
+    read = {value for node in sketch.builder.needed_for(roots) for value in node.operands()}
     outputs = [value for value in roots if value not in read or rng.random() < 0.15]
-    sketch.draft.finish(list(dict.fromkeys(outputs)))
+    sketch.builder.finish(list(dict.fromkeys(outputs)))
     return sketch
 
 

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from rewritelang.compile.loader import load_rules
-from rewritelang.fuzz import Status, fuzz_rules
+from rewritelang.check.fuzz import Status, fuzz_rules
+from rewritelang.lang.compile.loader import load_rules
 
 WRONG = {rule.name: rule for rule in load_rules([Path(__file__).parent / "wrong.rw"])}
 SUBTLE = load_rules([Path(__file__).parent / "subtle.rw"])

@@ -7,8 +7,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from rewritelang.backends.fx import FxBackend
-from rewritelang.compile.loader import rules_from_text
-from rewritelang.engine.driver import rewrite
+from rewritelang.lang.compile.loader import rules_from_text
+from rewritelang.rewrite.driver import rewrite
 
 RULES = """
 rule double_negation(x):

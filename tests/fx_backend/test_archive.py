@@ -14,7 +14,7 @@ import torch
 from torch.export import Dim
 from torch.utils import _pytree as pytree
 
-from rewritelang.backends.fx.archive import explain_unusable, load_archive, load_pickled
+from rewritelang.backends.fx.archive.loader import explain_unusable, load_archive, load_pickled
 from rewritelang.errors import InputError
 
 GRAPH = "models/model.json"

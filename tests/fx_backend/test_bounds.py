@@ -7,7 +7,7 @@ from torch import fx
 import rewritelang
 from rewritelang.backends import open_model
 from rewritelang.errors import InputError
-from rewritelang.graph import dims
+from rewritelang.ir import dims
 from tests.fx_backend.helpers import RULES, Model, calls, rewritten
 
 WHOLE_SLICE = """

@@ -6,8 +6,8 @@ from collections import Counter
 import torch
 
 from rewritelang.backends.fx.compiler import compile_backend
-from rewritelang.compile.loader import rules_from_text
-from rewritelang.engine.driver import rewrite
+from rewritelang.lang.compile.loader import rules_from_text
+from rewritelang.rewrite.driver import rewrite
 from tests.fx_backend.helpers import RULES, Model, conv_norm
 
 

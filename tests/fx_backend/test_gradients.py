@@ -9,8 +9,8 @@ from torch.nn import functional as F
 
 import rewritelang
 from rewritelang.backends import open_model
-from rewritelang.engine.driver import rewrite
 from rewritelang.errors import InputError
+from rewritelang.rewrite.driver import rewrite
 from tests.fx_backend.helpers import Model, calls, conv_norm, exported
 from tests.onnx_backend.helpers import parsed
 
@@ -187,7 +187,7 @@ def test_the_backward_pass_reads_no_buffer_that_was_updated_since():
     torch.testing.assert_close(gradients(result), gradients(model))
 
 
-def shut_row(x):
+def masked_row(x):
     q = x.view(1, 1, 3, 4)
     mask = torch.tensor([[-1e30] * 3, [0.0] * 3, [0.0] * 3])
     return (q @ q.transpose(2, 3) * 0.5 + mask).softmax(-1) @ q
@@ -201,7 +201,7 @@ KINKS = [
     lambda x: torch.minimum(torch.maximum(x, x.new_zeros(())), x.new_ones(())),
     lambda x: x.t().max(0)[0],
     lambda x: x * torch.sigmoid(x.detach()),
-    shut_row,
+    masked_row,
 ]
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import fx, nn
 
 from rewritelang.backends.fx import FxBackend, known_operators, parameter_names, register
-from rewritelang.engine.draft import Draft
-from rewritelang.graph import Refused, TensorType, dims
+from rewritelang.ir import Refused, TensorType, dims
+from rewritelang.ir.builder import Builder
 from tests.fx_backend.helpers import Model, assert_behaves_like, calls, exported, rewritten
 
 X = torch.randn(3, 4, generator=torch.manual_seed(0))
@@ -83,9 +83,9 @@ def test_a_registered_function_is_written_and_text_stays_text():
 
 def emit(name, *args, **keywords):
     backend = FxBackend.blank({"x": TensorType("f32", (dims.symbol("n"), 4))})
-    draft, x = Draft(backend, backend.graphs[0]), backend.graphs[0].inputs[0]
+    builder, x = Builder(backend, backend.graphs[0]), backend.graphs[0].inputs[0]
     return backend, backend.emit_native(
-        draft, name, [x if a is X else a for a in args], keywords, 1
+        builder, name, [x if a is X else a for a in args], keywords, 1
     )
 
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from rewritelang.backends.fx import FxBackend
-from rewritelang.engine.draft import Draft
-from rewritelang.engine.reading import read
-from rewritelang.graph import Refused, TensorType, dims, dtypes
-from rewritelang.ops import OPS
+from rewritelang.ir import Refused, TensorType, dims, dtypes
+from rewritelang.ir.builder import Builder
+from rewritelang.ir.lifting import lift
+from rewritelang.ir.ops import OPS
 from tests.operator_cases import cases
 
 ABSENT = ("rotary", "shape", "numel", "sizes")
@@ -52,7 +52,7 @@ def test_an_exported_call_has_the_same_reading(name, dialect):
     assert again.source.dialect == dialect
     graph = again.graphs[0]
     for node in graph.nodes:
-        read(again, graph, node)
+        lift(again, graph, node)
     assert graph.outputs[0].producer.op is OPS[name]
     assert [value.dtype for value in graph.outputs] == [value.dtype for value in results]
     case.check(again.runner(original=True)(case.arrays))
@@ -66,18 +66,18 @@ def test_operators_that_torch_lacks_are_refused(name):
 
 def blank(dialect="default", **inputs):
     backend = FxBackend.blank({k: TensorType(*v) for k, v in inputs.items()}, dialect=dialect)
-    return backend, Draft(backend, backend.graphs[0]), *backend.graphs[0].inputs
+    return backend, Builder(backend, backend.graphs[0]), *backend.graphs[0].inputs
 
 
 def test_dtypes_without_kernels_are_refused():
-    _, draft, x = blank(x=("u32", (3,)))
+    _, builder, x = blank(x=("u32", (3,)))
     with pytest.raises(Refused, match="add on u32"):
-        draft.apply("add", x, x)
+        builder.apply("add", x, x)
 
 
 def test_literals_stay_python_numbers():
-    backend, draft, x = blank(x=("bf16", (dims.symbol("n"),)))
-    draft.finish([draft.apply("sub", 1, x)])
+    backend, builder, x = blank(x=("bf16", (dims.symbol("n"),)))
+    builder.finish([builder.apply("sub", 1, x)])
     program = backend.export()
     assert [node.args[0] for node in program.graph.nodes if node.op == "call_function"] == [1.0]
     assert not program.state_dict
@@ -87,16 +87,16 @@ def test_literals_stay_python_numbers():
 
 @pytest.mark.parametrize("name", ["take", "take_along_axis"])
 def test_negative_indices_count_from_the_end(name):
-    backend, draft, x, indices = blank(x=("f32", (3,)), indices=("i64", (2,)))
-    draft.finish([draft.apply(name, x, indices, 0)])
+    backend, builder, x, indices = blank(x=("f32", (3,)), indices=("i64", (2,)))
+    builder.finish([builder.apply(name, x, indices, 0)])
     assert backend.runner()([np.float32([4, 5, 6]), np.array([-1, 0])])[0].tolist() == [6, 4]
 
 
 def test_a_blank_model_with_derived_sizes_saves_and_runs_at_other_sizes(tmp_path):
     n, m = dims.symbol("n"), dims.symbol("m")
-    backend, draft, x = blank("core", x=("f32", (n, m, 2)))
-    flat = draft.apply("reshape", draft.apply("permute", x, (1, 0, 2)), (n, m * 2))
-    draft.finish([flat, draft.apply("full", (n * m + 1,), 3, "i64")])
+    backend, builder, x = blank("core", x=("f32", (n, m, 2)))
+    flat = builder.apply("reshape", builder.apply("permute", x, (1, 0, 2)), (n, m * 2))
+    builder.finish([flat, builder.apply("full", (n * m + 1,), 3, "i64")])
     backend.save(tmp_path / "blank.pt2")
     given = torch.randn(3, 4, 2)
     got, filled = torch.export.load(tmp_path / "blank.pt2").module()(given)

@@ -13,10 +13,10 @@ from torch.nn import functional as F
 
 import rewritelang
 from rewritelang.backends.fx import FxBackend
-from rewritelang.compile.loader import rules_from_text
-from rewritelang.engine.driver import rewrite
-from rewritelang.engine.run import Options
 from rewritelang.errors import CheckError, InputError
+from rewritelang.lang.compile.loader import rules_from_text
+from rewritelang.rewrite.driver import rewrite
+from rewritelang.rewrite.run import Options
 from tests.fx_backend.helpers import (
     RULES,
     Model,

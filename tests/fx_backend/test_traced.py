@@ -9,9 +9,9 @@ from torch import fx, nn
 from torch.nn import functional as F
 
 from rewritelang.backends.fx import FxBackend
-from rewritelang.engine.driver import rewrite
 from rewritelang.errors import InputError
-from rewritelang.graph import Constant, Sym, Value, dims
+from rewritelang.ir import Constant, Sym, Value, dims
+from rewritelang.rewrite.driver import rewrite
 from tests.fx_backend.helpers import (
     RULES,
     Model,

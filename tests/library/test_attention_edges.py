@@ -27,7 +27,7 @@ def run(proto, *arrays):
     return open_model(proto).runner(original=True)(arrays)[0]
 
 
-def spoiled(which, number, place):
+def invalid(which, number, place):
     arrays = np.abs(np.random.default_rng(0).standard_normal((3, 2, 2, 5, 4), np.float32))
     arrays[which][place] = number
     return arrays
@@ -48,7 +48,7 @@ def test_the_fusion_waits_for_the_bounds_that_the_summary_prints(tmp_path):
 @pytest.mark.parametrize("number", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("which", range(3))
 def test_what_is_not_finite_comes_out_as_it_did(which, number, place, fused):
-    arrays = spoiled(which, number, place)
+    arrays = invalid(which, number, place)
     for original, result in fused:
         np.testing.assert_allclose(result(*arrays), original(*arrays), atol=1e-5)
 

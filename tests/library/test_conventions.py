@@ -13,7 +13,7 @@ def test_every_rule_is_described():
 def test_every_guarded_rule_has_a_reject():
     guarded = [rule for rule in LIBRARY if rule.guards]
     without = [rule.name for rule in guarded if all(each.fires for each in rule.examples)]
-    # No example can give a second reader, or control the spelling of a shape; see test_sizes.py.
+    # No example can give a second user, or control the spelling of a shape; see test_sizes.py.
     assert sorted(without) == ["merge_concats", "merge_reshapes"]
 
 

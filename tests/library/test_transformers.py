@@ -18,10 +18,10 @@ WIDTH, HEADS, GROUPS = 16, 4, 2
 
 
 class Layer(nn.Module):
-    def __init__(self, fused=False, shut=None):
+    def __init__(self, fused=False, masked=None):
         super().__init__()
         torch.manual_seed(0)
-        self.fused, self.shut = fused, shut
+        self.fused, self.masked = fused, masked
         self.gain = nn.Parameter(torch.rand(WIDTH))
         self.q, self.up = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
         self.k, self.v = (nn.Linear(WIDTH, WIDTH // 2) for _ in range(2))
@@ -55,7 +55,7 @@ class Layer(nn.Module):
             mixed = functional.scaled_dot_product_attention(q, k, v, allowed)
         else:
             zero = torch.tensor(0, dtype=x.dtype)
-            mask = torch.where(allowed, zero, self.shut or torch.finfo(x.dtype).min)
+            mask = torch.where(allowed, zero, self.masked or torch.finfo(x.dtype).min)
             scores = q @ k.transpose(2, 3) * 0.5 + mask
             mixed = functional.softmax(scores, -1, dtype=torch.float32).to(x.dtype) @ v
         y = self.up(self.norm(x + mixed.transpose(1, 2).reshape(batch, length, WIDTH)))

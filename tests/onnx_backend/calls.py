@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from onnx import helper, numpy_helper
 
-from rewritelang.backends.onnx.protos import CODES
-from rewritelang.graph import dtypes
+from rewritelang.backends.onnx.io.protos import CODES
+from rewritelang.ir import dtypes
 
 GENERATORS = {}
 OPEN = 2**63 - 1

@@ -11,9 +11,9 @@ import onnx
 import onnxruntime
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
-from rewritelang.backends.onnx.protos import CODES, split_kind
-from rewritelang.backends.onnx.schemas import NEWEST_OPSET, OLDEST_OPSET, signature
-from rewritelang.graph import dtypes
+from rewritelang.backends.onnx.io.protos import CODES, split_kind
+from rewritelang.backends.onnx.ops.schemas import NEWEST_OPSET, OLDEST_OPSET, signature
+from rewritelang.ir import dtypes
 from tests.onnx_backend.calls import GENERATORS, Call, Data, Draw, numpy_dtype
 from tests.onnx_backend.helpers import session
 

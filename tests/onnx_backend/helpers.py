@@ -5,8 +5,8 @@ import onnx
 import onnxruntime as ort
 
 from rewritelang.backends.onnx import OnnxBackend
-from rewritelang.compile.loader import rules_from_text
-from rewritelang.engine.driver import rewrite
+from rewritelang.lang.compile.loader import rules_from_text
+from rewritelang.rewrite.driver import rewrite
 
 DROP_NO_OPS = """
 rule drop_identity(x):

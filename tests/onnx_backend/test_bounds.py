@@ -3,9 +3,9 @@
 import pytest
 
 from rewritelang.backends.onnx import OnnxBackend
-from rewritelang.engine.driver import rewrite
 from rewritelang.errors import InputError
-from rewritelang.graph import dims
+from rewritelang.ir import dims
+from rewritelang.rewrite.driver import rewrite
 from tests.onnx_backend.helpers import assert_same_results, floats, op_types, parsed
 
 MODEL = parsed(

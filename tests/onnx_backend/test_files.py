@@ -13,7 +13,8 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from rewritelang.backends.onnx import OnnxBackend, saving
+from rewritelang.backends.onnx import OnnxBackend
+from rewritelang.backends.onnx.io import saving
 from rewritelang.errors import InputError
 from tests.onnx_backend.helpers import DROP_NO_OPS, floats, op_types, parsed, rewritten, run
 

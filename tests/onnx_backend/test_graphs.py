@@ -5,9 +5,9 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from rewritelang.backends.base import CannotRun
 from rewritelang.backends.onnx import OnnxBackend
 from rewritelang.errors import InputError
+from rewritelang.ir.semantics import CannotRun
 from tests.onnx_backend.helpers import (
     DROP_NO_OPS,
     assert_same_results,

@@ -5,11 +5,11 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 
-from rewritelang.backends.base import NeedsOpset
 from rewritelang.backends.onnx import OnnxBackend, known_operators, parameter_names
-from rewritelang.engine.draft import Draft
-from rewritelang.engine.reading import read
-from rewritelang.graph import Constant, Refused, TensorType, Value, dims
+from rewritelang.ir import Constant, Refused, TensorType, Value, dims
+from rewritelang.ir.backend import NeedsOpset
+from rewritelang.ir.builder import Builder
+from rewritelang.ir.lifting import lift
 from tests.onnx_backend.helpers import (
     assert_same_results,
     floats,
@@ -37,7 +37,7 @@ def last_node(body, opset, batch="2"):
     backend = OnnxBackend.open(model)
     graph = backend.graphs[0]
     for node in graph.nodes:
-        read(backend, graph, node)
+        lift(backend, graph, node)
     return model, graph, node
 
 
@@ -127,9 +127,9 @@ def test_types_keep_their_symbols_through_operators_outside_the_table(body, expe
     assert spelt.endswith(str(list(shape)))
 
 
-def drafting(opset, **inputs):
+def building(opset, **inputs):
     backend = OnnxBackend.blank({k: TensorType(*v) for k, v in inputs.items()}, opset=opset)
-    return backend, Draft(backend, backend.graphs[0]), *backend.graphs[0].inputs
+    return backend, Builder(backend, backend.graphs[0]), *backend.graphs[0].inputs
 
 
 B, S = dims.symbol("B"), dims.symbol("S")
@@ -150,9 +150,9 @@ B, S = dims.symbol("B"), dims.symbol("S")
     ],
 )
 def test_sizes_are_spelt_cheaply_and_hold_at_zero(opset, name, argument, nodes):
-    backend, draft, x = drafting(opset, x=("f32", (B, S, 6)))
-    result = draft.apply(name, x, argument)
-    draft.finish([result])
+    backend, builder, x = building(opset, x=("f32", (B, S, 6)))
+    result = builder.apply(name, x, argument)
+    builder.finish([result])
     assert op_types(backend.export().graph) == nodes
     for batch, length in [(2, 3), (0, 3), (2, 0)]:
         shape = tuple(dims.evaluate(size, {B: batch, S: length}) for size in result.shape)
@@ -201,9 +201,9 @@ def test_respelling_sizes_reaches_a_fixed_point(opset, order, most):
     ],
 )
 def test_a_refusal_names_the_opset_that_would_do(opset, dtype, call, needed):
-    _, draft, x = drafting(opset, x=(dtype, (B, S, 6)))
+    _, builder, x = building(opset, x=(dtype, (B, S, 6)))
     with pytest.raises(Refused) as refusal:
-        draft.apply(call[0], x, *call[1:])
+        builder.apply(call[0], x, *call[1:])
     assert (refusal.value.opset if isinstance(refusal.value, NeedsOpset) else None) == needed
 
 
@@ -236,15 +236,15 @@ rule swap(x, g: number):
     ],
 )
 def test_onnxruntimes_own_operators_are_typed_and_run(name, operands, keywords, count):
-    backend, draft, x, w = drafting(17, x=("f32", (B, S, 6)), w=("f32", (6,)))
+    backend, builder, x, w = building(17, x=("f32", (B, S, 6)), w=("f32", (6,)))
     args = [{"x": x, "w": w}[each] for each in operands]
-    results = backend.emit_native(draft, name, args, keywords, count)[::3]
-    draft.finish(results)
+    results = backend.emit_native(builder, name, args, keywords, count)[::3]
+    builder.finish(results)
     for value, output in zip(results, backend.runner()([floats(2, 3, 6), floats(6)])):
         assert tuple(dims.evaluate(size, {B: 2, S: 3}) for size in value.shape) == output.shape
-    backend, draft, x = drafting(17, x=("i32", (B, S, 6)))
+    backend, builder, x = building(17, x=("i32", (B, S, 6)))
     with pytest.raises(Refused, match="can't run"):
-        backend.emit_native(draft, name, [x] * len(operands), keywords, count)
+        backend.emit_native(builder, name, [x] * len(operands), keywords, count)
 
 
 def test_a_custom_operator_brings_its_import():
@@ -271,18 +271,18 @@ def test_a_custom_operator_brings_its_import():
     [("f32", 1e-5, True), ("f32", 1e-44, False), ("f64", 2**-20, True), ("f64", 1e-5, False)],
 )
 def test_an_attribute_rounds_no_more_than_the_call_does(dtype, eps, fits):
-    _, draft, x = drafting(23, x=(dtype, (B, 6)))
+    _, builder, x = building(23, x=(dtype, (B, 6)))
     with nullcontext() if fits else pytest.raises(Refused, match="float32 attribute can't hold"):
-        draft.apply("layer_norm", x, eps=eps)
+        builder.apply("layer_norm", x, eps=eps)
 
 
 @pytest.mark.parametrize("count", [1, 2, 3])
 def test_an_output_that_the_runtime_needs_is_written(count):
-    backend, draft, ids, table, w = drafting(
+    backend, builder, ids, table, w = building(
         17, ids=("i32", (1, 3)), table=("f32", (9, 4)), w=("f32", (4,))
     )
     args = [ids, None, table, table, None, w, w]
-    results = backend.emit_native(draft, "com.microsoft.EmbedLayerNormalization", args, {}, count)
-    draft.finish(results[:1])
+    results = backend.emit_native(builder, "com.microsoft.EmbedLayerNormalization", args, {}, count)
+    builder.finish(results[:1])
     (result,) = backend.runner()([np.int32([[0, 1, 2]]), floats(9, 4), floats(4)])
     assert result.shape == (1, 3, 4)

@@ -5,10 +5,10 @@ import onnx
 import pytest
 
 from rewritelang.backends.onnx import OnnxBackend
-from rewritelang.backends.onnx.schemas import signature
-from rewritelang.engine.reading import read
-from rewritelang.graph import Refused, Sym, Unknown, Value, dims
-from rewritelang.ops import OPS
+from rewritelang.backends.onnx.ops.schemas import signature
+from rewritelang.ir import Refused, Sym, Unknown, Value, dims
+from rewritelang.ir.lifting import lift
+from rewritelang.ir.ops import OPS
 from tests.operator_cases import cases
 
 OPSETS = range(7, 26)
@@ -55,7 +55,7 @@ def check_reads_back(case, backend, args):
     reopened = OnnxBackend.open(backend.export())
     graph = reopened.graphs[0]
     for node in graph.nodes:
-        read(reopened, graph, node)
+        lift(reopened, graph, node)
     node = graph.outputs[0].producer
     assert node.op is not None, case
     if case.name not in SPELT_OTHERWISE:

@@ -15,11 +15,11 @@ import pytest
 
 import rewritelang
 from rewritelang.backends.onnx import OnnxBackend, known_operators
-from rewritelang.backends.onnx.protos import DTYPES
-from rewritelang.backends.onnx.schemas import NEWEST_OPSET, signature
-from rewritelang.backends.onnx.shapes import TYPED_KINDS
+from rewritelang.backends.onnx.io.protos import DTYPES
+from rewritelang.backends.onnx.ops.schemas import NEWEST_OPSET, signature
+from rewritelang.backends.onnx.types.shapes import TYPED_KINDS
 from rewritelang.errors import InputError
-from rewritelang.graph import Sym, dims
+from rewritelang.ir import Sym, dims
 from tests.onnx_backend.calls import GENERATORS
 from tests.onnx_backend.cases import Runtime, is_valid, opsets_of, running_cases
 from tests.onnx_backend.helpers import parsed

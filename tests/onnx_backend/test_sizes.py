@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from rewritelang.backends.onnx import OnnxBackend
-from rewritelang.compile.loader import rules_from_text
-from rewritelang.engine.driver import rewrite
+from rewritelang.lang.compile.loader import rules_from_text
+from rewritelang.rewrite.driver import rewrite
 from tests.onnx_backend.helpers import floats, op_types, parsed, session
 from tests.onnx_backend.test_runtime import assert_holds, std
 

@@ -4,8 +4,8 @@ import json
 
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
-from rewritelang.backends.onnx.protos import dtype_named, kind_of
-from rewritelang.backends.onnx.schemas import KERNELS, OPEN_ENDED
+from rewritelang.backends.onnx.io.protos import dtype_named, kind_of
+from rewritelang.backends.onnx.ops.schemas import KERNELS, OPEN_ENDED
 
 if __name__ == "__main__":
     table = {}

@@ -13,7 +13,7 @@ from tests.verify.helpers import RIGHT, model, weight
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals and resource limits")
 ROOT = Path(__file__).parents[2]
 SIGNAL_AFTER_FIRST_WRITE = """
-from rewritelang.backends.onnx import saving
+from rewritelang.backends.onnx.io import saving
 write = saving._write
 saving._write = lambda *given: (write(*given), os.kill(os.getpid(), {}))
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -21,7 +21,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 LITTLE_ROOM = "resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))"
 SAVE_A_PROGRAM = f"""
 import torch, rewritelang
-from rewritelang.backends.fx import saving
+from rewritelang.backends.fx.io import saving
 program = torch.export.export(torch.nn.Linear(200, 200), (torch.ones(1, 200),))
 result = rewritelang.load("right.rw").apply(program)
 write = saving._QuietFile.write

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rewritelang.syntax import limits
-from rewritelang.syntax.formatter import format_source
+from rewritelang.lang.syntax import limits
+from rewritelang.lang.syntax.formatter import format_source
 from tests.syntax.helpers import EVERYTHING, mangle, parse, parsed, randoms, rule_files
 
 

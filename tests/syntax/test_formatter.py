@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 
 from rewritelang.errors import RuleError
-from rewritelang.syntax.formatter import format_source
-from rewritelang.syntax.parser import make_source
+from rewritelang.lang.syntax.formatter import format_source
+from rewritelang.lang.syntax.parser import make_source
 from tests.syntax.helpers import EVERYTHING, parsed, rule_files, shape
 
 

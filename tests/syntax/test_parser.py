@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 
 from rewritelang.errors import InputError
-from rewritelang.syntax import generate, tree
-from rewritelang.syntax.automaton import TABLES
-from rewritelang.syntax.parser import make_source, parse_pattern, read_source
+from rewritelang.lang.syntax import generate, tree
+from rewritelang.lang.syntax.automaton import TABLES
+from rewritelang.lang.syntax.parser import make_source, parse_pattern, read_source
 from tests.syntax.helpers import EVERYTHING, clauses, expression, parsed, randoms, shape
 
 
@@ -154,4 +154,4 @@ def test_unreadable_files(tmp_path):
 
 
 def test_stored_tables_are_current():
-    assert generate.tables() == TABLES, "run python -m rewritelang.syntax.generate"
+    assert generate.tables() == TABLES, "run python -m rewritelang.lang.syntax.generate"

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from rewritelang.verify.compare import compare, telling
+from rewritelang.check.verify.compare import compare, telling
 
 DATA = np.random.default_rng(0).normal(size=200).astype(np.float32)
 LOWEST = np.finfo(np.float32).min

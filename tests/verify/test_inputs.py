@@ -4,8 +4,8 @@ import torch
 
 import rewritelang
 from rewritelang.backends import open_model
-from rewritelang.engine.driver import rewrite
-from rewritelang.verify.whole import original_cases
+from rewritelang.check.verify.whole import original_cases
+from rewritelang.rewrite.driver import rewrite
 from tests.verify.helpers import RIGHT, model, simple, weight
 
 

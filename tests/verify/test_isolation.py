@@ -15,7 +15,7 @@ import torch
 
 import rewritelang
 from rewritelang.backends.onnx import OnnxBackend
-from rewritelang.verify.isolation import CAN_FORK
+from rewritelang.check.verify.isolation import CAN_FORK
 from tests.verify.helpers import RIGHT, model, simple
 
 pytestmark = pytest.mark.skipif(not CAN_FORK, reason="models run in the caller's process")

@@ -5,9 +5,9 @@ import sys
 import pytest
 
 import rewritelang
-from rewritelang.backends.base import CannotRun
 from rewritelang.backends.onnx import OnnxBackend
-from rewritelang.verify import memory
+from rewritelang.check.verify import memory
+from rewritelang.ir.semantics import CannotRun
 from tests.verify.helpers import RIGHT, model, simple
 
 SUM = "y = ReduceSum<keepdims = 0>(c)"

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import rewritelang
-from rewritelang.backends.base import CannotRun
 from rewritelang.backends.onnx import OnnxBackend
 from rewritelang.backends.onnx import backend as onnx_backend
-from rewritelang.verify import memory
+from rewritelang.check.verify import memory
+from rewritelang.ir.semantics import CannotRun
 from tests.verify.helpers import RIGHT, WRONG, model, simple, weight
 
 TRUSTED = """

@@ -13,35 +13,47 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import torch
 
-from rewritelang.backends.base import Backend, NativeCall, Runner
 from rewritelang.backends.files import replacing
-from rewritelang.backends.fx import emitters, names, native, planning, readers, running, saving
-from rewritelang.backends.fx.bounds import admits, resolve
-from rewritelang.backends.fx.calls import Call
-from rewritelang.backends.fx.emission import Emission
-from rewritelang.backends.fx.gradients import Gradients
-from rewritelang.backends.fx.loading import COND, Model
-from rewritelang.backends.fx.modules import write_module
-from rewritelang.backends.fx.opening import open_source
-from rewritelang.backends.fx.programs import write_program
-from rewritelang.backends.fx.source import DIALECTS, Source
-from rewritelang.backends.fx.tensors import CPU, has_data, to_array, to_tensor
-from rewritelang.backends.fx.traced import follow_sizes
-from rewritelang.engine import folding, reading
+from rewritelang.backends.fx.io import planning, running, saving
+from rewritelang.backends.fx.io.loading import COND, Model
+from rewritelang.backends.fx.io.modules import write_module
+from rewritelang.backends.fx.io.opening import open_source
+from rewritelang.backends.fx.io.programs import write_program
+from rewritelang.backends.fx.io.source import DIALECTS, Source
+from rewritelang.backends.fx.memory.gradients import Gradients
+from rewritelang.backends.fx.ops import emitters, lifters, names, native
+from rewritelang.backends.fx.ops.calls import Call
+from rewritelang.backends.fx.ops.emission import Emission
+from rewritelang.backends.fx.types.bounds import admits, resolve
+from rewritelang.backends.fx.types.tensors import CPU, has_data, to_array, to_tensor
+from rewritelang.backends.fx.types.traced import follow_sizes
 from rewritelang.errors import InputError
-from rewritelang.graph import Dim, Effect, Graph, Node, TensorType, Unknown, Value, in_running_order
-from rewritelang.ops import Op
+from rewritelang.ir import (
+    Dim,
+    Effect,
+    Graph,
+    Node,
+    TensorType,
+    Unknown,
+    Value,
+    folding,
+    in_running_order,
+    lifting,
+)
+from rewritelang.ir.backend import Backend, NativeCall
+from rewritelang.ir.ops import Op
+from rewritelang.ir.semantics import Runner
 from rewritelang.threads import exclusive
 
 if TYPE_CHECKING:
-    from rewritelang.engine.change import Change
-    from rewritelang.engine.draft import Draft
+    from rewritelang.ir.builder import Builder
+    from rewritelang.ir.edit import Edit
 
 
 class FxBackend(Backend):
     name = "fx"
     # By whether the tensor moves to another device, and by whether it has a gradient.
-    read_in_context = ("cast", "identity", "take")
+    lifted_in_context = ("cast", "identity", "take")
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -51,7 +63,7 @@ class FxBackend(Backend):
         self.gradients = Gradients(self.model)
         if source.module is not None:
             with exclusive:
-                self.model.load(partial(reading.read, self))
+                self.model.load(partial(lifting.lift, self))
         self._is_loaded = True
 
     @classmethod
@@ -97,10 +109,10 @@ class FxBackend(Backend):
 
     # Reading
 
-    def read(self, node: Node, graph: Graph) -> tuple[Op, Sequence[Any]] | None:
+    def lift(self, node: Node, graph: Graph) -> tuple[Op, Sequence[Any]] | None:
         if self._is_loaded and self.gradients.depend_on(node):
             return None
-        return readers.read(node, graph, self.source)
+        return lifters.lift(node, graph, self.source)
 
     def infer(self, node: Node) -> None:
         if node.native is not None and self.source.exact:
@@ -138,13 +150,18 @@ class FxBackend(Backend):
 
     # Rewriting
 
-    def emit(self, draft: Draft, op: Op, args: tuple[Any, ...]) -> Sequence[Value]:
-        return emitters.emit(Emission(draft, self.model), op, args)
+    def emit(self, builder: Builder, op: Op, args: tuple[Any, ...]) -> Sequence[Value]:
+        return emitters.emit(Emission(builder, self.model), op, args)
 
     def emit_native(
-        self, draft: Draft, name: str, args: Sequence[Any], keywords: Mapping[str, Any], count: int
+        self,
+        builder: Builder,
+        name: str,
+        args: Sequence[Any],
+        keywords: Mapping[str, Any],
+        count: int,
     ) -> Sequence[Value]:
-        return native.emit_native(Emission(draft, self.model), name, args, keywords, count)
+        return native.emit_native(Emission(builder, self.model), name, args, keywords, count)
 
     def objection(self, graph: Graph, old: Value, new: Value) -> str | None:
         return planning.objection(self.model, graph, old, new)
@@ -153,14 +170,13 @@ class FxBackend(Backend):
         is_extreme = node.op is not None and node.op.name in ("amax", "amin")
         return [node.args[0].dims[axis] for axis in node.args[1]] if is_extreme else ()
 
-    def review(self, change: Change) -> str | None:
-        is_deliberate = change.rule is not None and "trusted" in change.rule.assumptions
-        must_stay = self.source.trained and not is_deliberate
+    def review(self, change: Edit) -> str | None:
+        must_stay = self.source.trained and not change.is_deliberate
         if must_stay and (reason := self.gradients.difference(change)):
             return f"training would give other gradients: {reason}"
         return self.model.boundaries.objection(change)
 
-    def note(self, change: Change) -> None:
+    def note(self, change: Edit) -> None:
         self.gradients.note(change)
 
     def remarks(self) -> list[str]:

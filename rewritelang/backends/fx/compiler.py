@@ -9,7 +9,7 @@ from torch import fx
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from rewritelang.backends.fx.backend import FxBackend
-from rewritelang.backends.fx.source import Source
+from rewritelang.backends.fx.io.source import Source
 
 
 def compile_backend(rewrite: Callable[[FxBackend], None]) -> Callable[..., Any]:

@@ -13,34 +13,28 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto, helper
 
-from rewritelang.backends.base import Backend, CannotRun, NativeCall, Runner
-from rewritelang.backends.onnx import (
-    control,
-    emitters,
-    emptiness,
-    native,
-    protos,
-    readers,
-    running,
-    saving,
-)
-from rewritelang.backends.onnx.bounds import Bounds
-from rewritelang.backends.onnx.builder import Builder
-from rewritelang.backends.onnx.conversion import converted
-from rewritelang.backends.onnx.inference import Inference
-from rewritelang.backends.onnx.inlining import inlined
-from rewritelang.backends.onnx.loading import load
+from rewritelang.backends.onnx.io import protos, running, saving
+from rewritelang.backends.onnx.io.conversion import converted
+from rewritelang.backends.onnx.io.inlining import inlined
+from rewritelang.backends.onnx.io.loading import load
+from rewritelang.backends.onnx.io.naming import FreshNames
+from rewritelang.backends.onnx.io.storage import Store, read_model
+from rewritelang.backends.onnx.io.writing import adds_copy, identity_count, write
 from rewritelang.backends.onnx.model import Model, Scope, steering_data
-from rewritelang.backends.onnx.naming import FreshNames
-from rewritelang.backends.onnx.storage import Store, read_model
-from rewritelang.backends.onnx.writing import adds_copy, identity_count, write
-from rewritelang.engine.folding import LARGEST_FOLD, static_bytes
+from rewritelang.backends.onnx.ops import emitters, lifters, native
+from rewritelang.backends.onnx.ops.emission import Emission
+from rewritelang.backends.onnx.types import control, emptiness
+from rewritelang.backends.onnx.types.bounds import Bounds
+from rewritelang.backends.onnx.types.inference import Inference
 from rewritelang.errors import InputError
-from rewritelang.graph import Dim, Effect, Graph, Node, Sym, TensorType, Value, dtypes
-from rewritelang.ops import Op
+from rewritelang.ir import Dim, Effect, Graph, Node, Sym, TensorType, Value, dtypes
+from rewritelang.ir.backend import Backend, NativeCall
+from rewritelang.ir.folding import LARGEST_FOLD, static_bytes
+from rewritelang.ir.ops import Op
+from rewritelang.ir.semantics import CannotRun, Runner
 
 if TYPE_CHECKING:
-    from rewritelang.engine.draft import Draft
+    from rewritelang.ir.builder import Builder
 
 BLANK_OPSET = 24
 _TAKE_ANY_INTEGER = ("onnx.Concat", "onnx.Unsqueeze", "onnx.Slice")  # common, so not asked about
@@ -48,7 +42,7 @@ _TAKE_ANY_INTEGER = ("onnx.Concat", "onnx.Unsqueeze", "onnx.Slice")  # common, s
 
 class OnnxBackend(Backend):
     name = "onnx"
-    read_in_context = ("attention",)  # by what its mask may hold
+    lifted_in_context = ("attention",)  # by what its mask may hold
 
     def __init__(
         self, proto: ModelProto, store: Store, bounds: Bounds, given: ModelProto | None = None
@@ -122,8 +116,8 @@ class OnnxBackend(Backend):
 
     # Reading
 
-    def read(self, node: Node, graph: Graph) -> tuple[Op, Sequence[Any]] | None:
-        return readers.read(self._model, graph, node)
+    def lift(self, node: Node, graph: Graph) -> tuple[Op, Sequence[Any]] | None:
+        return lifters.lift(self._model, graph, node)
 
     def infer(self, node: Node) -> None:
         self._inference.infer(node)
@@ -158,25 +152,28 @@ class OnnxBackend(Backend):
 
     # Rewriting
 
-    def emit(self, draft: Draft, op: Op, args: tuple[Any, ...]) -> Sequence[Value]:
-        return emitters.emit(Builder(self._model, draft), op, args)
+    def emit(self, builder: Builder, op: Op, args: tuple[Any, ...]) -> Sequence[Value]:
+        return emitters.emit(Emission(self._model, builder), op, args)
 
     def emit_native(
-        self, draft: Draft, name: str, args: Sequence[Any], keywords: Mapping[str, Any], count: int
+        self,
+        builder: Builder,
+        name: str,
+        args: Sequence[Any],
+        keywords: Mapping[str, Any],
+        count: int,
     ) -> Sequence[Value]:
-        return native.emit_native(Builder(self._model, draft), name, args, keywords, count)
+        return native.emit_native(Emission(self._model, builder), name, args, keywords, count)
 
     def objection(self, graph: Graph, old: Value, new: Value) -> str | None:
-        if old in self._model.annotated and (new.name or new.readers):
+        if old in self._model.annotated and (new.name or new.users):
             return "the value has a quantization annotation of its own"
         # onnxruntime computes with sizes, such as a TopK's 0, that it won't load as constants.
         if new.dtype == "i64" and old.const is None and _has_no_size(new):
-            for reader in old.readers:
-                if reader.kind not in _TAKE_ANY_INTEGER and self._inference.rejects(
-                    reader, old, new
-                ):
-                    return f"ONNX allows {reader.kind} no such constant"
-        if graph.result in old.readers and adds_copy(graph, old, new):
+            for user in old.users:
+                if user.kind not in _TAKE_ANY_INTEGER and self._inference.rejects(user, old, new):
+                    return f"ONNX allows {user.kind} no such constant"
+        if graph.result in old.users and adds_copy(graph, old, new):
             is_identity = old.producer is not None and old.producer.kind == "onnx.Identity"
             if is_identity or not self._can_copy(old.dtype or new.dtype):
                 return "the output needs a node of its own to keep its name"
@@ -288,5 +285,5 @@ def _any_of(values: Sequence[Value]) -> Value:
         return values[0]
     merged = Value(*control.common_type(values))
     for value in values:
-        merged.readers.update(value.readers)
+        merged.users.update(value.users)
     return merged

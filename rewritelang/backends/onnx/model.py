@@ -8,18 +8,18 @@ from dataclasses import dataclass, field
 
 from onnx import FunctionProto, GraphProto, ModelProto
 
-from rewritelang.backends.onnx.bounds import Bounds, InputSizes
-from rewritelang.backends.onnx.protos import domain_of, split_kind
-from rewritelang.backends.onnx.schemas import (
+from rewritelang.backends.onnx.io.protos import domain_of, split_kind
+from rewritelang.backends.onnx.io.storage import Store
+from rewritelang.backends.onnx.ops.schemas import (
     NEWEST_OPSET,
     OLDEST_OPSET,
     Attrs,
     Signature,
     signature,
 )
-from rewritelang.backends.onnx.storage import Store
+from rewritelang.backends.onnx.types.bounds import Bounds, InputSizes
 from rewritelang.errors import InputError
-from rewritelang.graph import Dim, Effect, Graph, Node, Shape, Sym, Value, dtypes
+from rewritelang.ir import Dim, Effect, Graph, Node, Shape, Sym, Value, dtypes
 
 COPY_MARK = "#inlined"
 RANDOM = frozenset(
@@ -68,7 +68,7 @@ class Model:
         self.constants_before: dict[Node, list[Value]] = {}  # the Constant nodes just above it
         self.declared_dtypes: dict[Value, str] = {}
         self.annotated: set[Value] = set()  # named by a quantization annotation
-        self.reshapes: dict[Hashable, tuple[Shape, list[Dim]]] = {}  # what their reader found
+        self.reshapes: dict[Hashable, tuple[Shape, list[Dim]]] = {}  # what their user found
         self.fails_at: Callable[[frozenset[Sym]], bool] = lambda _: False  # see `Bodies.fails_at`
         training = proto.training_info
         bindings = [b for t in training for b in (*t.initialization_binding, *t.update_binding)]

@@ -1,0 +1,1 @@
+"""Loads `.pt2` files without running anything that they contain."""

@@ -1,0 +1,1 @@
+"""What PyTorch values have besides their elements: storage, strides, devices and gradients."""

@@ -1,0 +1,1 @@
+"""Between PyTorch calls and neutral operators."""

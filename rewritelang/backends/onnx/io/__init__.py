@@ -1,0 +1,1 @@
+"""Opening, converting, writing and running ONNX models."""

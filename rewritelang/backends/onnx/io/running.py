@@ -1,0 +1,154 @@
+"""Runs models on onnxruntime, with its own optimizations off."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, TensorProto, helper
+
+from rewritelang.backends.onnx.io.protos import all_graphs, kind_of, tensors_of
+from rewritelang.backends.onnx.io.storage import Store, Stored, set_external
+from rewritelang.backends.onnx.io.wire import LARGE
+from rewritelang.backends.onnx.model import COPY_MARK, RANDOM
+from rewritelang.ir import dtypes
+from rewritelang.ir.semantics import CannotRun, Runner
+
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+_MANY_NODES = 100  # starting threads costs more than running a smaller graph
+# A file and a line, a function's signature, and the condition that failed in it.
+_CPP = re.compile(
+    r"\S+\.(?:cc|cpp|h|hpp):\d+ (?:.*?\w::\S+\(.*?\)(?: const)?(?: \[with .*?\])? |\w+ )"
+    r"(?:.{1,200}? was false\. ?(?=\S))?"
+)
+_PLAIN_WORDS = {
+    r"(\S+):(\S+)\(-?\d+\) is not a registered": r"onnxruntime has no operator \1.\2",
+    r"No Op registered for (\S+) with domain_version of (\d+)": (
+        r"onnxruntime has no operator \1 at opset \2"
+    ),
+    r"implementation for (\w+)\((\d+)\) node with name '(.*?)'": (
+        r"onnxruntime can't run \1 node '\3' for its dtypes at this opset"
+    ),
+    r"while running (\w+) node\. Name:'([^']*)' Status Message: (?!Non-zero)(.*)": (
+        r"\1 node '\2' fails: \3"
+    ),
+}
+
+
+def runner(model: ModelProto, store: Store, input_names: Sequence[str]) -> Runner:
+    """`model` has tokens and references that `store` knows, and is used up."""
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 4
+    options.enable_cpu_mem_arena = False
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if folder := _point_at_weights(model, store):
+        options.add_session_config_entry(_WEIGHTS_FOLDER, folder)
+        # Packing would copy every weight, which otherwise stays a view of its file.
+        options.add_session_config_entry("session.disable_prepacking", "1")
+    if len(model.graph.node) < _MANY_NODES:
+        options.intra_op_num_threads = 1
+    is_random = _seed(model)
+
+    def new_session() -> Any:
+        try:
+            return ort.InferenceSession(
+                model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
+            )
+        except Exception as error:  # its errors have no common base
+            raise _in_plain_words(error) from None
+
+    sessions = [new_session()]
+    border = (*sessions[0].get_inputs(), *sessions[0].get_outputs())
+    has_bfloat16 = any(each.type == "tensor(bfloat16)" for each in border)
+
+    def run(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        # Only a new session starts its random draws over.
+        session = (sessions.pop() if sessions else new_session()) if is_random else sessions[0]
+        feed = {
+            name: np.asarray(data) if isinstance(data, np.generic) else data
+            for name, data in zip(input_names, inputs, strict=True)
+        }
+        try:
+            return _run_in_bfloat16(session, feed) if has_bfloat16 else session.run(None, feed)
+        except Exception as error:
+            raise _in_plain_words(error) from None
+
+    return run
+
+
+def _run_in_bfloat16(session: Any, feed: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    """onnxruntime converts this dtype neither from NumPy nor to it."""
+    from onnxruntime import OrtValue
+
+    def given(array: np.ndarray) -> Any:
+        code = helper.np_dtype_to_tensor_dtype(array.dtype)
+        return OrtValue.ortvalue_from_numpy_with_onnx_type(array, code)
+
+    def taken(value: Any) -> np.ndarray:
+        if value.element_type() != TensorProto.BFLOAT16:
+            return value.numpy()
+        data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+        return np.frombuffer(data, dtypes.to_numpy("bf16")).reshape(value.shape())
+
+    arrays = {name: np.asarray(array, order="C") for name, array in feed.items()}
+    values = {name: given(array) for name, array in arrays.items()}
+    return list(map(taken, session.run_with_ort_values(None, values)))
+
+
+def _point_at_weights(model: ModelProto, store: Store) -> str | None:
+    """Has the runtime read large weights where they lie. Gives the folder of the references."""
+    references = []
+    for tensor, is_weight in tensors_of(model):
+        payload = store.payload(tensor)
+        if (
+            is_weight
+            and isinstance(payload, Stored)
+            and payload.nbytes >= LARGE
+            and str(payload.path).isprintable()  # onnxruntime takes only paths in UTF-8
+        ):
+            references.append((tensor, payload))
+        elif payload is not None:
+            store.inline(tensor)
+        elif tensor.data_location == tensor.EXTERNAL:
+            raise CannotRun(f"the data of tensor '{tensor.name}' wasn't loaded")
+    if not references:
+        return None
+    folder = os.path.commonpath({stored.path.parent for _, stored in references})
+    for tensor, stored in references:
+        set_external(
+            tensor, stored.path.relative_to(folder).as_posix(), stored.offset, stored.nbytes
+        )
+    return folder
+
+
+def _seed(model: ModelProto) -> bool:
+    """Seeds random nodes by their names, which rewriting keeps. Says whether there are any."""
+    found = False
+    for node in (node for graph in all_graphs(model) for node in graph.node):
+        kind = kind_of(node.domain, node.op_type)
+        if kind in RANDOM or (kind == "onnx.Dropout" and any(node.input[2:])):
+            found = True
+            if all(attribute.name != "seed" for attribute in node.attribute):
+                seed = zlib.crc32(node.name.partition(COPY_MARK)[0].encode()) % 2**24 + 1
+                node.attribute.append(
+                    helper.make_attribute("seed", float(seed) if kind in RANDOM else seed)
+                )
+    return found
+
+
+def _in_plain_words(error: Exception) -> CannotRun:
+    """Without onnxruntime's status codes and its places in the C++ source."""
+    message = _CPP.sub("", " ".join(str(error).split()).split(" : ", 3)[-1])
+    for pattern, words in _PLAIN_WORDS.items():
+        if found := re.search(pattern, message):
+            message = found.expand(words).replace(" node ''", "")
+            break
+    return CannotRun(message if len(message) <= 400 else f"{message[:150]} ... {message[-250:]}")

@@ -1,0 +1,1 @@
+"""Between ONNX operators and neutral ones."""

@@ -1,0 +1,1 @@
+"""The dtypes and shapes of ONNX values."""

@@ -1,0 +1,1 @@
+"""Tests rules by fuzzing, and rewritten models by running them."""

@@ -1,0 +1,31 @@
+"""Tests rules on generated models. Hypothesis and the backends are imported when first needed.
+
+`search` finds a left side on which a rule fires, `trial` runs it before and after the rewrite,
+`judge` compares the results, and `campaign` does all that many times.
+"""
+
+from rewritelang.check.fuzz.custom import Operators
+from rewritelang.check.fuzz.examples import check_example, sample_models
+from rewritelang.check.fuzz.report import (
+    Counterexample,
+    ExampleResult,
+    FuzzReport,
+    RuleResult,
+    Status,
+)
+from rewritelang.check.fuzz.run import DEFAULT_EXAMPLES, fuzz_rules
+from rewritelang.check.fuzz.targets import installed_backends
+
+__all__ = [
+    "DEFAULT_EXAMPLES",
+    "Counterexample",
+    "ExampleResult",
+    "FuzzReport",
+    "Operators",
+    "RuleResult",
+    "Status",
+    "check_example",
+    "fuzz_rules",
+    "installed_backends",
+    "sample_models",
+]

@@ -1,0 +1,229 @@
+"""One attempt at a model on which a rule fires, and what it teaches if it fails."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from rewritelang.check.fuzz.custom import Operators
+from rewritelang.check.fuzz.generate.choices import Choices, amounts_among
+from rewritelang.check.fuzz.generate.data import Palette
+from rewritelang.check.fuzz.generate.guards import GuardTrace
+from rewritelang.check.fuzz.generate.left_side import LeftSide
+from rewritelang.check.fuzz.generate.sketch import Inexpressible, Sketch
+from rewritelang.check.fuzz.inputs import input_sets
+from rewritelang.check.fuzz.interpreter import Interpreter, Undefined
+from rewritelang.check.fuzz.targets import Target
+from rewritelang.ir import Node, Refused, Unknown, Value, dtypes
+from rewritelang.ir.backend import NeedsOpset
+from rewritelang.ir.semantics import CannotRun
+from rewritelang.lang.compile import patterns as p
+from rewritelang.lang.compile.rule import ExampleTensor, Rule
+from rewritelang.lang.compile.scope import Expression
+from rewritelang.rewrite.legality import legal_change
+from rewritelang.rewrite.match.matcher import matches
+from rewritelang.rewrite.match.search import Miss
+
+# Keys of `Choices.forced` that no variable can have.
+OPSET, EXAMPLE = " opset", " example"
+# A recipe that is handed an operand of an unsuitable rank fails in any of these ways.
+_MISFITS = (LookupError, ValueError, TypeError, ZeroDivisionError)
+_READERS = {"unsqueeze": "squeeze", "concat": "cat"}  # with a word in the names of their like
+
+
+class Stage(enum.IntEnum):
+    """The step that comes next, or at which the attempt failed."""
+
+    BUILDING = 0
+    MATCHING = 1
+    REPLACING = 2
+    RUNNING = 3
+    WRITING = 4
+    DONE = 5
+
+
+@dataclass
+class Problem:
+    """A rule on a backend. `pinned` and `opset` come from a line that is being checked.
+
+    Unless it `runs`, its models are only rewritten, so they may have any custom operator.
+    `least_size` bounds the dynamic sizes that a line names.
+    """
+
+    rule: Rule
+    target: Target
+    operators: Operators
+    pinned: Mapping[str, Any] = field(default_factory=dict)
+    opset: int | None = None
+    runs: bool = True
+    least_size: int = 1
+
+    @cached_property
+    def palette(self) -> Palette:
+        return Palette(self.rule)
+
+    @cached_property
+    def user(self) -> str | None:
+        """An operator that can read the roots without becoming part of a match."""
+        calls = (each for each in p.walk(*self.rule.roots) if isinstance(each, p.Call | p.Native))
+        names = " ".join(c.op.name if isinstance(c, p.Call) else c.name.lower() for c in calls)
+        return next((name for name, word in _READERS.items() if word not in names), None)
+
+
+class Case:
+    """Built and matched at once; `write` then gives it its `model`.
+
+    On failure, `reason` says why, `blamed` has the choices most worth changing, and `solutions`
+    has values worth forcing.
+    """
+
+    def __init__(self, problem: Problem, choices: Choices) -> None:
+        self.problem = problem
+        self.choices = choices
+        variant = problem.opset or choices.forced.get(OPSET)
+        variant = variant or choices.pick("variant", problem.target.variants)
+        self.sketch = Sketch(problem.target, variant, problem.operators if problem.runs else None)
+        self.sketch.least_size = problem.least_size
+        pinned = problem.pinned or _varied_example(problem.rule, choices)
+        self.left = LeftSide(problem.rule, problem.palette, pinned, self.sketch, choices)
+        self.stage = Stage.BUILDING
+        self.progress = 0
+        self.reason = ""
+        self.model: Any = None
+        self.blamed: list[str] = []
+        self.solutions: list[tuple[str, Any]] = []
+        self.backend_at_fault = False
+        self._replacement: list[Node] = []
+        with self._noting_failure():
+            self._build()
+            self.stage = Stage.MATCHING
+            self._match()
+            self.stage, self.progress = Stage.RUNNING, 0
+
+    @property
+    def score(self) -> tuple[int, int]:
+        return self.stage, self.progress
+
+    @cached_property
+    def interpreter(self) -> Interpreter:
+        return Interpreter(self.sketch.backend, self.sketch.graph, self.problem.operators)
+
+    def write(self) -> Case:
+        if self.reason:
+            return self
+        with self._noting_failure():
+            if self.problem.runs:
+                self.blamed = amounts_among(self.choices.asked) + self._choices_of("given")
+                self.interpreter.as_typed(next(input_sets(self)))
+            self.stage = Stage.WRITING
+            self.blamed = self._choices_of("dtype", "option", "variant", "rank")
+            self.model = self.sketch.model(self._replacement)
+            self.stage = Stage.DONE
+        return self
+
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (Refused, Unknown, Undefined, CannotRun) as failure:
+            self.reason = str(failure) or "a size or a type is unknown"
+            if isinstance(failure, NeedsOpset) and not self.problem.opset:
+                self.solutions = [(OPSET, failure.opset)]
+            else:
+                refused = isinstance(failure, Inexpressible | NeedsOpset | CannotRun)
+                self.backend_at_fault |= refused or self.stage is Stage.WRITING
+
+    def _choices_of(self, *kinds: str) -> list[str]:
+        return [key for key in self.choices.asked if key.endswith(kinds)]
+
+    def _build(self) -> None:
+        builder, choices = self.sketch.builder, self.choices
+        try:
+            self.left.build()
+        except _MISFITS as misfit:
+            raise Refused(str(misfit)) from None
+        finally:
+            self.progress, self.blamed = len(builder.nodes), self.left.blamed
+        roots = self.left.roots
+        inner = [node.outputs[0] for node in builder.needed_for(roots)]
+        inner = [value for value in inner if value not in roots and value.is_tensor and value.dtype]
+        outputs = list(dict.fromkeys(roots))
+        if self.problem.user and choices.one_in("read", 2):
+            outputs = list(map(self._read, outputs))
+        if inner and choices.one_in("shared", 6):
+            outputs.append(choices.pick("shared.value", inner))
+        builder.finish(outputs)
+        if not self.problem.pinned and not self.sketch.is_small({}):
+            self.blamed = ["long", *amounts_among(choices.asked)]
+            raise Refused("this would be too large to test")
+        is_empty = all(0 in (root.shape or ()) for root in roots)
+        if is_empty and not self.problem.pinned and not choices.one_in("empty results", 3):
+            raise Refused("its results are empty")
+
+    def _read(self, value: Value) -> Value:
+        if self.problem.user == "unsqueeze":
+            return self.sketch.builder.apply("unsqueeze", value, 0)
+        return self.sketch.builder.apply("concat", (value, value)) if value.shape else value
+
+    def _match(self) -> None:
+        sketch, root = self.sketch, self.left.roots[0].producer
+        assert root is not None
+        misses: list[Miss] = []
+        rule, refusal = self.problem.rule, None
+        found = matches(sketch.backend, sketch.graph, rule, root, sketch.new_builder, misses.append)
+        for match in found:
+            self.stage, self.progress = Stage.REPLACING, 0
+            try:
+                self._replacement = list(legal_change(self.sketch.backend, match).added)
+                return
+            except (Refused, Unknown) as reason:
+                refusal = refusal or reason
+        if refusal is not None:
+            # Other sizes may give the replacement the right shape with the same parameters.
+            self.blamed = amounts_among(self.choices.asked) if type(refusal) is Refused else []
+            self.blamed = ["shared"] if "shared.value" in self.choices.asked else self.blamed
+            raise refusal
+        if not misses:
+            raise Refused("two roots are the same node")
+        raise self._missed(max(misses, key=lambda miss: miss.progress))
+
+    def _missed(self, miss: Miss) -> Refused:
+        self.progress = miss.progress
+        if not isinstance(miss.pattern, Expression):
+            self.blamed = self.left.parameters.origins.get(getattr(miss.pattern, "name", ""), [])
+            return Refused(f"{miss.span}: `{miss.span.text}` doesn't match")
+        settings = self.sketch.settings_read
+        trace = GuardTrace(self.left, miss)
+        self.blamed, self.solutions = trace.blamed(), trace.solutions()
+        if self.sketch.settings_read > settings:
+            self.blamed.append("variant")
+            self.backend_at_fault = True
+        return Refused(f"{miss.span}: `{miss.span.text}` doesn't hold")
+
+
+def _varied_example(rule: Rule, choices: Choices) -> dict[str, Any]:
+    """The example line that the case descends from, if any, less what it has moved away from."""
+    if EXAMPLE not in choices.forced or not rule.examples:
+        return {}
+
+    def changed(key: str, options: tuple) -> Any:
+        choices.made.setdefault(f"example.{key}", 0)
+        return choices.pick(f"example.{key}", options)
+
+    def varied(given: Any) -> Any:
+        if not isinstance(given, ExampleTensor):
+            return tuple(map(varied, given)) if isinstance(given, tuple) else given
+        shape = tuple(
+            changed(f"size{n}", (n, n + 1, 2 * n, max(n // 2, 1))) if isinstance(n, int) else n
+            for n in given.shape
+        )
+        dtype = changed("dtype", (None, "f16", "f64")) if given.dtype in dtypes.FLOATS else None
+        data = given.data if given.const else None
+        return ExampleTensor(given.const, dtype or given.dtype, shape, data)
+
+    values = rule.examples[choices.forced[EXAMPLE] % len(rule.examples)].values
+    return {name: varied(given) for name, given in values.items() if changed(name, (True, False))}

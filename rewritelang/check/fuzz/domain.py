@@ -1,0 +1,65 @@
+"""The inputs on which a rule is held to anything."""
+
+from __future__ import annotations
+
+import contextlib
+
+import numpy as np
+
+from rewritelang.check.fuzz.interpreter import ArrayOf, Arrays, Interpreter, Undefined
+from rewritelang.ir import Node, tensors_in
+from rewritelang.ir.semantics import CannotRun
+from rewritelang.lang.compile.rule import Rule
+
+_ORDERING = ("amax", "amin", "argmax", "argmin", "max_pool")
+
+
+def require_in_domain(rule: Rule, original: Interpreter, inputs: Arrays) -> None:
+    """Raises `Undefined` for other inputs."""
+    requirements = [_conv_is_specified]
+    requirements += [_ordering_is_specified] * (original.backend.name == "onnx")
+    requirements += [_operands_are_finite] * ("finite" in rule.assumptions)
+    results = original.as_typed(inputs, *requirements)
+    if "finite" in rule.assumptions:
+        _require_finite(results, "a result")
+
+
+def attends_to_non_finite(graph: Interpreter, inputs: Arrays) -> bool:
+    """Whether a fused attention meets queries, keys or values that aren't finite.
+
+    Kernels differ in which masked products they compute.
+    """
+    fused = [n for n in graph.nodes if "attention" in (n.op.name if n.op else n.kind).lower()]
+    operands: list[np.ndarray] = []
+
+    def note(node: Node, array_of: ArrayOf) -> None:
+        operands.extend(map(array_of, node.operands()[:3] if node in fused else ()))
+
+    with contextlib.suppress(Undefined, CannotRun):
+        graph.as_typed(inputs, note)
+    return not all(np.isfinite(each).all() for each in operands)
+
+
+def _conv_is_specified(node: Node, array_of: ArrayOf) -> None:
+    """Some kernels multiply by the padding."""
+    name = node.op.name if node.op else None
+    if name == "conv_transpose" or (name == "conv" and any(node.args[4])):
+        _require_finite([array_of(node.args[1])], f"the weight of {name}")
+
+
+def _ordering_is_specified(node: Node, array_of: ArrayOf) -> None:
+    """onnxruntime skips some NaNs, depending on the layout, and pools -inf to a finite number."""
+    if node.op and node.op.name in _ORDERING:
+        x = array_of(node.args[0])
+        if (x != x).any() or (node.op.name == "max_pool" and (x == -np.inf).any()):
+            raise Undefined(f"nothing says what {node.op.name} does with these values")
+
+
+def _operands_are_finite(node: Node, array_of: ArrayOf) -> None:
+    tensors = tensors_in(node.args) if node.op else node.operands()
+    _require_finite([array_of(value) for value in tensors if value.dtype], "a value")
+
+
+def _require_finite(arrays: Arrays, what: str) -> None:
+    if not all(np.isfinite(each).all() for each in arrays):
+        raise Undefined(f"{what} isn't finite")

@@ -1,0 +1,111 @@
+"""Checks a rule's `example` and `reject` lines, and offers models on which it fires."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator
+from typing import Any
+
+from rewritelang.check.fuzz.case import Case, Problem, Stage
+from rewritelang.check.fuzz.custom import Operators
+from rewritelang.check.fuzz.generate.choices import Choices
+from rewritelang.check.fuzz.generate.parameters import as_list
+from rewritelang.check.fuzz.inputs import input_sets
+from rewritelang.check.fuzz.report import ExampleResult, Status
+from rewritelang.check.fuzz.search import Explorer, repaired
+from rewritelang.check.fuzz.shrink import counterexample
+from rewritelang.check.fuzz.targets import target_named
+from rewritelang.check.fuzz.trial import Trial
+from rewritelang.ir import Refused, Unknown
+from rewritelang.ir.backend import Backend
+from rewritelang.lang.compile.rule import Example, ExampleTensor, Rule
+
+# A line can't give alternatives, wildcards or `**rest`, so several completions are tried.
+_COMPLETIONS = 3
+_COMPLETIONS_WITH_DATA = 48
+_SEARCHES = 12
+_REJECT_ATTEMPTS = 10
+
+
+def check_example(
+    rule: Rule, example: Example, backend_name: str, operators: Operators | None = None
+) -> ExampleResult:
+    """An `example` holds if the rule fires and keeps the results; a `reject`, if it never fires."""
+    target = target_named(backend_name)
+    if example.opset is not None and target.setting != "opset":
+        return ExampleResult(Status.UNSUPPORTED, "the line names an ONNX opset")
+    problem = Problem(rule, target, operators or {}, example.values, example.opset)
+    if "trusted" in rule.assumptions:
+        problem.runs = False
+    return _fires(problem) if example.fires else _is_rejected(problem)
+
+
+def sample_models(
+    rule: Rule, backend_name: str, count: int, seed: int = 0, opset: int | None = None
+) -> Iterator[Backend]:
+    """Up to `count` freshly opened models on which the rule fires."""
+    problem = Problem(rule, target_named(backend_name), {}, opset=opset, runs=False)
+    explorer = Explorer(problem)
+    draw, found, refusals = random.Random(seed).randrange, 0, 0
+    for _ in range(3 * count + _SEARCHES):
+        if found == count or (refusals == _COMPLETIONS and not found):
+            return
+        case, trial = explorer.attempt(Case(problem, Choices(draw)))
+        refusals += case.backend_at_fault
+        if trial and trial.fired:
+            found += 1
+            yield case.sketch.open(case.model)
+
+
+def _fires(problem: Problem) -> ExampleResult:
+    given = [each for value in problem.pinned.values() for each in (value, *as_list(value))]
+    tensors = [each for each in given if isinstance(each, ExampleTensor)]
+    has_data = any(each.data is not None and not each.const for each in tensors)
+    wanted = _COMPLETIONS_WITH_DATA if has_data else _COMPLETIONS
+    explorer, draw, fired = Explorer(problem), random.Random(0).randrange, 0
+    verdicts: list[tuple[tuple[int, int], bool, str]] = []
+    for _ in range(wanted + _SEARCHES):
+        if fired == wanted or (not fired and len(verdicts) == _SEARCHES):
+            break
+        case, trial = explorer.attempt(Case(problem, Choices(draw)))
+        if trial is None:
+            verdicts.append((case.score, case.backend_at_fault, case.reason))
+            continue
+        if trial.fired and problem.runs and (failure := trial.first_failure(input_sets(case))):
+            return ExampleResult(Status.REFUTED, failure.reason, counterexample(case, failure))
+        if trial.compared or (trial.fired and not problem.runs):
+            fired += 1
+        else:
+            verdicts.append((case.score, trial.fired, trial.obstacle or trial.refusal()))
+    if fired:
+        return ExampleResult(Status.PASSED)
+    _, backend_at_fault, reason = max(verdicts)
+    if backend_at_fault:
+        return ExampleResult(Status.UNSUPPORTED, reason)
+    return ExampleResult(Status.REFUTED, f"the rule doesn't fire: {reason}")
+
+
+def _is_rejected(problem: Problem) -> ExampleResult:
+    problem.runs, problem.least_size = False, 0
+    rng, built, reason = random.Random(0), 0, ""
+    for _ in range(_SEARCHES):
+        case = Case(problem, Choices(rng.randrange))
+        case = repaired(case, rng, _REJECT_ATTEMPTS if built else 3 * _REJECT_ATTEMPTS)
+        try:
+            model = _left_side_model(case)
+        except (Refused, Unknown) as refusal:
+            reason = str(refusal)
+            continue
+        if Trial(case, model).fired:
+            return ExampleResult(Status.REFUTED, "the rule fires")
+        if (built := built + 1) == _COMPLETIONS:
+            break
+    if built:
+        return ExampleResult(Status.PASSED)
+    return ExampleResult(Status.UNSUPPORTED, f"the pattern can't be built so: {reason}")
+
+
+def _left_side_model(case: Case) -> Any:
+    if case.stage is Stage.BUILDING:
+        raise Refused(case.reason)
+    return case.sketch.model() if case.model is None else case.model

@@ -1,0 +1,115 @@
+"""The inputs and constants of a left side."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from rewritelang.check.fuzz.generate import data
+from rewritelang.check.fuzz.generate.parameters import Parameters
+from rewritelang.check.fuzz.generate.site import Wish
+from rewritelang.check.fuzz.generate.sketch import MOST_ELEMENTS, Feed, Sketch
+from rewritelang.ir import (
+    Constant,
+    Dim,
+    Number,
+    Refused,
+    Shape,
+    Sym,
+    TensorType,
+    Value,
+    dims,
+    dtypes,
+)
+from rewritelang.lang.compile.rule import ExampleTensor
+
+_CONSTANT_STYLES = ("plain",) * 10 + ("uniform", *data.STYLES[1:])
+_ELEMENTS_PER_PLACE = 256  # of a tensor's longest axis
+
+
+class Leaves:
+    def __init__(self, sketch: Sketch, parameters: Parameters, palette: data.Palette) -> None:
+        self._sketch = sketch
+        self._parameters = parameters
+        self._choices = parameters.choices
+        self._palette = palette
+        self._names: set[str] = set()
+
+    def drawn(self, name: str, wish: Wish, key: str, const: bool = False) -> Value:
+        """Unless it has to be `const`, it is so by chance."""
+        shape = self.possible_shape(wish.shape, key, const)
+        static = [size for size in shape if isinstance(size, int)]
+        most = min(_ELEMENTS_PER_PLACE * max([8, *static]), MOST_ELEMENTS)
+        if math.prod(static) > most or min(static, default=0) < 0:
+            raise Refused(f"'{name}' would have the shape {list(shape)}")
+        const = const or (dims.is_static(shape) and self._choices.one_in(f"{key}.const", 5))
+        return self._tensor(name, wish._replace(shape=shape), key, const, None)
+
+    def possible_shape(self, shape: Shape, key: str, const: bool) -> Shape:
+        """A constant's sizes are numbers; an input's may be plain symbols too."""
+
+        def possible(axis: int, size: Dim) -> Dim:
+            if isinstance(size, Sym) and (const or not size.atom or size.atom.kind != "symbol"):
+                return self._parameters.size(f"{key}.size{axis}", static=True)
+            return size
+
+        return tuple(itertools.starmap(possible, enumerate(shape)))
+
+    def from_example(self, name: str, given: ExampleTensor, indices: int | None) -> Value:
+        wish = Wish(given.dtype, self.example_shape(given), indices)
+        if given.const and not dims.is_static(wish.shape):
+            raise Refused(f"the constant '{name}' can't have a dynamic size")
+        return self._tensor(name, wish, name, given.const, given.data)
+
+    def example_shape(self, given: ExampleTensor) -> Shape:
+        return tuple(self._sketch.symbol(n) if isinstance(n, str) else n for n in given.shape)
+
+    def holding(self, given: Any, wish: Wish, key: str, scalar: bool) -> Value:
+        """A tensor for a number, a size or a list. Unless `scalar`, a number fills the shape."""
+        builder, slack = self._sketch.builder, self._parameters.slack
+        if isinstance(given, Number):
+            value = builder.literal(given, wish.dtype)
+            static = tuple(1 if isinstance(size, Sym) else size for size in wish.shape)
+            forms = (None, None, None, (), (1,) * len(static), static) if scalar else (static,)
+            if (shape := self._choices.pick(f"{key}.form", forms)) is not None:
+                value = builder.constant(data.shaped(given, wish.dtype, shape))
+            if given in slack:
+                self._sketch.slack[value] = slack[given]
+            return value
+        items = given if isinstance(given, tuple) else (given,)
+        if dims.is_static(items):
+            return builder.constant(data.as_dtype(given, wish.dtype))
+        self._sketch.hold(items)
+        return builder.apply("sizes", given)
+
+    def _tensor(self, name: str, wish: Wish, key: str, const: bool, given: Any) -> Value:
+        names = (f"{name}{serial or ''}" for serial in itertools.count())
+        unique = next(each for each in names if each not in self._names)
+        self._names.add(unique)
+        if wish.dtype not in dtypes.INTEGERS:
+            wish = wish._replace(indices=None)
+        if not const:
+            feed = Feed(given, wish.indices)
+            return self._sketch.add_input(unique, TensorType(wish.dtype, wish.shape), feed)
+        given = self._choices.forced.get(name) if given is None else given
+        return Value.of(Constant.of(self._elements(wish, key, given)), unique)
+
+    def _elements(self, wish: Wish, key: str, given: Any) -> np.ndarray:
+        choices, dtype = self._choices, wish.dtype
+        shape: Any = wish.shape
+        if given is not None:
+            return data.shaped(given, dtype, shape)
+        style, rng = choices.pick(f"{key}.style", _CONSTANT_STYLES), choices.generator(key)
+        if style == "plain":
+            style = choices.pick("constants", ("plain",) * 8 + self._palette.extremes(dtype))
+        if style == "plain" and choices.one_in("positive", 2):
+            style = "positive"  # a variance, say
+        if wish.indices is not None:
+            return data.indices(rng, dtype, shape, wish.indices, style)
+        if style != "uniform":
+            return self._palette.tensor(rng, dtype, shape, style, rng.random())
+        number = choices.pick(f"{key}.number", self._palette.numbers(dtype))
+        return data.shaped(number, dtype, shape)

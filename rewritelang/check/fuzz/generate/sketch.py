@@ -1,0 +1,221 @@
+"""A left side before it is a model. Neutral nodes are cheap, so many can be tried for one case."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from rewritelang.check.fuzz.custom import Operators
+from rewritelang.check.fuzz.targets import Target, scratch_backend
+from rewritelang.ir import (
+    Constant,
+    Graph,
+    Node,
+    Refused,
+    Sym,
+    TensorType,
+    Unknown,
+    Value,
+    dims,
+    tensors_in,
+)
+from rewritelang.ir.backend import Backend, NeedsOpset
+from rewritelang.ir.builder import Builder
+from rewritelang.ir.index import Index
+from rewritelang.ir.ops import Cost, Op
+
+MOST_ELEMENTS = 1 << 18
+_NEUTRAL = "neutral"
+_symbol = cache(dims.symbol)
+
+
+class Inexpressible(Refused):
+    """The backend has no way to write or run some call."""
+
+
+@dataclass
+class Feed:
+    """An input takes the given `data`, or places in an axis of size `indices`, or anything."""
+
+    data: Any = None
+    indices: int | None = None
+
+
+class Sketch:
+    """Stands in for a backend. It keeps neutral calls as they are, and passes native ones on.
+
+    `slack` has the tolerance of each constant or parameter that a `~` literal stands for.
+    Without `operators`, the graph is never run. `negative_axes` has the model count from the end.
+    Dynamic sizes are known to be at least `least_size`.
+    """
+
+    def __init__(self, target: Target, variant: Any, operators: Operators | None) -> None:
+        self.target = target
+        self.variant = variant
+        self.operators = operators
+        self.graph = Graph()
+        self.feeds: dict[Value, Feed] = {}
+        self.slack: dict[Hashable, float] = {}
+        self.settings_read = 0
+        self.negative_axes = False
+        self.least_size = 1
+        self._real = scratch_backend(target, variant)
+        self._index = Index()
+        self.builder = Builder(self.backend, self.graph, self._index, fold=False)
+
+    @property
+    def backend(self) -> Backend:
+        return self  # type: ignore[return-value]
+
+    def add_input(self, name: str, given: TensorType, feed: Feed) -> Value:
+        value = Value(*given, name)
+        self.graph.inputs.append(value)
+        self.feeds[value] = feed
+        self._index.add_values([value])
+        return value
+
+    def symbol(self, name: str) -> Sym:
+        return _symbol(name, self.least_size)
+
+    def hold(self, sizes: Sequence[Any]) -> None:
+        """A dynamic size that a parameter names has to come from some input."""
+        for symbol in (s for size in sizes if isinstance(size, Sym) for s in dims.symbols_in(size)):
+            if not any(symbol in value.dims for value in self.graph.inputs):
+                self.add_input(f"of_size_{symbol}", TensorType("f32", (symbol,)), Feed())
+
+    def is_small(self, sizes: Mapping[Sym, int]) -> bool:
+        """Whether a run is quick. Dynamic sizes that aren't given count as 4."""
+        known = defaultdict(lambda: 4, sizes)
+
+        def shape(value: Value) -> list[int]:
+            return [dims.evaluate(size, known) for size in value.shape or ()]
+
+        for node in self.graph.nodes:
+            counts = [math.prod(shape(value)) for value in (*node.operands(), *node.outputs)]
+            if node.op is None or node.op.cost is Cost.TWO_PRODUCTS:  # it may pair all rows
+                counts.append(math.prod(max([1, *shape(v)]) for v in node.operands()[:2]) // 2)
+            if max(counts) > MOST_ELEMENTS:
+                return False
+        return True
+
+    def new_builder(self, roots: Sequence[Node], matched: dict[Node, None]) -> Builder:
+        return Builder(self.backend, self.graph, self._index, roots, matched)
+
+    def model(self, replacement: Sequence[Node] = ()) -> Any:
+        """The graph as a real model. Raises `Refused`, also if `replacement` can't be written."""
+        inputs = {value.name: value.type for value in self.graph.inputs}
+        backend = self.target.blank(inputs, self.variant)
+        graph = backend.graphs[0]
+        builder = Builder(backend, graph, fold=False)
+        twins = dict(zip(self.graph.inputs, graph.inputs))
+
+        def twin(arg: Any) -> Any:
+            if isinstance(arg, tuple):
+                return tuple(map(twin, arg))
+            if isinstance(arg, Value) and arg not in twins:
+                assert arg.const is not None
+                if arg.const.literal is not None:
+                    return builder.literal(arg.const.literal, arg.dtype)
+                twins[arg] = Value.of(Constant.of(arg.const.array()))
+            return twins[arg] if isinstance(arg, Value) else arg
+
+        for node in (*self.graph.ordered(), *replacement):
+            if node.kind == _NEUTRAL:
+                op, args = node.attrs
+                if self.negative_axes and node.live:
+                    args = _counted_from_end(op, args)
+                results = backend.emit(builder, op, twin(args))
+                if node.live and op.name != "sizes" and not _reads_as(results[0], op):
+                    raise Inexpressible(f"{self.target.name} has no single operator for {op.name}")
+            else:
+                operands = twin(tuple(node.inputs))
+                results = builder.add(
+                    node.kind, operands, node.attrs, len(node.outputs), node.effects
+                )
+            for value, result in zip(node.outputs, results):
+                builder.assume_type(result, value.type)
+                twins[value] = result
+        builder.finish(twin(tuple(self.graph.outputs)))
+        return backend.export()
+
+    def open(self, model: Any) -> Backend:
+        return self.target.open(model, self.graph.inputs)
+
+    # What builders, guards and the matcher ask of a backend
+
+    @property
+    def name(self) -> str:
+        self.settings_read += 1
+        return self.target.name
+
+    @property
+    def opset(self) -> int | None:
+        self.settings_read += 1
+        return self.variant if self.target.setting == "opset" else None
+
+    def emit(self, builder: Builder, op: Op, args: tuple[Any, ...]) -> Sequence[Value]:
+        count = len(op.result_types(args)) if op.multiple else 1
+        results = builder.add(_NEUTRAL, tensors_in(args), (op, args), count)
+        if op.name == "sizes":
+            results[0].contents = np.array(args[0], object)
+        return results
+
+    def emit_native(
+        self,
+        builder: Builder,
+        name: str,
+        args: Sequence[Any],
+        keywords: Mapping[str, Any],
+        count: int,
+    ) -> Sequence[Value]:
+        if name.startswith(self.target.foreign):
+            raise Inexpressible(f"{self.target.runtime} has no {name}")
+        # ONNX would take any name for a custom operator.
+        given = self.operators is None or name in self.operators
+        if self.target.name == "onnx" and not given and name not in _known(self.target):
+            raise Inexpressible(f"onnxruntime can't run {name}; give a function in `operators`")
+        try:
+            return self._real.emit_native(builder, name, args, keywords, count)
+        except NeedsOpset:
+            raise
+        except (Refused, Unknown) as refusal:
+            raise Inexpressible(str(refusal)) from None
+
+    def lift(self, node: Node, graph: Graph) -> tuple[Op, Sequence[Any]] | None:
+        return node.attrs if node.kind == _NEUTRAL else self._real.lift(node, graph)
+
+    def native_names(self, kind: str) -> tuple[str, ...]:
+        return () if kind == _NEUTRAL else self._real.native_names(kind)
+
+    def objection(self, *_: Any) -> None:
+        return None
+
+    def sharing_key(self, _: Value) -> None:
+        return None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+
+@cache
+def _known(target: Target) -> frozenset[str]:
+    return frozenset(target.module().known_operators())
+
+
+def _counted_from_end(op: Op, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    written = list(args)
+    for index, param in enumerate(op.params):
+        if param.name in ("axis", "axes") and (rank := op.axis_range(args)):
+            given = args[index]
+            written[index] = given - rank if type(given) is int else tuple(a - rank for a in given)
+    return tuple(written)
+
+
+def _reads_as(value: Value, op: Op) -> bool:
+    return value.producer is not None and value.producer.op is op

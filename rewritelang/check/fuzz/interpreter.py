@@ -1,0 +1,177 @@
+"""Runs a graph node by node: on the NumPy references, or else on the backend."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from rewritelang.check.fuzz.custom import Operators, call_custom, implementation
+from rewritelang.ir import Constant, Graph, Node, Sym, Unknown, Value, dims, dtypes
+from rewritelang.ir.backend import Backend
+from rewritelang.ir.semantics import CannotRun, Runner
+
+Arrays = Sequence[np.ndarray]
+ArrayOf = Callable[[Value], np.ndarray]
+Requirement = Callable[[Node, ArrayOf], None]  # raises `Undefined`
+_DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
+_NEED_ELEMENTS = ("einsum", "com.microsoft.MultiHeadAttention")
+_FROM_SEQUENCES = ("onnx.SequenceAt", "onnx.SequenceLength", "onnx.ConcatFromSequence")
+
+
+class Undefined(Exception):
+    """The graph has no defined result on these inputs."""
+
+
+class Interpreter:
+    def __init__(self, backend: Backend, graph: Graph, operators: Operators) -> None:
+        self.backend = backend
+        self.graph = graph
+        self.nodes = graph.ordered()
+        self._operators = operators
+        self._fragments: dict[Node, Runner] = {}
+        self._sizes: dict[Sym, int] = {}
+
+    @property
+    def has_custom_operator(self) -> bool:
+        return any(implementation(self.backend, node, self._operators) for node in self.nodes)
+
+    @property
+    def may_crash(self) -> bool:
+        """Whether some inputs would kill this process. `as_typed` raises `Undefined` for those."""
+        divisions = (node for node in self.nodes if node.op and node.op.name in _DIVISIONS)
+        divides_integers = any(node.outputs[0].dtype in dtypes.INTEGERS for node in divisions)
+        return divides_integers or any(map(self._dies_if_empty, self.nodes))
+
+    def _dies_if_empty(self, node: Node) -> bool:
+        name = node.op.name if node.op else node.kind
+        return name in _NEED_ELEMENTS and self.backend.name == "onnx"
+
+    def run(self, inputs: Arrays, step: Callable[[Node, ArrayOf], Arrays]) -> list[np.ndarray]:
+        known: dict[Value, np.ndarray] = {}
+        self._sizes = {}
+
+        def array_of(value: Value) -> np.ndarray:
+            return known[value] if value.const is None else value.const.array()
+
+        def note(values: Sequence[Value], arrays: Arrays) -> None:
+            for value, array in zip(values, arrays):
+                known[value] = array
+                for size, actual in zip(value.shape or (), array.shape):
+                    if isinstance(size, Sym):
+                        self._sizes.setdefault(size, actual)
+
+        note(self.graph.inputs, inputs)
+        for node in self.nodes:
+            if not _is_sequence(node.outputs[0]):
+                note(node.outputs, step(node, array_of))
+        return [array_of(value) for value in self.graph.outputs]
+
+    def as_typed(self, inputs: Arrays, *requirements: Requirement) -> list[np.ndarray]:
+        """Rounded to each value's dtype. Raises `Undefined`, and `CannotRun` for a native call."""
+
+        def step(node: Node, array_of: ArrayOf) -> Arrays:
+            for require in requirements:
+                require(node, array_of)
+            if self._dies_if_empty(node) and not all(array_of(v).size for v in node.operands()):
+                raise Undefined("an empty operand kills onnxruntime")
+            args = self.arguments(node, lambda value: Constant.of(array_of(value)))
+            if node.op is None or args is None:
+                results = self.on_backend(node, array_of)
+            else:
+                _require_defined(node, args)
+                dtype = node.outputs[0].dtype
+                with reference_errors():
+                    dtype = dtype or args[0].dtype
+                    results = node.op.compute(_plain(args) if node.op.elementwise else args, dtype)
+            return results
+
+        return self.run(inputs, step)
+
+    def arguments(self, node: Node, tensor: Callable[[Value], Any]) -> tuple | None:
+        """The node's neutral arguments in this run, if they can be told."""
+
+        def concrete(arg: Any) -> Any:
+            if isinstance(arg, tuple):
+                return tuple(map(concrete, arg))
+            if isinstance(arg, Sym):
+                with reference_errors():
+                    return dims.evaluate(arg, self._sizes)
+            return tensor(arg) if isinstance(arg, Value) else arg
+
+        if node.op is None or any(
+            value.users for value in node.outputs[1:] if not node.op.multiple
+        ):
+            return None
+        try:
+            return concrete(node.args)
+        except KeyError:  # a size that only the run itself knows
+            return None
+
+    def on_backend(self, node: Node, array_of: ArrayOf) -> Arrays:
+        if function := implementation(self.backend, node, self._operators):
+            return call_custom(self.backend, node, function, array_of)
+        nodes = [node]
+        for each in nodes:  # a sequence can't be passed in, so it is made again
+            nodes += [v.producer for v in each.operands() if v.producer and _is_sequence(v)]
+        read = (v for each in nodes for v in each.operands() if not _is_sequence(v))
+        inputs = list(dict.fromkeys(value for value in read if value.const is None))
+        arrays = [array_of(value) for value in inputs]
+        for value, array in zip(inputs, arrays):
+            value.dtype = value.dtype or dtypes.from_numpy(array.dtype)
+        if node not in self._fragments:
+            self._fragments[node] = self.backend.fragment(inputs, nodes[::-1], node.outputs)
+        results = self._fragments[node](arrays)
+        if not all(isinstance(each, np.ndarray) for each in results):
+            raise CannotRun(f"{node.kind} gives something other than tensors")
+        return results
+
+
+def _plain(args: tuple) -> tuple:
+    """Float operands as full float64 arrays, since NumPy rounds otherwise on its fast paths."""
+    shape = np.broadcast_shapes(*(arg.shape for arg in args if isinstance(arg, Constant)))
+    return tuple(
+        Constant.of(np.broadcast_to(arg.array(), shape).astype(np.float64, order="C"))
+        if isinstance(arg, Constant) and arg.dtype in dtypes.FLOATS
+        else arg
+        for arg in args
+    )
+
+
+def _is_sequence(value: Value) -> bool:
+    kind = value.producer.kind if value.producer else ""
+    return kind.startswith("onnx.") and "Sequence" in kind and kind not in _FROM_SEQUENCES
+
+
+@contextlib.contextmanager
+def reference_errors() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, IndexError, OverflowError, ZeroDivisionError, Unknown) as error:
+        raise Undefined(str(error)) from None
+
+
+def _require_defined(node: Node, args: tuple) -> None:
+    assert node.op is not None
+    name, first = node.op.name, args[0]
+    if not isinstance(first, Constant):
+        return
+    x = first.array()
+    if name in _DIVISIONS and first.dtype in dtypes.INTEGERS:
+        divisor = args[1].array()
+        with reference_errors():
+            wraps = first.dtype in dtypes.SIGNED and (x == np.iinfo(x.dtype).min) & (divisor == -1)
+        if not divisor.all() or np.any(wraps):
+            raise Undefined("an integer division has no result")
+    elif name == "cast" and first.dtype in dtypes.FLOATS and args[1] in dtypes.INTEGERS:
+        low, high = dtypes.limits(args[1])
+        wide = x.astype(np.float64)
+        if not ((wide >= low) & (wide < high)).all():
+            raise Undefined(f"a float doesn't fit into {args[1]}")
+    elif name == "pow" and first.dtype in dtypes.INTEGERS:
+        with np.errstate(all="ignore"), reference_errors():
+            exact = abs(x.astype(np.float64)) ** args[1].array()
+        if not (exact <= min(dtypes.limits(first.dtype)[1], 2**53)).all():
+            raise Undefined("an integer power overflows")

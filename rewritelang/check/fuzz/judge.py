@@ -1,0 +1,106 @@
+"""Decides whether two runs are equivalent under a rule's assumptions."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+
+import numpy as np
+
+from rewritelang.check.fuzz.interpreter import Arrays, Interpreter, Undefined
+from rewritelang.check.fuzz.rounding import CORRECTLY_ROUNDED, Reference, epsilon, is_exact, same
+from rewritelang.check.fuzz.writing import number_text, type_text
+from rewritelang.ir import dtypes
+
+_DISTURBED_RUNS = 32
+
+
+class Judge:
+    """The tolerance comes from the original alone, so a replacement can't excuse itself."""
+
+    def __init__(
+        self,
+        original: Interpreter,
+        rewritten: Interpreter,
+        rounding: bool,
+        slack: Mapping[Hashable, float],
+    ) -> None:
+        self._original = original
+        self._rewritten = rewritten
+        self._rounding = rounding
+        self._slack = slack
+
+    @np.errstate(all="ignore")
+    def difference(self, inputs: Arrays, before: Arrays, after: Arrays) -> str | None:
+        """What is wrong with `after`, if anything. May raise `Undefined` or `CannotRun`."""
+        if (kinds := list(map(type_text, before))) != list(map(type_text, after)):
+            return f"the result was {', '.join(kinds)} and is {', '.join(map(type_text, after))}"
+        close = _last_digit_apart if self._rounding else same
+        suspects = [~close(a, b) for a, b in zip(before, after)]
+        if not any(each.any() for each in suspects):
+            return None
+        try:
+            typed = self._rewritten.as_typed(inputs)
+        except Undefined as fault:
+            return f"the rewritten model has no defined result: {fault}"
+        loose = self._rounding or self._differ_in_kernels_only(inputs, typed)
+        reference = Reference(self._original, inputs, self._slack)
+        if [each.shape for each in reference.results] != [each.shape for each in before]:
+            raise Undefined("the original's shape isn't the specified one")
+        for _ in range(_DISTURBED_RUNS):
+            reference.disturb()
+            for index, (old, new) in enumerate(zip(before, after) if loose else ()):
+                suspects[index] &= ~_within_rounding(reference, index, new, old)
+            if not any(each.any() for each in suspects):
+                return None
+        rewritten = Reference(self._rewritten, inputs, {})
+        regrouped = rewritten.overflows and reference.regrouping_may_overflow
+        if self._rounding and (reference.overflows or regrouped):
+            raise Undefined("it overflows, or would with its factors in another order")
+        for index, (old, new) in enumerate(zip(before, after)):
+            # Where the runtime departs from the definitions, the rule is held to those.
+            departs = ~_within_rounding(reference, index, old, old)
+            if (defined := rewritten.results[index]).shape == old.shape:
+                suspects[index] &= ~(departs & _within_rounding(reference, index, defined, old))
+            if suspects[index].any():
+                place = tuple(np.argwhere(suspects[index])[0].tolist())
+                return self._message(index, place, old, new)
+        return None
+
+    def _differ_in_kernels_only(self, inputs: Arrays, typed: Arrays) -> bool:
+        """The same approximate kernel may round otherwise on data that is laid out otherwise."""
+        if not _approximate(self._rewritten) <= _approximate(self._original):
+            return False
+        pairs = zip(self._original.as_typed(inputs), typed)
+        return all(a.shape == b.shape and same(a, b).all() for a, b in pairs)
+
+    def _message(self, index: int, place: tuple[int, ...], old: np.ndarray, new: np.ndarray) -> str:
+        where = f"result {index}" if self._original.graph.outputs[1:] else "the result"
+        where += f" at {list(place)}" if place else ""
+        message = f"{where} was {number_text(old[place])} and is {number_text(new[place])}"
+        if not self._rounding and _last_digit_apart(old, new, 64)[place]:
+            message += "; if that is only rounding, add `assume rounding`"
+        return message
+
+
+def _approximate(interpreter: Interpreter) -> set[str]:
+    inexact = (node for node in interpreter.nodes if not is_exact(node))
+    return {node.op.name if node.op else node.kind for node in inexact} - {*CORRECTLY_ROUNDED}
+
+
+def _last_digit_apart(before: np.ndarray, after: np.ndarray, units: int = 2) -> np.ndarray:
+    eps = units * epsilon(dtypes.from_numpy(before.dtype))
+    if not eps:
+        return same(before, after)
+    return np.array(np.isclose(after.astype(np.float64), before.astype(np.float64), eps, 0, True))
+
+
+def _within_rounding(
+    reference: Reference, index: int, result: np.ndarray, before: np.ndarray
+) -> np.ndarray:
+    """Whether a result's elements are as near to the float64 ones as rounding allows."""
+    bound = reference.bound(index, dtypes.from_numpy(before.dtype))
+    new, exact = result.astype(np.float64), reference.results[index].astype(np.float64)
+    near = (result == reference.results[index]) | ((bound > 0) & (abs(new - exact) <= bound))
+    # Which of infinity and NaN comes out depends on the grouping; an infinity's sign doesn't.
+    alike = ~np.isfinite(new) & ((new != -exact) | np.isinf(bound))
+    return np.where(np.isfinite(exact), near | np.isinf(bound), alike | reference.beyond_float64)

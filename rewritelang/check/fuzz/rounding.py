@@ -1,0 +1,286 @@
+"""How far rounding alone may move a graph's results.
+
+The graph is run in float64, and then again with every inexact step disturbed by as much as its
+dtype rounds. The spread follows the conditioning of the very case, whatever the operators.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Hashable, Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from rewritelang.check.fuzz.generate.data import as_dtype
+from rewritelang.check.fuzz.interpreter import ArrayOf, Arrays, Interpreter, reference_errors
+from rewritelang.ir import Node, Value, dtypes
+
+# IEEE 754 leaves these no freedom.
+CORRECTLY_ROUNDED = ("add", "sub", "mul", "div", "sqrt", "reciprocal", "cast")
+_EXACT = {
+    *("neg", "abs", "floor", "ceil", "round", "relu", "clip", "maximum", "minimum", "where"),
+    *("amax", "amin", "max_pool", "pad", "tril", "triu", "full"),
+}
+# Beside the operators that give integers or truth values.
+_DISCONTINUOUS = {"floor", "ceil", "round", "floor_divide", "remainder", "fmod"}
+# Kernels approximate these to an absolute error, or to one relative to their operand.
+_ABSOLUTE = {
+    *("erf", "tanh", "sigmoid", "sin", "cos"),
+    *("softplus", "log_softmax", "elu", "hardsigmoid"),
+}
+_LIKE_OPERAND = {"gelu", "silu", "mish", "hardswish", "remainder", "fmod"}
+# Other native kernels are taken for absolute too, but C's math library keeps its digits near 0.
+_PRECISE = re.compile(r"\.(special_)?(a(sin|tan)h?|sinh|tan|expm1|log1p|erfc|hypot)\b", re.I)
+_CENTRING = ("layer_norm", "group_norm", "instance_norm")
+_SUMS_SQUARES = re.compile(r"(layer|rms|group|instance)_?norm|\.(var|std)", re.I)
+_DIVISORS = {"div": 1, "reciprocal": 0, "rsqrt": 0}
+# Kernels round many times, and approximate. In half precision they round only their result.
+_ROUNDINGS = {"f16": 1, "bf16": 1, "f32": 8, "f64": 8}
+_TERMS_PER_ROUNDING = 64  # of a long sum
+_PARAMETER_ERROR = 2.0**-22  # ONNX keeps an operator's parameters in float32, whatever its dtype
+_KERNEL_ERROR = 2.0**-32  # approximations stop short of float64's last digits
+_WIDEST_GATE = 32  # a sigmoid of anything larger is 0 or 1
+_MARGIN = 2  # for what a few random runs miss
+# Below these, values lose precision or are flushed to zero.
+_SMALLEST = {"f16": 2.0**-24, "bf16": 2.0**-126, "f32": 2.0**-126, "f64": 2.0**-1022}
+_SUBNORMAL = {"f16": 2.0**-24, "bf16": 2.0**-133, "f32": 2.0**-149, "f64": 2.0**-1074}
+
+
+def epsilon(dtype: str | None) -> float:
+    return 2.0 ** (1 - dtypes.PRECISION_BITS[dtype]) if dtype in dtypes.FLOATS else 0
+
+
+def is_exact(node: Node) -> bool:
+    if node.outputs[0].dtype not in (*dtypes.FLOATS, None):
+        return True
+    return node.op is not None and (node.op.rearranges or node.op.name in _EXACT)
+
+
+class Reference:
+    """`results` are the float64 ones, and their `bound` grows with each `disturb`.
+
+    `overflows` says that a step left the range of its dtype, and `beyond_float64` that even
+    float64 overflowed or underflowed.
+    """
+
+    def __init__(
+        self, interpreter: Interpreter, inputs: Arrays, slack: Mapping[Hashable, float]
+    ) -> None:
+        self._interpreter = interpreter
+        self._inputs = inputs
+        self._slack = slack
+        self._rng: np.random.Generator | None = None
+        self._clean: dict[Value, np.ndarray] = {}
+        self._gain = 1.0  # the most that the graph's factors come to, in any grouping
+        self.overflows = self.beyond_float64 = False
+        with np.errstate(all="ignore", over="call", under="call", call=self._note_range):
+            self.results = [_widened(each) for each in interpreter.run(inputs, self._first_step)]
+        self.beyond_float64 |= math.isinf(self._gain)  # NumPy's products don't report it
+        present = {value.dtype for value in self._clean}
+        self._narrowest = next((each for each in dtypes.FLOATS if each in present), "f64")
+        self._spread = [np.zeros(each.shape) for each in self.results]
+        self._rng = np.random.default_rng(0)
+
+    @property
+    def regrouping_may_overflow(self) -> bool:
+        return self._gain > dtypes.limits(self._narrowest)[1] / 4
+
+    def bound(self, index: int, dtype: str) -> np.ndarray:
+        """How far a result's elements may be off. Infinite where the graph's own steps overflow."""
+        if dtype not in dtypes.FLOATS:
+            return self._spread[index]
+        size = np.where(np.isfinite(self.results[index]), abs(self.results[index]), 0)
+        # In another grouping a product may underflow, and the other factors magnify that loss.
+        lost = _SUBNORMAL[self._narrowest] * min(self._gain, dtypes.limits(self._narrowest)[1])
+        return _MARGIN * (self._spread[index] + epsilon(dtype) * size + lost * (1 + size))
+
+    def disturb(self) -> None:
+        with np.errstate(all="ignore"):
+            results = self._interpreter.run(self._inputs, self._step)
+            for index, (clean, noisy) in enumerate(zip(self.results, results)):
+                clean, noisy = clean.astype(np.float64), noisy.astype(np.float64)
+                moved = np.where(same(clean, noisy), 0, abs(noisy - clean))
+                moved = np.where(np.isnan(moved), np.inf, moved)
+                self._spread[index] = np.maximum(self._spread[index], moved)
+
+    def _note_range(self, kind: str, _: int) -> None:
+        self.overflows |= kind == "overflow"
+        self.beyond_float64 = True
+
+    def _first_step(self, node: Node, array_of: ArrayOf) -> Arrays:
+        results = self._step(node, array_of)
+        leaves = [value for value in node.operands() if value.producer is None]
+        factors = [_widened(array_of(value)) for value in leaves]
+        self._clean.update(zip([*leaves, *node.outputs], [*factors, *results]))
+        with np.errstate(all="ignore"):
+            self.overflows |= self._overflows(node)
+            if node.op and node.op.name in _DIVISORS:
+                factors.append(1 / _widened(array_of(node.args[_DIVISORS[node.op.name]])))
+            for factor in factors:
+                self._gain *= max(_largest(factor), 1) if factor.dtype.kind == "f" else 1
+        return results
+
+    def _overflows(self, node: Node) -> bool:
+        if (dtype := node.outputs[0].dtype) not in dtypes.FLOATS:
+            return False
+        result, limit = self._clean[node.outputs[0]], dtypes.limits(dtype)[1]
+        operands = [self._clean[value] for value in node.operands() if value in self._clean]
+        if _SUMS_SQUARES.search(node.op.name if node.op else node.kind):  # in float32 at least
+            x = operands[0]
+            if _largest(x) > math.sqrt(max(limit, dtypes.limits("f32")[1]) / (x.size or 1)):
+                return True
+        if node.op is None and np.isinf(result).any():  # it ran in its own dtype
+            return all(np.isfinite(each).all() for each in operands)
+        return _largest(result) > limit
+
+    def _step(self, node: Node, array_of: ArrayOf) -> Arrays:
+        name = node.op.name if node.op else None
+        eps = self._noise(node) if self._rng else 0
+        jumps = name in _DISCONTINUOUS or node.outputs[0].dtype not in (*dtypes.FLOATS, None)
+
+        def operand(value: Value) -> np.ndarray:
+            array = _widened(array_of(value))
+            if value.dtype not in dtypes.FLOATS or self._rng is None:
+                return array
+            # An exponent that isn't whole has no power of a negative base.
+            if name != "pow" or value is not node.args[1]:
+                is_scalar = eps and value.const is not None and value.const.uniform() is not None
+                relative = max(eps, _PARAMETER_ERROR) if is_scalar else eps
+                array = self._shaken(array, relative * abs(array) + 1.5 * self._slack.get(value, 0))
+            if not jumps:
+                return array
+            # A tie between numbers that needed no rounding is no accident.
+            clean = self._clean.get(value, array)
+            short = as_dtype(clean, "f32" if value.dtype == "f64" else value.dtype)
+            return np.where(short.astype(np.float64) == clean, clean, array)
+
+        args = self._interpreter.arguments(node, operand)
+        if node.op is None or args is None:
+            results = self._native(node, operand)
+        else:
+            args = tuple(map(self._loosened, args)) if eps or self._slack else args
+            with reference_errors():
+                results = node.op.reference(*args)
+            results = _typed(results if node.op.multiple else [results], node)
+        if not eps:
+            return results
+        if name in _DIVISORS or (name == "pow" and args and (args[1] < 0).all()):
+            # Where rounding may change a divisor by half, nothing bounds the quotient.
+            place = _DIVISORS.get(name, 0)
+            divisor, clean = array_of(node.args[place]), self._clean.get(node.args[place])
+            if clean is not None:
+                results = [np.where(abs(divisor - clean) > abs(clean) / 2, np.nan, results[0])]
+        scale: Any = 0
+        if name in _ABSOLUTE:
+            scale = 1
+        elif name is None and not _PRECISE.search(node.kind):
+            x = next(map(self._clean.get, node.operands()), None)
+            is_gate = x is not None and all(each.shape == x.shape for each in results)
+            scale = np.clip(abs(x), 1, _WIDEST_GATE) if x is not None and is_gate else 1
+        elif name in _LIKE_OPERAND and args is not None:
+            scale = abs(args[0])
+        elif name in _CENTRING and args is not None:
+            scale = _centring_error(name, args)
+        return [self._rounded(each, v.dtype, eps, scale) for each, v in zip(results, node.outputs)]
+
+    def _noise(self, node: Node) -> float:
+        """The relative error of a step, on each operand and on its result."""
+        if is_exact(node) or (dtype := node.outputs[0].dtype) is None:
+            return 0
+        own = epsilon(dtype) * _ROUNDINGS[dtype]
+        if node.op and node.op.elementwise:
+            return own if node.op.name in CORRECTLY_ROUNDED else max(own, _KERNEL_ERROR)
+        shapes = (self._clean[value].shape for value in node.operands() if value in self._clean)
+        total = "f64" if dtype == "f64" else "f32"
+        per_term = epsilon(total) * _ROUNDINGS[total] / _TERMS_PER_ROUNDING
+        return max(own, per_term * max(sum(shapes, (1,))))
+
+    def _native(self, node: Node, operand: ArrayOf) -> Arrays:
+        """It may jump anywhere. At a tie only one of two opposite disturbances makes it jump."""
+
+        def run(array_of: ArrayOf) -> Arrays:
+            return _typed(
+                self._interpreter.on_backend(node, lambda v: _narrowed(array_of(v), v)), node
+            )
+
+        if self._rng is None:
+            return run(operand)
+        given = cache(operand)
+
+        def mirrored(value: Value) -> np.ndarray:
+            if value.dtype not in dtypes.FLOATS:
+                return given(value)
+            shift = given(value) - self._clean.get(value, given(value))
+            return np.asarray(given(value) - 2 * np.where(np.isfinite(shift), shift, 0))
+
+        results = []
+        for value, one, other in zip(node.outputs, run(given), run(mirrored)):
+            clean = self._clean[value].astype(np.float64)
+            if not clean.shape == one.shape == other.shape:
+                results.append(self._clean[value])
+            else:
+                results.append(np.where(abs(other - clean) < abs(one - clean), other, one))
+        return results
+
+    def _loosened(self, arg: Any) -> Any:
+        if not isinstance(arg, float) or self._rng is None:
+            return arg
+        amount = _PARAMETER_ERROR * abs(arg) + 1.5 * self._slack.get(arg, 0)
+        return float(self._shaken(np.array(arg), amount))
+
+    def _rounded(self, array: np.ndarray, dtype: str | None, eps: float, scale: Any) -> np.ndarray:
+        if dtype not in dtypes.FLOATS or self._rng is None:
+            return array
+        smallest = _SMALLEST[dtype]
+        array = self._shaken(array, eps * (abs(array) + scale) + smallest * (array != 0))
+        if self._rng.random() < 0.5:
+            array = np.where(abs(array) < 2 * smallest, 0 * array, array)
+        return np.where(abs(array) > dtypes.limits(dtype)[1] * 0.99, array * np.inf, array)
+
+    def _shaken(self, array: np.ndarray, amount: Any) -> np.ndarray:
+        assert self._rng is not None
+        noise = amount * self._rng.uniform(-1, 1, array.shape)
+        return np.asarray(array + np.where(np.isfinite(noise), noise, 0))
+
+
+def same(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.array((a == b) | ((a != a) & (b != b)))
+
+
+def _largest(array: np.ndarray) -> float:
+    """The largest finite magnitude."""
+    return float(np.max(abs(array), initial=0, where=np.isfinite(array)))
+
+
+def _centring_error(name: str, args: tuple) -> Any:
+    """Kernels scale the mean apart from `x`."""
+    x, weight = args[0], args[2 if name == "group_norm" else 1]
+    if not x.size:
+        return 0
+    if name == "layer_norm":
+        rows = x.reshape(*x.shape[: args[3]], -1)
+    else:
+        rows = x.reshape(len(x), args[1] if name == "group_norm" else x.shape[1], -1)
+    offset = abs(rows.mean(-1, keepdims=True)) / np.sqrt(rows.var(-1, keepdims=True) + args[-1])
+    error = np.broadcast_to(offset, rows.shape).reshape(x.shape)
+    return error * (1 if weight is None else _largest(weight))
+
+
+def _widened(array: np.ndarray) -> np.ndarray:
+    return array if array.dtype.kind in "biu" else array.astype(np.float64)
+
+
+def _narrowed(array: np.ndarray, value: Value) -> np.ndarray:
+    return as_dtype(array, value.dtype) if value.dtype in dtypes.FLOATS else array
+
+
+def _typed(results: Arrays, node: Node) -> list[np.ndarray]:
+    def typed(array: np.ndarray, dtype: str | None) -> np.ndarray:
+        if dtype is None:
+            return _widened(array)
+        return array.astype(np.float64 if dtype in dtypes.FLOATS else dtypes.to_numpy(dtype))
+
+    return [typed(np.asarray(each), value.dtype) for each, value in zip(results, node.outputs)]

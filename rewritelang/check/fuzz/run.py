@@ -1,0 +1,58 @@
+"""Fuzzes a set of rules, in parallel."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures.process import BrokenProcessPool
+from functools import partial
+
+from rewritelang.check.fuzz.campaign import fuzz_rule
+from rewritelang.check.fuzz.case import Problem
+from rewritelang.check.fuzz.custom import Operators
+from rewritelang.check.fuzz.report import FuzzReport, RuleResult
+from rewritelang.check.fuzz.targets import installed_backends, target_named
+from rewritelang.check.fuzz.workers import run_tasks, worker_count
+from rewritelang.errors import CheckError, InputError
+from rewritelang.lang.compile.rule import Rule
+
+DEFAULT_EXAMPLES = 60
+
+
+def fuzz_rules(
+    rules: Iterable[Rule],
+    backends: Sequence[str] | None = None,
+    examples: int = DEFAULT_EXAMPLES,
+    seed: int | None = None,
+    jobs: int | None = None,
+    on_result: Callable[[RuleResult], None] | None = None,
+    remember: bool = True,
+    operators: Operators | None = None,
+) -> FuzzReport:
+    """Test each rule on `examples` models of each backend (by default, all that are installed).
+
+    `on_result` is called as results come in. `jobs` defaults to the number of cores. With
+    `remember`, cases that failed are stored in Hypothesis's database, and tried first next time.
+    """
+    if examples < 1 or (jobs is not None and jobs < 1):
+        raise InputError("the numbers of examples and of jobs must be at least 1")
+    start = time.perf_counter()
+    seed = random.randrange(1 << 30) if seed is None else seed
+    targets = [target_named(name) for name in dict.fromkeys(backends or installed_backends())]
+    problems = [Problem(rule, target, operators or {}) for rule in rules for target in targets]
+    tasks = [partial(fuzz_rule, problem, examples, seed, remember) for problem in problems]
+    jobs = worker_count(len(tasks), jobs)
+    for target in targets:
+        target.module()
+    results: dict[int, RuleResult] = {}
+    try:
+        for index, result in run_tasks(tasks, jobs):
+            results[index] = result
+            if on_result:
+                on_result(result)
+    except BrokenProcessPool:
+        waiting = [each for index, each in enumerate(problems) if index not in results][:jobs]
+        names = " or ".join(f"{each.rule.name} on {each.target.name}" for each in waiting)
+        raise CheckError(f"the runtime crashed while fuzzing {names} with seed {seed}") from None
+    return FuzzReport([results[i] for i in sorted(results)], seed, time.perf_counter() - start)

@@ -1,0 +1,121 @@
+"""Finds choices under which a rule fires, by changing those that are to blame for a failure."""
+
+from __future__ import annotations
+
+import random
+
+from rewritelang.check.fuzz.case import EXAMPLE, OPSET, Case, Problem, Stage
+from rewritelang.check.fuzz.generate.choices import SEED_KEYS, Choices
+from rewritelang.check.fuzz.trial import Trial
+
+ATTEMPTS = 50
+_ATTEMPTS_WITH_ANCESTORS = 10
+_MOST_REFUSALS = 8
+_STEPS = 4
+_ATTEMPTS_PER_STEP = 2
+
+
+class Explorer:
+    """Turns freshly drawn cases into trials.
+
+    Where few fresh draws can be repaired, it varies a case that has fired, or an example line.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        self._ancestors: list[Case] = []
+        self._misses = 0  # of fresh draws, less their successes
+        self._examples = [
+            {EXAMPLE: index} | ({OPSET: each.opset} if each.opset else {})
+            for index, each in enumerate(problem.rule.examples)
+            if each.fires and not problem.pinned
+            if not each.opset or problem.target.setting == "opset"
+        ]
+
+    def attempt(self, case: Case) -> tuple[Case, Trial | None]:
+        """There is a trial if the case became a model; the engine may still have refused it."""
+        drawn = case.choices
+        rng = random.Random(repr(drawn.made))
+        is_fresh = not self._ancestors or rng.random() * self._misses < 1
+        if is_fresh:
+            case = repaired(case, rng, _ATTEMPTS_WITH_ANCESTORS if self._ancestors else ATTEMPTS)
+        trial = Trial(case, case.model) if case.model is not None else None
+        if is_fresh:
+            self._misses = max(self._misses + (-1 if trial and trial.fired else 1), 0)
+        if not (trial and trial.fired) and (relative := self._relative(drawn, rng)):
+            if not relative.reason:
+                case, trial = relative, Trial(relative, relative.model)
+            elif trial is None and relative.stage > case.stage:
+                case = relative
+        if trial and trial.fired:
+            self._ancestors.append(case)
+        return case, trial
+
+    def _relative(self, drawn: Choices, rng: random.Random) -> Case | None:
+        if self._examples:
+            example = self._examples.pop(0)
+            self._examples += [] if self._ancestors else [example]
+            choices = Choices(rng.randrange, forced=example)
+            return repaired(Case(self._problem, choices), rng, ATTEMPTS)
+        if self._ancestors:
+            return repaired(_varied(rng.choice(self._ancestors), drawn, rng), rng, _STEPS)
+        return None
+
+
+def repaired(case: Case, rng: random.Random, attempts: int, write: bool = True) -> Case:
+    """The case that came furthest, climbing from this one."""
+    best = current = case.write() if write else case
+    refusals = 0
+    for _ in range(attempts):
+        if not current.reason or refusals > _MOST_REFUSALS:
+            break
+        case = Case(case.problem, _changed(current, rng))
+        case = case.write() if write else case
+        refusals += case.backend_at_fault and case.stage >= Stage.REPLACING
+        if case.score >= current.score or rng.random() < 0.1:
+            current = case
+        if case.score >= best.score:
+            best = case
+    return best
+
+
+def _changed(case: Case, rng: random.Random) -> Choices:
+    choices = Choices(rng.randrange, case.choices.made, case.choices.forced)
+    if case.solutions and (case.solutions[0][0] == OPSET or rng.random() < 0.7):
+        name, value = rng.choice(case.solutions)
+        choices.forced[name] = value
+        return choices
+    _release(choices, rng)
+    keys = case.blamed if case.blamed and rng.random() < 0.7 else case.choices.asked
+    # Alternatives are seldom given up, or the hard ones would never be tested.
+    if not case.backend_at_fault and rng.random() < (0.7 if case.stage else 0.4):
+        keys = [key for key in keys if not key.endswith("option")] or keys
+    simplest = rng.random() < 0.15
+    for key in rng.choices(keys, k=rng.choice((1, 1, 2, 3, 6))) if keys else ():
+        choices.made.pop(key, None)
+        if simplest:
+            choices.made[key] = 0
+    return choices
+
+
+def _release(choices: Choices, rng: random.Random) -> None:
+    """A value that was solved for earlier may be in the way now."""
+    names = sorted(choices.forced.keys() - {EXAMPLE})
+    if names and rng.random() < 0.3:
+        del choices.forced[rng.choice(names)]
+
+
+def _varied(ancestor: Case, drawn: Choices, rng: random.Random) -> Case:
+    """Takes over the drawn choices a few at a time, as long as the rule still matches."""
+    made = ancestor.choices.made | {key: drawn.made[key] for key in SEED_KEYS}
+    forced, keys = ancestor.choices.forced, list(dict.fromkeys(ancestor.choices.asked))
+    case = None
+    for _ in range(_STEPS):
+        taken = rng.sample(keys, min(len(keys), rng.randint(1, 2 + len(keys) // 8)))
+        changes = {key: drawn.made.get(key, rng.randrange(1 << 16)) for key in taken}
+        choices = Choices(rng.randrange, made | changes, forced)
+        _release(choices, rng)
+        step = repaired(Case(ancestor.problem, choices), rng, _ATTEMPTS_PER_STEP, write=False)
+        if not step.reason:
+            case, made, forced = step, step.choices.made, step.choices.forced
+    return case or Case(ancestor.problem, Choices(rng.randrange, made, forced))

@@ -1,0 +1,138 @@
+"""Applies a rule once to a real model, and runs the model before and after."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rewritelang.check.fuzz.case import Case
+from rewritelang.check.fuzz.custom import Operators
+from rewritelang.check.fuzz.domain import attends_to_non_finite, require_in_domain
+from rewritelang.check.fuzz.interpreter import Arrays, Interpreter, Undefined
+from rewritelang.check.fuzz.judge import Judge
+from rewritelang.ir.backend import Backend
+from rewritelang.ir.lifting import lift
+from rewritelang.ir.semantics import CannotRun, Runner
+from rewritelang.rewrite.driver import rewrite, survey
+from rewritelang.rewrite.run import Options
+
+
+class Failure(NamedTuple):
+    reason: str
+    inputs: Arrays
+    before: Arrays
+    after: Arrays
+
+
+class Trial:
+    """`compared` counts the input sets that were judged, and `elements` those of their roots.
+
+    `obstacle` says why a set added nothing.
+    """
+
+    def __init__(self, case: Case, model: Any) -> None:
+        self.case = case
+        self.compared = self.elements = 0
+        self.obstacle = ""
+        problem = case.problem
+        self._backend = case.sketch.open(model)
+        outcome = rewrite(self._backend, [problem.rule], Options(rule_limit=1))
+        self.fired = bool(outcome.counts)
+        self._runners: dict[bool, Runner] = {}
+        if self.fired:
+            self._rewritten = interpreter_of(self._backend, problem.operators)
+            rounding = "rounding" in problem.rule.assumptions
+            self._judge = Judge(case.interpreter, self._rewritten, rounding, case.sketch.slack)
+
+    def refusal(self) -> str:
+        """Why the rule didn't fire."""
+        attempts = list(survey(self._backend, self.case.problem.rule))
+        if refusal := next((each.refusal for each in attempts if each.refusal), None):
+            return str(refusal)
+        misses = [each.miss for each in attempts if each.miss]
+        if not misses:
+            return "the pattern is folded or merged away before rules run"
+        span = max(misses, key=lambda miss: miss.progress).span
+        return f"{span}: `{span.text}` doesn't match or hold"
+
+    def first_failure(self, input_sets: Iterable[Arrays]) -> Failure | None:
+        return next(filter(None, map(self.failure, input_sets)), None)
+
+    def failure(self, inputs: Arrays) -> Failure | None:
+        try:
+            require_in_domain(self.case.problem.rule, self.case.interpreter, inputs)
+            before = self._run(True, inputs)
+        except (Undefined, CannotRun) as obstacle:
+            self.obstacle = f"the original doesn't run: {obstacle}"
+            return None
+        try:
+            failure = self._compare(inputs, before) or self._compare_in_half(inputs, before)
+        except (Undefined, CannotRun) as obstacle:
+            self.obstacle = f"there is no reference result: {obstacle}"
+            return None
+        if failure and self._is_unspecified(failure):
+            return None
+        self.compared += 1
+        self.elements += sum(each.size for each in before[: len({*self.case.left.roots})])
+        self.obstacle = "its results are empty"
+        return failure
+
+    def _is_unspecified(self, failure: Failure) -> bool:
+        """A fusion may spread a NaN among the queries, keys or values, but never lose one."""
+        if attends_to_non_finite(self.case.interpreter, failure.inputs):
+            return True
+        if not failure.after or not attends_to_non_finite(self._rewritten, failure.inputs):
+            return False
+        pairs = zip(failure.before, failure.after)
+        return all(
+            a.shape == b.shape and (np.isfinite(a) >= np.isfinite(b)).all() for a, b in pairs
+        )
+
+    def _compare(self, inputs: Arrays, before: Arrays) -> Failure | None:
+        try:
+            if self._rewritten.may_crash:
+                self._rewritten.as_typed(inputs)
+            after = self._run(False, inputs)
+        except (Undefined, CannotRun) as fault:
+            return Failure(f"the rewritten model doesn't run: {fault}", inputs, before, [])
+        reason = self._judge.difference(inputs, before, after)
+        return Failure(reason, inputs, before, after) if reason else None
+
+    def _compare_in_half(self, inputs: Arrays, before: Arrays) -> Failure | None:
+        """On the CPU onnxruntime keeps float32 between steps, which hides what a GPU would do."""
+        inner = (value for node in self._rewritten.nodes[:-1] for value in node.outputs)
+        hides = self._backend.name == "onnx" and any(value.dtype == "f16" for value in inner)
+        if not hides or "rounding" not in self.case.problem.rule.assumptions:
+            return None
+        try:
+            after = self._rewritten.run(inputs, self._rewritten.on_backend)
+        except CannotRun:
+            return None
+        reason = self._judge.difference(inputs, before, after)
+        return (
+            Failure(f"with each step in f16, {reason}", inputs, before, after) if reason else None
+        )
+
+    def _run(self, original: bool, inputs: Arrays) -> list[np.ndarray]:
+        if original not in self._runners:
+            self._runners[original] = self._runner(original)
+        return self._runners[original](inputs)
+
+    def _runner(self, original: bool) -> Runner:
+        interpreter = self.case.interpreter if original else self._rewritten
+        if not interpreter.has_custom_operator:
+            return self._backend.runner(original)
+        if original:
+            interpreter = interpreter_of(self._backend.reopen(), self.case.problem.operators)
+        return partial(interpreter.run, step=interpreter.on_backend)
+
+
+def interpreter_of(backend: Backend, operators: Operators) -> Interpreter:
+    graph = backend.graphs[0]
+    for node in graph.ordered():
+        if node.stale:
+            lift(backend, graph, node)
+    return Interpreter(backend, graph, operators)

@@ -1,0 +1,175 @@
+"""Runs verification in a child process, where a model may hang, crash or fill the memory.
+
+The child announces each run of a model. If one doesn't end, the child is killed and the work starts
+over; it is deterministic, so this time that run fails at once, like any that a runtime rejects.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import gc
+import itertools
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, NoReturn, TypeVar
+
+from rewritelang.check.verify import memory
+from rewritelang.check.verify.findings import Mismatch
+from rewritelang.errors import CheckError, InputError
+from rewritelang.ir.semantics import CannotRun, Runner
+from rewritelang.threads import exclusive
+
+T = TypeVar("T")
+Progress = Callable[[str, int, int], None]
+
+# Elsewhere a process that has started threads can't be forked safely, or not at all.
+CAN_FORK = sys.platform == "linux"
+_MOST_RESTARTS = 4
+_SLOWEST_RATIO = 10  # a run may always take this many times as long as any before it
+
+
+class TimedOut(CannotRun):
+    pass
+
+
+class GaveUp(Exception):
+    """Too many runs had to be stopped."""
+
+
+class _Child:
+    def __init__(self, pipe: Connection, failures: dict[int, Exception]) -> None:
+        self._pipe = pipe
+        self._failures = failures
+        self._runs = itertools.count()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        if (run := next(self._runs)) in self._failures:
+            raise self._failures[run]
+        self._pipe.send(("running", run))
+        try:
+            yield
+        finally:
+            self._pipe.send(("running", None))
+
+    def work(self, work: Callable[[Progress], Any]) -> None:
+        try:
+            self._pipe.send(("done", work(lambda *state: self._pipe.send(("progress", state)))))
+        except (Mismatch, InputError, MemoryError) as error:
+            self._pipe.send(("failed", error))
+        except CheckError as error:
+            self._pipe.send(("failed", CheckError(error)))
+        except Exception:
+            self._pipe.send(("failed", RuntimeError(traceback.format_exc())))
+
+
+_child: _Child | None = None  # set in the child process alone
+
+
+def supervised(new_runner: Callable[[], Runner]) -> Runner:
+    """Loading and each run get a deadline. A lack of memory, which is no rule's fault, raises
+    `MemoryError` and not `CannotRun`."""
+
+    @contextlib.contextmanager
+    def watching() -> Iterator[None]:
+        try:
+            with _child.running() if _child else contextlib.nullcontext():
+                yield
+        except CannotRun as reason:
+            if memory.is_exhausted(reason):
+                raise MemoryError from None
+            raise
+
+    with watching():
+        return watching()(new_runner())
+
+
+def in_child(work: Callable[[Progress], T], progress: Progress, seconds: float) -> T:
+    """What `work` gives or raises, or else `GaveUp`. `seconds` is the deadline of each run."""
+    failures: dict[int, Exception] = {}
+    while len(failures) <= _MOST_RESTARTS:
+        run, started = None, 0.0
+        with _forked(work, failures) as (pipe, process):
+            while pipe.poll(None if run is None else seconds):
+                try:
+                    kind, content = pipe.recv()
+                except EOFError:
+                    failure = _cause_of_death(process)
+                    break
+                if kind == "done":
+                    return content
+                if kind == "failed":
+                    raise content
+                if kind == "progress":
+                    progress(*content)
+                    continue
+                if content is None:
+                    seconds = max(seconds, _SLOWEST_RATIO * (time.monotonic() - started))
+                run, started = content, time.monotonic()
+            else:
+                failure = TimedOut(f"it was stopped after {seconds:.3g} s; --timeout allows more")
+        if run is None:
+            break
+        failures[run] = failure
+    raise GaveUp(memory.complaint(failure) if isinstance(failure, MemoryError) else failure)
+
+
+@contextlib.contextmanager
+def _forked(
+    work: Callable[[Progress], Any], failures: dict[int, Exception]
+) -> Iterator[tuple[Connection, int]]:
+    parent = os.getpid()
+    with exclusive:  # so that no other thread's child inherits the pipe
+        ours, theirs = Pipe(duplex=False)
+        with theirs:
+            try:
+                process = os.fork()
+            except OSError as error:
+                raise GaveUp(f"no process can be started: {error.strerror}") from None
+            if not process:
+                _serve(work, _Child(theirs, failures), parent)
+    try:
+        with ours:
+            yield ours, process
+    finally:
+        with contextlib.suppress(ChildProcessError, ProcessLookupError):  # the host may reap it
+            os.kill(process, signal.SIGKILL)
+            os.waitpid(process, 0)
+
+
+def _serve(work: Callable[[Progress], Any], child: _Child, parent: int) -> NoReturn:
+    global _child
+    try:
+        _child = child
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
+        gc.freeze()  # a collection would copy every page that is shared with the parent
+        faulthandler.disable()
+        sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+        for descriptor in (1, 2):
+            os.dup2(sys.stdout.fileno(), descriptor)
+        memory.cap_this_process()
+        with contextlib.suppress(RuntimeError):  # as often as this thread has taken it
+            while True:
+                exclusive.release()
+        # OpenMP keeps a pool for each thread, and the forked thread's has no workers here.
+        worker = threading.Thread(target=child.work, args=[work])
+        worker.start()
+        while worker.is_alive() and os.getppid() == parent:
+            worker.join(0.5)
+    finally:
+        os._exit(0)
+
+
+def _cause_of_death(process: int) -> Exception:
+    with contextlib.suppress(ChildProcessError):
+        end = os.waitid(os.P_PID, process, os.WEXITED | os.WNOWAIT)
+        if end and end.si_code == os.CLD_KILLED and end.si_status == signal.SIGKILL:
+            return MemoryError()  # that is how the kernel frees memory
+    return CannotRun("the runtime crashed")

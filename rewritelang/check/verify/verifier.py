@@ -1,0 +1,315 @@
+"""Decides whether a rewritten model is right, and finds the rewrite to blame if it isn't.
+
+Both models are run whole. Only if that doesn't settle it are the rewrites made again, on the
+reopened model, and checked one by one; so the usual run records nothing.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from rewritelang.check.verdicts import Verdict
+from rewritelang.check.verify import memory
+from rewritelang.check.verify.compare import Difference, compare, telling
+from rewritelang.check.verify.findings import Mismatch, ModelRun, Verification, listed
+from rewritelang.check.verify.inputs import Arrays
+from rewritelang.check.verify.isolation import CAN_FORK, GaveUp, Progress, in_child, supervised
+from rewritelang.check.verify.rounding import Rounding
+from rewritelang.check.verify.sites import SiteChecker, blame
+from rewritelang.check.verify.whole import Case, original_cases
+from rewritelang.errors import InputError
+from rewritelang.ir import Node
+from rewritelang.ir.backend import Backend
+from rewritelang.ir.semantics import CannotRun, Runner
+from rewritelang.lang.compile.rule import Rule
+from rewritelang.lang.sources import standard_library
+from rewritelang.rewrite.change import Change
+from rewritelang.rewrite.driver import rewrite
+from rewritelang.rewrite.run import Options, Outcome
+
+Outputs = Arrays | CannotRun
+
+_LEAST_SECONDS = 20
+_WEIGHT_BYTES_PER_SECOND = 1 << 20
+
+
+@dataclass(frozen=True)
+class Verifier:
+    """`backend` has been rewritten by `rules`, with this `outcome`; `nodes` are those it had.
+
+    `result` runs the model that the user gets. `unconverted` opens the model as it was before
+    inlining or a change of opset, if there was any, and `inlined` opens it without functions.
+    """
+
+    backend: Backend
+    nodes: Sequence[Node]
+    rules: Sequence[Rule]
+    options: Options
+    outcome: Outcome
+    result: Callable[[], Runner]
+    unconverted: Callable[[], Backend] | None = None
+    inlined: Callable[[], Backend] | None = None
+
+    def verify(self, given: Sequence[Arrays], timeout: float | None = None) -> Verification:
+        """`timeout` is the deadline of each run, in seconds. Raises `Mismatch`."""
+        if not (CAN_FORK and self.backend.prepare_fork()):
+            return self._verify(given)
+
+        def work(progress: Progress) -> Verification:
+            options = replace(self.options, progress=self.options.progress and progress)
+            return replace(self, options=options)._verify(given)
+
+        usual = _LEAST_SECONDS + self.backend.weight_bytes() / _WEIGHT_BYTES_PER_SECOND
+        try:
+            return in_child(work, self._progress, timeout or usual)
+        except GaveUp as reason:
+            return Verification(note=f"neither the model nor its parts can be run: {reason}")
+
+    def _verify(self, given: Sequence[Arrays]) -> Verification:
+        try:
+            self._progress("running the original")
+            return self._on(original_cases(self.backend, given, self.nodes))
+        except CannotRun as reason:
+            found = self._by_sites(f"the original can't be run whole: {reason}")
+            self._check_loading()
+            return found
+        except MemoryError as error:
+            return self._by_sites(f"the model can't be run whole: {memory.complaint(error)}")
+
+    def _check_loading(self) -> None:
+        """Without inputs, the result must at least load if the original does."""
+        with suppress(CannotRun, MemoryError):
+            try:
+                supervised(self.result)
+            except CannotRun as reason:
+                supervised(partial(self.backend.runner, original=True))
+                fired = (rule for rule in self.rules if rule.name in self.outcome.counts)
+                if not any("trusted" in rule.assumptions for rule in fired):
+                    raise Mismatch(f"the original loads, but not the result: {reason}") from None
+
+    def _on(self, cases: Sequence[Case]) -> Verification:
+        self._progress("running the result")
+        outputs = _outputs(self.result, cases)
+        for case, each in zip(cases, outputs):
+            if isinstance(each, CannotRun):
+                return self._without_result(cases, case, each)
+        runs = [self._record(*pair) for pair in zip(cases, outputs)]
+        found = Verification(Verdict.VERIFIED, runs)
+        if not all(run.agrees for run in runs):
+            return self._account_for(cases, outputs, found)
+        seen = [any(each) for each in zip(*(telling(case.expected) for case in cases))]
+        if not any(seen):
+            note = "those outputs are empty or not finite, so they prove little"
+            return replace(self._by_sites(note), runs=runs)
+        self._check_unseen(cases[0], found, all(seen))
+        return found
+
+    def _check_unseen(self, case: Case, found: Verification, all_outputs_tell: bool) -> None:
+        """Equal outputs say nothing of a rewrite that a branch, a mask or a NaN hides.
+
+        The library's rules are fuzzed, and making the rewrites again takes time.
+        """
+        fired = [rule for rule in self.rules if rule.name in self.outcome.counts]
+        own = [rule for rule in fired if "trusted" in rule.assumptions or not _is_standard(rule)]
+        has_branches = any(node.bodies for node in self.nodes)
+        if own or (fired and (has_branches or not all_outputs_tell)):
+            backend = self.backend.reopen()
+
+            def wanted(change: Change) -> bool:
+                is_in_branch = has_branches and change.graph is not backend.graphs[0]
+                return change.rule in own or is_in_branch or not all_outputs_tell
+
+            self._check_sites(backend, found, case.inputs, wanted)
+
+    def _by_sites(self, note: str) -> Verification:
+        found = Verification(note=note)
+        if self.unconverted:
+            checker = SiteChecker(self.backend.reopen(), found, None)
+            checker.check_conversion(self.unconverted())
+        self._check_sites(self.backend.reopen(), found, None)
+        return _judged_by_sites(found)
+
+    def _without_result(self, cases: Sequence[Case], case: Case, why: CannotRun) -> Verification:
+        """Only a trusted rule may write what the local runtime can't run."""
+        found = Verification(note=f"the result can't be run whole: {why}")
+        checker = self._sites_on(case, why, self.backend.reopen(), found)
+        if not checker.deliberate.intersection(site.rule for site in found.unchecked):
+            raise self._culprit(case, why)
+        self._verify_without(checker.deliberate, cases)
+        return _judged_by_sites(found)
+
+    def _account_for(
+        self, cases: Sequence[Case], outputs: Sequence[Any], found: Verification
+    ) -> Verification:
+        """Returns only with evidence that the difference was asked for, or comes from rounding."""
+        failed = [place for place, run in enumerate(found.runs) if not run.agrees]
+        case, differing = cases[failed[0]], outputs[failed[0]]
+        backend = self.backend.reopen()
+        rounding = Rounding(backend)
+        checker = self._sites_on(case, differing, backend, found)
+        sees_functions = self._verify_inlined(cases)
+        if checker.deliberate:
+            self._verify_without(checker.deliberate, cases)
+            (unwritten,) = _outputs(backend.runner, [case])
+            if not _difference(differing, unwritten).agrees:
+                raise self._fault_of("writing the file", case, differing)
+            names = ", ".join(sorted(checker.deliberate))
+            found.note = f"the difference comes from rules that may change results: {names}"
+            return replace(found, verdict=Verdict.DELIBERATE)
+        self._progress("measuring the effect of rounding")
+        for place in failed:
+            case, differing = cases[place], outputs[place]
+            cause = rounding.explain(case, differing, checker.rounded, sees_functions)
+            if cause is None:
+                return self._unless_erratic(case, differing)
+            found.runs[place] = replace(
+                found.runs[place], agrees=cause.is_slight, noise=cause.noise
+            )
+            if not cause.is_slight:
+                found.verdict = Verdict.ROUNDING
+                found.note = (
+                    f"{cause.step} turns a change in the last digits into a whole step; "
+                    "the two models agree up to such nodes, and from them on"
+                    if cause.step
+                    else found.note or "the model magnifies changes in the last digits"
+                )
+        return found
+
+    def _unless_erratic(self, case: Case, differing: Arrays) -> Verification:
+        (again,) = _outputs(partial(self.backend.runner, original=True), [case])
+        if _difference(case.expected, again).agrees:
+            raise self._culprit(case, differing)
+        return self._by_sites("the original gives other outputs each time that it is run")
+
+    def _verify_without(self, names: set[str], cases: Sequence[Case]) -> None:
+        """The other rules must give the original's outputs."""
+        rules = [rule for rule in self.rules if rule.name not in names]
+        self._variant(self.backend.reopen(), rules)._on(cases)
+
+    def _verify_inlined(self, cases: Sequence[Case]) -> bool:
+        """Once inlined, rewrites in functions meet real arrays, and steps there can be pinned."""
+        if self.inlined is None or not self.backend.graphs[1:]:
+            return False
+        try:
+            backend = self.inlined()
+        except InputError:
+            return False
+        self._variant(backend, self.rules)._on(cases)
+        return True
+
+    def _variant(self, backend: Backend, rules: Sequence[Rule]) -> Verifier:
+        outcome = rewrite(backend, rules, replace(self.options, progress=None))
+        return replace(self, backend=backend, rules=rules, outcome=outcome, result=backend.runner)
+
+    # Making the rewrites again
+
+    def _replay(self, backend: Backend, **settings: Any) -> Backend:
+        rewrite(backend, self.rules, replace(self.options, progress=None, **settings))
+        return backend
+
+    def _check_sites(
+        self,
+        backend: Backend,
+        found: Verification,
+        inputs: Arrays | None,
+        wanted: Callable[[Change], bool] | None = None,
+    ) -> SiteChecker:
+        checker, steps = SiteChecker(backend, found, inputs, wanted), itertools.count()
+
+        def observe(change: Change) -> None:
+            self._progress("checking each rewrite", next(steps), self.outcome.steps)
+            checker.observe(change)
+
+        self._replay(backend, observe=observe)
+        return checker
+
+    def _sites_on(
+        self, case: Case, outputs: Outputs, backend: Backend, found: Verification
+    ) -> SiteChecker:
+        try:
+            return self._check_sites(backend, found, case.inputs)
+        except Mismatch as error:
+            whole = self._complaint(case, outputs)
+            raise Mismatch(f"{error}; {whole}", error.rule, error.node) from None
+
+    def _culprit(self, case: Case, outputs: Outputs) -> Mismatch:
+        """Bisects for the step that brings most of the difference."""
+        steps, rounds = self.outcome.steps, itertools.count()
+        enough = max(_difference(case.expected, outputs).excess / 2, 1)
+
+        def is_bad(limit: int) -> bool:
+            self._progress("bisecting", next(rounds), (steps + 1).bit_length())
+            backend = self._replay(self.backend.reopen(), step_limit=limit)
+            (now,) = _outputs(backend.runner, [case])
+            if isinstance(outputs, CannotRun):
+                return isinstance(now, CannotRun)
+            return _difference(case.expected, now).excess >= enough
+
+        step = bisect.bisect_left(range(steps + 1), True, key=is_bad)
+        if not 1 <= step <= steps:
+            stage = "writing the file" if step else "reading or converting the model"
+            return self._fault_of(stage, case, outputs)
+        changes: list[Change] = []
+        backend = self._replay(self.backend.reopen(), step_limit=step, observe=changes.append)
+        what = f"it is the first rewrite after which, {self._complaint(case, outputs)}"
+        return blame(backend, changes[-1], what)
+
+    # Words
+
+    def _fault_of(self, stage: str, case: Case, outputs: Outputs) -> Mismatch:
+        what = self._complaint(case, outputs)
+        return Mismatch(f"no rule is to blame, but {stage} went wrong: {what}")
+
+    def _complaint(self, case: Case, outputs: Outputs) -> str:
+        shown = listed(case.described(self.backend.graphs[0])) or "none"
+        if isinstance(outputs, CannotRun):
+            return f"on {case.source} inputs ({shown}), the rewritten model can't be run: {outputs}"
+        detail = compare(case.expected, outputs).detail.removeprefix("the ")
+        return f"on {case.source} inputs ({shown}), the model's {detail}"
+
+    def _record(self, case: Case, outputs: Outputs) -> ModelRun:
+        difference = _difference(case.expected, outputs)
+        inputs = case.described(self.backend.graphs[0])
+        return ModelRun(case.source, inputs, difference.deviation, difference.agrees)
+
+    def _progress(self, stage: str, done: int = 0, total: int = 0) -> None:
+        if self.options.progress:
+            self.options.progress(stage, done, total)
+
+
+def _is_standard(rule: Rule) -> bool:
+    return Path(rule.span.source.name).resolve().is_relative_to(standard_library().resolve())
+
+
+def _outputs(new_runner: Callable[[], Runner], cases: Sequence[Case]) -> list[Outputs]:
+    try:
+        run = supervised(new_runner)
+    except CannotRun as reason:
+        return [reason] * len(cases)
+    outputs: list[Outputs] = []
+    for case in cases:
+        try:
+            outputs.append(run(case.inputs))
+        except CannotRun as reason:
+            outputs.append(reason)
+    return outputs
+
+
+def _difference(expected: Arrays, outputs: Outputs) -> Difference:
+    failed = Difference(float("inf"), float("inf"))
+    return failed if isinstance(outputs, CannotRun) else compare(expected, outputs)
+
+
+def _judged_by_sites(found: Verification) -> Verification:
+    if found.sites_checked or found.trusted:
+        found.verdict = Verdict.SOME_SITES if found.unchecked else Verdict.ALL_SITES
+    if found.verdict is Verdict.ALL_SITES and any(t.deviation for t in found.trusted.values()):
+        found.verdict = Verdict.DELIBERATE
+    return found

@@ -1,0 +1,153 @@
+"""What the engine, the verifier and the fuzzer need from a backend."""
+
+from __future__ import annotations
+
+import re
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from rewritelang.ir import Dim, Graph, Node, Refused, TensorType, Value, dims
+from rewritelang.ir.builder import Emitter
+from rewritelang.ir.edit import Edit
+from rewritelang.ir.semantics import Runner
+
+_QUANTIZER_KIND = re.compile(
+    r"(?<!de)quantize(?!d)|(quantized|qlinear).*dynamic|_fq_|fake_quant|dyn_quant_matmul"
+    r"|quantized_(lstm|gru|rnn)|linear_int8_weight|wrapped_quantized_linear"
+    r"|^onnx\.Atan$|tan2\b|\.angle\b",  # a phase angle; ONNX has only Atan to spell it with
+    re.IGNORECASE,
+)
+
+
+class NeedsOpset(Refused):
+    """The model's ONNX opset lacks an operator that `opset` has."""
+
+    def __init__(self, what: str, opset: int) -> None:
+        super().__init__(f"{what} needs opset {opset}")
+        self.opset = opset
+
+
+class NativeCall(NamedTuple):
+    """A node's arguments under their native names, as patterns such as `aten.add(...)` see them.
+
+    `values` is in positional order, with defaults filled in: a `Value`, a tuple, a Python scalar,
+    a string, a dtype name or None. `optional` names those at their default, which a pattern may
+    leave out. Variadic operands have an entry each.
+    """
+
+    values: dict[str, Any]
+    optional: frozenset[str]
+
+
+class Backend(Emitter):
+    """One opened model: its graphs, and how to read, extend, run and write them.
+
+    Opening never alters the model that was given, and nothing here does later.
+    """
+
+    graphs: list[Graph]  # the main graph first, then function bodies
+
+    # Reading
+
+    def enter_bodies(self, node: Node) -> None:  # noqa: B027
+        """Type the inputs of the node's bodies, now that its own inputs are typed."""
+
+    def quantizers(self, graph: Graph) -> list[Node]:
+        """The nodes that round an operand to a few levels, or take a phase angle, which jumps."""
+        kinds = set(filter(_QUANTIZER_KIND.search, {node.kind for node in graph.nodes}))
+        return [node for node in graph.nodes if node.kind in kinds]
+
+    def weight_bytes(self) -> int:
+        graphs = (inner for top in self.graphs for inner in top.walk())
+        return sum(v.const.nbytes for graph in graphs for v in graph.constants() if v.const)
+
+    @abstractmethod
+    def native_names(self, kind: str) -> tuple[str, ...]:
+        """The names by which a pattern may ask for this kind: `aten.add.Tensor` and `aten.add`."""
+
+    @abstractmethod
+    def native_call(self, node: Node) -> NativeCall: ...
+
+    @abstractmethod
+    def location(self, node: Node) -> str:
+        """Where a loaded node came from (module path or source line), or an empty string."""
+
+    # Rewriting
+
+    @abstractmethod
+    def objection(self, graph: Graph, old: Value, new: Value) -> str | None:
+        """Why the users of `old` can't be given `new`, though it has the same elements.
+
+        Asked for rules, folds and merges alike; `new` may come from a builder's nodes.
+        """
+
+    def review(self, change: Edit) -> str | None:
+        """Why a rewrite, fold or merge may not be made, for what isn't a matter of one value."""
+        return None
+
+    def note(self, change: Edit) -> None:  # noqa: B027
+        """The change is about to be made."""
+
+    def remarks(self) -> list[str]:
+        """What the user has to be told of the result."""
+        return []
+
+    def required_sizes(self, node: Node) -> Sequence[Dim]:
+        """The sizes for which the node's kernel fails at 0, though its operator is defined."""
+        return ()
+
+    def may_be_zero(self, graph: Graph, size: Dim) -> bool:
+        """In a run in which the model as it came succeeds."""
+        return dims.bounds(size)[0] <= 0
+
+    def taken_branch(self, node: Node) -> Graph | None:
+        """The body that a conditional with a constant condition runs; it has captures only."""
+        return None
+
+    # Writing
+
+    @abstractmethod
+    def node_count(self) -> int:
+        """The operator calls that the model would have if written now, constants aside."""
+
+    @abstractmethod
+    def export(self) -> Any:
+        """The graphs as a new model of the type that was opened."""
+
+    @abstractmethod
+    def save(self, path: Path, check: Callable[[Path], None] | None = None) -> None:
+        """Write the model whole or not at all. `check` sees it first, under a temporary name."""
+
+    @abstractmethod
+    def reopen(self) -> Self:
+        """The model as it was opened, with fresh graphs."""
+
+    # Running
+
+    @abstractmethod
+    def runner(self, original: bool = False) -> Runner:
+        """Run the graphs as they are now, or the model as it was given, with optimizations off.
+
+        It takes one array for each of `graphs[0].inputs`, and returns the outputs followed by any
+        state that the run mutated. Random operators repeat their draws. Raises `CannotRun`.
+        """
+
+    def prepare_fork(self) -> bool:
+        """Import what running needs, once for all children. False if a child couldn't run."""
+        return True
+
+    def sample_inputs(self) -> list[np.ndarray] | None:
+        """Inputs that came with the model."""
+        return None
+
+    @classmethod
+    @abstractmethod
+    def blank(cls, inputs: Mapping[str, TensorType], **target: Any) -> Self:
+        """A model with these inputs and no node, for a builder to fill.
+
+        `target` is `opset=N` for ONNX and `dialect=NAME` for FX.
+        """

@@ -1,0 +1,278 @@
+"""New nodes under construction. The graph doesn't change until the engine accepts them."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from rewritelang.ir import (
+    Constant,
+    Dim,
+    Effect,
+    Graph,
+    Node,
+    Number,
+    Refused,
+    Sym,
+    TensorType,
+    Unknown,
+    Value,
+    depends_on,
+    dtypes,
+    folding,
+    in_running_order,
+    tensors_in,
+)
+from rewritelang.ir.constant import HALVES
+from rewritelang.ir.evaluation import evaluate
+from rewritelang.ir.graph import POSITION
+from rewritelang.ir.index import Index, call_key, contents_key
+from rewritelang.ir.lifting import lift
+from rewritelang.ir.ops import OPS, IllTyped, Kind, Op
+from rewritelang.ir.semantics import Semantics
+
+_NEUTRAL_OPERANDS = {"bias": 0, "weight": 1}  # an optional operand with this value is left out
+_SCALINGS = ("neg", "mul", "div", "reciprocal")
+
+
+class Emitter(Semantics):
+    """The part of a backend that writes operators as native nodes."""
+
+    @abstractmethod
+    def emit(self, builder: Builder, op: Op, args: tuple[Any, ...]) -> Sequence[Value]:
+        """Add native nodes for an operator to the builder, or raise `Refused`.
+
+        `args` are normalized and well typed. Emitting the same twice gives the same nodes, which
+        is how the engine sees that a rewrite changes nothing.
+        """
+
+    @abstractmethod
+    def emit_native(
+        self,
+        builder: Builder,
+        name: str,
+        args: Sequence[Any],
+        keywords: Mapping[str, Any],
+        count: int,
+    ) -> Sequence[Value]:
+        """Likewise for a native name. `count` outputs are wanted, where the operator is free."""
+
+
+class Builder:
+    """Builds a replacement for `roots`, which are among the `matched` nodes.
+
+    Without roots it builds at the end of the graph: `finish` then makes a whole model of a blank
+    one. `fold=False` keeps calls on constants as nodes.
+    """
+
+    def __init__(
+        self,
+        backend: Emitter,
+        graph: Graph,
+        index: Index | None = None,
+        roots: Sequence[Node] = (),
+        matched: Collection[Node] = (),
+        fold: bool = True,
+    ) -> None:
+        self.backend = backend
+        self.graph = graph
+        self.roots = roots
+        self.position = min(map(POSITION, roots)) if roots else len(graph.nodes)
+        self.nodes: dict[Node, None] = {}
+        self._index = index or Index()
+        self.matched = matched
+        self._fold = fold
+        self._calls: dict[Hashable, Node] = {}
+        if index is None:
+            self._index.add_values(graph.inputs)
+
+    # For rules and backends
+
+    def apply(self, name: str, *positional: Any, **keywords: Any) -> Any:
+        """Call a neutral operator. Gives a value, or a list of them for `split`."""
+        op = OPS[name]
+        try:
+            args = op.normalized(self._with_tensors(op, op.bind(positional, keywords)))
+            types = op.result_types(args)
+        except IllTyped as reason:
+            raise Refused(f"the replacement is ill-typed: {reason}") from None
+        if op.rearranges or op.name == "cast":
+            _require_digits(args)
+        if self._fold and folding.is_computable(args, types) and not folding.inflates(args, types):
+            values: Sequence[Value] = self._folded(op, args, types)
+        else:
+            values = self.backend.emit(self, op, args)
+            for value, expected in zip(values, types):
+                self.assume_type(value, expected)
+        return list(values) if op.multiple else values[0]
+
+    def constant(self, array: np.ndarray) -> Value:
+        return self.shared(Value.of(Constant.of(array)))
+
+    def literal(self, number: Number, dtype: str | None) -> Value:
+        """A Python number as a scalar of the dtype, which must be able to hold it."""
+        if dtype not in dtypes.COMPUTABLE:
+            raise Unknown(f"no dtype is known for the literal {number}")
+        if dtype in dtypes.FLOATS:
+            number = float(number)
+        else:
+            low, high = dtypes.limits(dtype)
+            if not low <= number <= high or number != int(number):
+                raise Refused(f"{number} is no {dtype}")
+            number = bool(number) if dtype == "bool" else int(number)
+        return self.graph.literal(number, dtype)
+
+    # For backends
+
+    def add(
+        self,
+        kind: str,
+        inputs: Sequence[Value | None],
+        attrs: Hashable = (),
+        outputs: int = 1,
+        effects: Effect = Effect.NONE,
+    ) -> tuple[Value, ...]:
+        """A native node, read and typed; or the equal one that exists already."""
+        node = Node(kind, inputs, [Value() for _ in range(outputs)], attrs, effects=effects)
+        node.position = self.position
+        for value in inputs:
+            if value and value.producer and value.producer.position > node.position:
+                node.position = value.producer.position
+        key = call_key(node)
+        twin = {call_key(root): root for root in self.roots if root.kind == kind}.get(key)
+        if twin is None and not (effects and effects & Effect.NO_MERGE):
+            twin = self._calls.get(key) or self._index.caller(key)
+        if twin is not None:
+            twin.position = min(twin.position, node.position)  # it needs only these inputs
+            return twin.outputs
+        lift(self.backend, self.graph, node)
+        self._calls[key] = node
+        self.nodes[node] = None
+        return node.outputs
+
+    def shared(self, value: Value) -> Value:
+        """The graph's own copy of a constant, if it has one."""
+        return self._index.shared(value, self.backend)
+
+    def with_contents(self, sizes: Dim | Sequence[Dim], is_tensor: bool = True) -> Value | None:
+        """An i64 scalar or vector, usable here, that holds these sizes."""
+        key = contents_key(np.array(sizes, object), "i64", is_tensor)
+        value = self._index.with_contents(key)
+        if value is not None and self._is_usable(value):
+            return value
+        for value in (value for node in self.nodes for value in node.outputs):
+            contents = value.contents
+            if contents is not None and contents_key(contents, value.dtype, value.is_tensor) == key:
+                return value
+        return None
+
+    def holder_of(self, size: Sym) -> tuple[Value, int] | None:
+        """A tensor, usable here, with an axis of this size, and that axis."""
+        nearby = (value for node in self.matched for value in node.operands())
+        for candidates in (self._index.holders(size), nearby):
+            for value in candidates:
+                if value.is_tensor and size in (value.shape or ()) and self._is_usable(value):
+                    return value, value.dims.index(size)
+        return None
+
+    # For the engine and for building models
+
+    def apart(self, op: Op, args: tuple[Any, ...]) -> list[Node]:
+        """A call on constants as nodes that join no graph; none if the backend can't write it."""
+        scratch = Builder(self.backend, self.graph, Index(), matched=self.matched, fold=False)
+        try:
+            return scratch.needed_for(self.backend.emit(scratch, op, args))
+        except (Refused, Unknown):
+            return []
+
+    def assume_type(self, value: Value, expected: TensorType) -> None:
+        """Fill in what isn't known of a new value's type."""
+        if value.producer in self.nodes:
+            value.learn_type(expected)
+
+    def needed_for(self, results: Sequence[Value]) -> list[Node]:
+        """The new nodes that these values come from, in running order."""
+        if not self.nodes:
+            return []
+        needed: set[Node] = set()
+        stack = list(results)
+        while stack:
+            node = stack.pop().producer
+            if node is not None and node in self.nodes and node not in needed:
+                needed.add(node)
+                stack.extend(node.operands())
+        return in_running_order(filter(needed.__contains__, self.nodes))
+
+    def finish(self, outputs: Sequence[Value]) -> None:
+        for node in self.needed_for(outputs):
+            self.graph.append(node)
+        self.graph.set_outputs(outputs)
+
+    def _folded(self, op: Op, args: tuple[Any, ...], types: Sequence[TensorType]) -> list[Value]:
+        dtype = types[0].dtype
+        if op.name in _SCALINGS and dtype in HALVES:
+            # A factor stays a number, which torch doesn't round to half precision.
+            numbers = [each.const.literal for each in args]
+            if None not in numbers:
+                with np.errstate(all="ignore"):
+                    return [self.literal(float(op.reference(*np.array(numbers, float))), dtype)]
+        constants = evaluate(self.backend, op, args, types, partial(self.apart, op))
+        if constants is None:
+            raise Refused(f"{op.name} fails on these constants")
+        return [self.shared(Value.of(each)) for each in constants]
+
+    def _is_usable(self, value: Value) -> bool:
+        producer = value.producer
+        return producer is None or (
+            producer not in self.matched
+            and producer.position <= self.position
+            and not any(depends_on(value, root) for root in self.roots)
+        )
+
+    def _with_tensors(self, op: Op, args: list[Any]) -> list[Any]:
+        """Numbers in tensor positions take the dtype of their neighbours."""
+        if {type(args[index]) for index in op.tensor_places} <= {Value}:
+            return args
+        numbers, dtype, neighbours = [], None, []
+        for index, (param, arg) in enumerate(zip(op.params, args)):
+            if param.default is None and arg == _NEUTRAL_OPERANDS.get(param.name):
+                args[index] = None
+            elif arg is None and param.kind is Kind.TENSOR and param.default is not None:
+                raise Refused(f"{op.name} is given None; declare another default, such as `= 0`")
+            elif param.kind is Kind.TENSOR and isinstance(arg, Number):
+                numbers.append(index)
+            elif isinstance(arg, Value) and not param.accepts:
+                dtype = dtype or arg.dtype
+                neighbours.append(index)
+        replaced = self.roots[0].outputs[0].dtype if self.roots else None
+        if (
+            dtype in (*dtypes.INTEGERS, "bool")
+            and replaced in dtypes.FLOATS
+            and op.dtype is None
+            and any(isinstance(args[i], float) and not op.params[i].accepts for i in numbers)
+        ):
+            # As in torch, a float scalar makes the arithmetic floating-point.
+            dtype = replaced
+            for index in neighbours:
+                args[index] = self.apply("cast", args[index], dtype)
+        for index in numbers:
+            own = op.params[index].accepts
+            if own:
+                args[index] = self.literal(args[index], own[-1])
+            else:
+                args[index] = self.literal(args[index], dtype if neighbours else replaced)
+        return args
+
+
+def _require_digits(args: Sequence[Any]) -> None:
+    """A number may become a tensor at the cost of a rounding, but not of an underflow."""
+    for value in tensors_in(args):
+        if (constant := value.const) and constant.has_wider_literal:
+            precision = 2.0 ** -dtypes.PRECISION_BITS[constant.dtype]
+            if not math.isclose(float(constant.array()), constant.literal or 0, rel_tol=precision):
+                raise Refused(f"{constant.dtype} can't hold {constant.literal}")

@@ -1,0 +1,62 @@
+"""One step of rewriting, worked out but not yet made."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from rewritelang.ir import Graph, Node, Value, in_running_order
+
+
+@dataclass(eq=False, slots=True)
+class Edit:
+    """The users of each of `old` are to read the `new` value in the same place.
+
+    `matched` are the nodes that the step is about, and `added` the new ones, in running order.
+    `used` are the values that the replacement reads or is, and `dying` the matched nodes that
+    nothing will read afterwards. A deliberate edit is meant to change the results.
+    Nodes go on changing after the step, so an observer copies what it wants to keep.
+    """
+
+    name: str
+    graph: Graph
+    old: Sequence[Value]
+    new: Sequence[Value]
+    matched: Collection[Node]
+    added: Sequence[Node] = ()
+    is_deliberate: bool = False
+    used: dict[Value, None] = field(init=False)
+    dying: dict[Node, None] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.used = dict.fromkeys(self.new)
+        for node in self.added:
+            self.used.update(dict.fromkeys(filter(None, node.inputs)))
+        self.dying = {}
+        dying = self.dying.keys()
+        for node in reversed(in_running_order(self.matched)):
+            for value in node.outputs:
+                if value in self.used or not (value in self.old or value.users.keys() <= dying):
+                    break
+            else:
+                self.dying[node] = None
+
+    @property
+    def root(self) -> Node:
+        root = self.old[0].producer
+        assert root is not None
+        return root
+
+    def gained_bytes(self) -> list[int]:
+        return [value.const.nbytes for value in self.used if value.const and not value.users]
+
+    def freed_bytes(self) -> list[int]:
+        read = dict.fromkeys(value for node in self.dying for value in node.operands())
+        return [
+            value.const.nbytes
+            for value in read
+            if value.const
+            and value not in self.used
+            and value.users.keys() <= self.dying.keys()
+            and value not in self.graph.captures
+        ]

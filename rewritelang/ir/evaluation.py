@@ -1,0 +1,198 @@
+"""The results of a call on constants, as the model's runtime would give them.
+
+NumPy computes only where it is known to give the same bits. It spares starting the runtime for the
+arithmetic on sizes and the moving of weights that most folds are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from rewritelang.ir import Constant, Node, TensorType, Unknown, Value, dtypes, tensors_in
+from rewritelang.ir.constant import HALVES, KEPT_BYTES
+from rewritelang.ir.ops import OPS, Op
+from rewritelang.ir.semantics import CannotRun, Semantics
+
+Arrays = list[np.ndarray]
+Emit = Callable[[tuple], Sequence[Node]]
+_CONST = attrgetter("const")
+# A large constant is computed when it is written; a longer recipe is run at once instead.
+_LONGEST_LAZY_CHAIN = 24
+_EXACT = {
+    "full", "tril", "triu", "shape", "numel", "sizes", "add", "sub", "mul", "div", "neg", "abs",
+    "reciprocal", "floor", "ceil", "round", "isnan", "isinf", "eq", "ne", "lt", "le", "gt", "ge",
+    "logical_not", "logical_and", "logical_or", "logical_xor",
+}  # fmt: skip
+_DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
+# On floats, these differ in the sign of a zero or in how they round.
+_EXACT_ON_INTEGERS = {"where", "maximum", "minimum", "clip", "relu", "arange", *_DIVISIONS}
+_MAY_FAIL = ("take", "take_along_axis", "pow")
+
+
+def evaluate(
+    backend: Semantics,
+    op: Op,
+    args: tuple,
+    results: Sequence[TensorType],
+    emit: Emit,
+) -> list[Constant] | None:
+    """The results of a call that `is_computable`; None if it would fail at run time.
+
+    `emit` gives the call on some arguments as native nodes, or none if the backend can't write it.
+    Without a kernel the operator's reference decides, but not for padding that no runtime takes.
+    """
+    if op.rearranges and not any(each.const and each.const.unrounded for each in tensors_in(args)):
+        return _evaluate(backend, op, emit, args, results)
+    return _with_excess_precision(backend, partial(_evaluate, backend, op, emit), args, results)
+
+
+def evaluate_native(backend: Semantics, node: Node) -> list[Constant] | None:
+    """Likewise for a node that has no neutral form."""
+
+    def run(inputs: tuple, results: Sequence[TensorType]) -> list[Constant] | None:
+        call = node
+        if list(inputs) != node.inputs:
+            call = Node(node.kind, inputs, [Value(*each) for each in results], node.attrs)
+        arrays = backend.evaluate(call)
+        return None if arrays is None else list(map(Constant.of, arrays))
+
+    types = [value.type for value in node.outputs]
+    return _with_excess_precision(backend, run, tuple(node.inputs), types)
+
+
+def _with_excess_precision(
+    backend: Semantics,
+    run: Callable[[tuple, Sequence[TensorType]], list[Constant] | None],
+    args: tuple,
+    results: Sequence[TensorType],
+) -> list[Constant] | None:
+    """onnxruntime computes float16 in float32, and doesn't round between one node and the next."""
+    constants = run(args, results)
+    halves = [each.const for each in tensors_in(args) if each.const and each.dtype == "f16"]
+    if not (constants and halves and _runtime(backend) == "onnx"):
+        return constants
+    types = [each._replace(dtype="f32") if each.dtype == "f16" else each for each in results]
+    continues = any(each.unrounded for each in halves)
+    if not continues and types == list(results):
+        return constants
+    for index, wide in enumerate(run(_mapped(_widened, args), types) or ()):
+        dtype = constants[index].dtype
+        if continues:
+            constants[index] = _converted(wide, dtype)
+        if wide.dtype != dtype and not _are_equal(wide, constants[index]):
+            constants[index].unrounded = wide
+    return constants
+
+
+def _evaluate(
+    backend: Semantics, op: Op, emit: Emit, args: tuple, results: Sequence[TensorType]
+) -> list[Constant] | None:
+    dtype: Any = results[0].dtype
+    operands = _mapped(_CONST, tuple(tensors_in(args)))
+    reference = partial(op.compute, _mapped(_CONST, args), dtype)
+    is_exact = _is_exact(backend, op, args, dtype)
+    nodes = () if is_exact else emit(args)
+    needs_kernel = not is_exact and any(param.name == "padding" for param in op.params)
+
+    def run() -> Arrays:
+        if nodes and (arrays := _run(backend, nodes, results)):
+            return arrays
+        if needs_kernel:
+            raise Unknown
+        return reference()
+
+    if op.name in _DIVISIONS and dtype in dtypes.INTEGERS and not operands[1].array().all():
+        return None
+    constants = [
+        Constant(dtype, shape, partial(_nth, run, index), sources=operands)  # type: ignore[arg-type]
+        for index, (_, shape) in enumerate(results)
+    ]
+    is_large = sum(each.nbytes for each in constants) > KEPT_BYTES
+    may_fail = needs_kernel or op.name in _MAY_FAIL or not all(each.size for each in operands)
+    if is_large and not may_fail and _chain_length(operands) < _LONGEST_LAZY_CHAIN:
+        return constants
+    try:
+        return [Constant.of(array) for array in run()]
+    except (Unknown, IndexError, ValueError, OverflowError):
+        return None
+
+
+def _runtime(backend: Semantics) -> str | None:
+    """None for the fuzzer's stand-in, whose nodes are neutral and never run."""
+    return backend.name if isinstance(backend, Semantics) else None
+
+
+def _is_exact(backend: Semantics, op: Op, args: Sequence[Any], dtype: str) -> bool:
+    """Whether the reference gives the runtime's bits."""
+    operands = tensors_in(args)
+    if not _runtime(backend) or op.rearranges or (op.name == "pad" and args[2] == "constant"):
+        return True
+    if op.name == "cast":
+        return _is_exact_cast(args[0].const, dtype)
+    if op.name == "einsum" and not all(each.const and each.const.size for each in operands):
+        return True  # all zeros, and onnxruntime would crash
+    if dtype not in dtypes.FLOATS and op.name in _EXACT_ON_INTEGERS:
+        return True
+    if any(each.const and each.const.has_wider_literal for each in operands):
+        return False
+    # Torch's square root can be off in its last digit.
+    return op.name in _EXACT or (op.name == "sqrt" and _runtime(backend) == "onnx")
+
+
+def _is_exact_cast(x: Constant, wanted: str) -> bool:
+    """Runtimes reach half precision by way of float32, and differ on floats out of range."""
+    if wanted in HALVES:
+        return dtypes.holds("f32", x.dtype) or (wanted == "f16" and x.dtype in dtypes.INTEGERS)
+    if wanted not in dtypes.INTEGERS or x.dtype not in dtypes.FLOATS:
+        return True
+    low, high = dtypes.limits(wanted)
+    return x.size <= 16 and all(low <= float(each) <= high for each in x.head())
+
+
+def _run(backend: Semantics, nodes: Sequence[Node], results: Sequence[TensorType]) -> Arrays | None:
+    """The first outputs of the last node."""
+    try:
+        if len(nodes) > 1:
+            arrays = backend.fragment([], nodes, nodes[-1].outputs)([])
+        else:
+            arrays = backend.evaluate(nodes[0]) or []
+    except CannotRun:
+        return None
+    del arrays[len(results) :]
+    found = [TensorType(dtypes.from_numpy(array.dtype), array.shape) for array in arrays]
+    return arrays if found == list(results) else None
+
+
+def _mapped(function: Callable[[Value], Any], arg: Any) -> Any:
+    if isinstance(arg, tuple):
+        return tuple(_mapped(function, each) for each in arg)
+    return function(arg) if isinstance(arg, Value) else arg
+
+
+def _widened(value: Value) -> Value:
+    if value.const is None or value.dtype != "f16":
+        return value
+    return Value.of(value.const.unrounded or _converted(value.const, "f32"))
+
+
+def _are_equal(a: Constant, b: Constant) -> bool:
+    """Large ones aren't computed to find out."""
+    return a.nbytes <= KEPT_BYTES and np.array_equal(a.array(), b.array(), equal_nan=True)
+
+
+def _converted(constant: Constant, dtype: str) -> Constant:
+    cast = partial(OPS["cast"].compute, (constant, dtype), dtype)
+    return Constant(dtype, constant.shape, partial(_nth, cast, 0), sources=(constant,))
+
+
+def _nth(run: Callable[[], Arrays], index: int) -> np.ndarray:
+    return run()[index]
+
+
+def _chain_length(sources: Iterable[Constant]) -> int:
+    return sum(1 + _chain_length(source.sources) for source in sources)

@@ -1,0 +1,72 @@
+"""Which calls on constants are folded, and the limit on how much that may enlarge a model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rewritelang.ir import Constant, Node, TensorType, dims, dtypes, tensors_in
+from rewritelang.ir.op import has_symbolic_parameter
+
+# A constant this small takes about as much room as the node that it replaces.
+FREE_BYTES = 256
+LEAST_ALLOWANCE = 8 << 10
+ALLOWANCE_SHARE = 0.005
+LARGEST_FOLD = 2 << 30
+
+
+class Allowance:
+    """How many bytes of constants the model may still gain."""
+
+    def __init__(self, weight_bytes: int) -> None:
+        self.left = max(LEAST_ALLOWANCE, int(weight_bytes * ALLOWANCE_SHARE))
+
+    def spend(self, gained: Iterable[int], freed: Sequence[int]) -> bool:
+        """What is freed comes back, but each step of a chain of folds has to fit."""
+        # Small constants that are joined into a large one pay for it, but earn nothing.
+        growth = max(_counted(gained) - sum(freed), -_counted(freed))
+        if growth > self.left:
+            return False
+        self.left -= growth
+        return True
+
+
+def _counted(sizes: Iterable[int]) -> int:
+    return sum(size for size in sizes if size > FREE_BYTES)
+
+
+def static_bytes(result: TensorType) -> int | None:
+    """The size of a result that can be stored as a constant."""
+    if result.dtype not in dtypes.COMPUTABLE or result.shape is None:
+        return None
+    size = dims.product(result.shape) * dtypes.item_size(result.dtype)
+    return size if isinstance(size, int) and dims.is_static(result.shape) else None
+
+
+def is_computable(args: Sequence[Any], results: Sequence[TensorType]) -> bool:
+    for value in tensors_in(args):
+        if value.const is None or value.dtype not in dtypes.COMPUTABLE:
+            return False
+    return not has_symbolic_parameter(args) and all(
+        (size := static_bytes(each)) is not None and size <= LARGEST_FOLD for each in results
+    )
+
+
+def inflates(args: Sequence[Any], results: Sequence[TensorType]) -> bool:
+    """Whether a replacement is better off keeping this call than storing its results."""
+    given = sum(value.const.nbytes for value in tensors_in(args) if value.const)
+    return sum(static_bytes(each) or 0 for each in results) > max(LEAST_ALLOWANCE, 4 * given)
+
+
+def known_contents(node: Node) -> list[Constant] | None:
+    """The outputs of a node whose symbolic elements all turned out to be numbers."""
+    constants = []
+    for value in node.outputs:
+        if value.contents is None or not value.is_tensor or not dims.is_static(value.contents.flat):
+            return None
+        assert value.dtype is not None
+        try:
+            constants.append(Constant.of(value.contents.astype(dtypes.to_numpy(value.dtype))))
+        except OverflowError:
+            return None
+    return constants

@@ -1,0 +1,44 @@
+"""The table of neutral operators: each has one meaning, whichever backend runs it."""
+
+from rewritelang.ir.op import REQUIRED, Cost, IllTyped, Kind, Op, Param
+from rewritelang.ir.ops import elementwise, indexing, layout, products, reductions, sizes, windows
+
+FAMILIES: dict[str, list[Op]] = {
+    "Elementwise": elementwise.OPS,
+    "Reductions and normalizations": reductions.OPS,
+    "Products and attention": products.OPS,
+    "Convolutions and pools": windows.OPS,
+    "Layout": layout.OPS,
+    "Indexing": indexing.OPS,
+    "Sizes": sizes.OPS,
+}
+OPS: dict[str, Op] = {op.name: op for family in FAMILIES.values() for op in family}
+
+# torch's vectorized kernels for these give NaN for huge quotients, and its scalar ones don't.
+_LAYOUT_DEPENDENT = ("floor_divide", "remainder", "fmod")
+# What an operator variable may stand for. Members start with the same parameters.
+GROUPS: dict[str, tuple[Op, ...]] = {
+    "unary": tuple(
+        op
+        for op in elementwise.OPS
+        if op.name != "identity" and [p.kind for p in op.params].count(Kind.TENSOR) == 1
+    ),
+    "binary": tuple(
+        op
+        for op in elementwise.OPS
+        if op.params[0].name == "a" and op.name not in _LAYOUT_DEPENDENT
+    ),
+    "reduction": tuple(op for op in reductions.OPS if op.params[1].name == "axes"),
+}
+
+__all__ = [
+    "GROUPS",
+    "FAMILIES",
+    "OPS",
+    "REQUIRED",
+    "Cost",
+    "IllTyped",
+    "Kind",
+    "Op",
+    "Param",
+]

@@ -1,0 +1,212 @@
+"""What can be told of a value's elements without running the model."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from rewritelang.ir import (
+    Dim,
+    Effect,
+    Node,
+    Number,
+    Shape,
+    Unknown,
+    Value,
+    dims,
+    dtypes,
+    tensors_in,
+)
+from rewritelang.ir.op import Op, has_symbolic_parameter
+
+Range = tuple[float, float]
+TRACKED_DTYPES = ("i64", "i32", "bool")
+TRACKED_ELEMENTS = 32
+_RANGE_VISITS = 64  # nodes that one question about a range may look at
+
+
+def is_tracked(dtype: str | None, shape: Shape | None) -> bool:
+    """Whether the elements of such a tensor are followed symbolically."""
+    return (
+        dtype in TRACKED_DTYPES
+        and shape is not None
+        and dims.is_static(shape)
+        and math.prod(shape) <= TRACKED_ELEMENTS  # type: ignore[operator]
+    )
+
+
+def contents_of(value: Value) -> np.ndarray:
+    """A small integer tensor's elements as sizes; those that aren't known become new symbols."""
+    if value.contents is None:
+        if value.const is not None and is_tracked(value.dtype, value.shape):
+            return value.const.array().astype(object)
+        if value.dtype == "bool" or not is_tracked(value.dtype, value.shape):
+            raise Unknown(f"the elements of {value.name or 'a value'} are unknown")
+        count: Any = math.prod(value.dims)
+        unknowns = [dims.unknown_integer() for _ in range(count)]
+        value.contents = np.array(unknowns, object).reshape(value.dims)  # type: ignore[arg-type]
+    return value.contents
+
+
+def sizes_in(value: Value) -> Shape:
+    """The elements of an integer scalar or vector that stands for sizes. Raises `Unknown`."""
+    if value.const is not None and value.dtype in dtypes.INTEGERS:
+        return tuple(value.const.array().reshape(-1).tolist())
+    return tuple(contents_of(value).flat)
+
+
+def derive_contents(op: Op, args: Sequence[Any]) -> list[np.ndarray] | None:
+    """The symbolic elements of a call's results, which must be of a tracked type."""
+    try:
+        if op.name == "shape":
+            return [np.array(args[0].dims[args[1] : args[2]], object)]
+        if op.name == "numel":
+            return [np.array(dims.product(args[0].dims), object)]
+        operands = tensors_in(args)
+        if op.symbolic is None or has_symbolic_parameter(args):
+            return None
+        if all(operand.contents is None for operand in operands) and op.name != "concat":
+            return None
+        if op.elementwise and op.name != "cast" and any(v.dtype == "i32" for v in operands):
+            return None  # 32-bit arithmetic may wrap round
+        results = op.symbolic(*map(_as_contents, args))
+    except (Unknown, IndexError):
+        return None
+    return [np.asarray(result, object) for result in (results if op.multiple else [results])]
+
+
+def _as_contents(arg: Any) -> Any:
+    if isinstance(arg, tuple):
+        return tuple(map(_as_contents, arg))
+    return contents_of(arg) if isinstance(arg, Value) else arg
+
+
+def uniform_value(value: Value) -> Number | None:
+    """The number that fills the whole tensor, be it stored or made at run time."""
+    while value.const is None:
+        node = value.producer
+        if node is None or node.op is None:
+            return None
+        if node.op.name == "full":
+            return node.args[1]
+        if node.op.name != "expand":
+            return None
+        value = node.args[0]
+    return value.const.uniform()
+
+
+def is_never_empty(value: Value, size: Dim) -> bool:
+    """Whether one of the value's sizes is positive. No runtime convolves over no places."""
+    for _ in range(_RANGE_VISITS):
+        node = value.producer
+        if node is None or node.op is None:
+            break
+        if node.op.name == "conv" and size in value.dims[2:]:
+            return True
+        sources = [each for each in tensors_in(node.args) if size in (each.shape or ())]
+        if not sources:
+            break
+        value = sources[0]
+    return dims.bounds(size)[0] > 0
+
+
+def is_never_nan(value: Value) -> bool:
+    sources = [value]
+    for each in sources:
+        node = each.producer
+        if each.dtype in (*dtypes.INTEGERS, "bool"):
+            continue
+        if each.const is not None and each.dtype in dtypes.FLOATS:
+            if np.isnan(each.const.array()).any():
+                return False
+        elif node is None or len(sources) > _RANGE_VISITS or _may_make_nan(node, each):
+            return False
+        else:
+            sources += [operand for operand in tensors_in(node.args) if operand not in sources]
+    return True
+
+
+def _may_make_nan(node: Node, result: Value) -> bool:
+    """From operands that hold none."""
+    if (op := node.op) is None or node.effects & Effect.NO_MATCH:
+        return True
+    if op.name in ("add", "sub", "mul"):  # the range is open wherever a NaN may arise
+        return value_range(result) == (-math.inf, math.inf)
+    if op.name == "full":
+        return math.isnan(node.args[1])
+    return not op.rearranges and op.name not in ("cast", "where", "arange", "tril", "triu")
+
+
+def value_range(value: Value) -> Range:
+    """Bounds on the elements that aren't NaN; infinite where a float may be."""
+    visits = itertools.count()
+
+    @cache
+    def range_of(each: Value) -> Range:
+        return _range(each, range_of if next(visits) < _RANGE_VISITS else None)
+
+    return range_of(value)
+
+
+def _range(value: Value, range_of: Callable[[Value], Range] | None) -> Range:
+    dtype = value.dtype
+    if dtype not in dtypes.COMPUTABLE:
+        return -math.inf, math.inf
+    least, most = dtypes.limits(dtype)
+    anything = (-math.inf, math.inf) if dtype in dtypes.FLOATS else (least, most)
+    if value.const is not None:
+        data = value.const.array().astype(np.float64)
+        data = data[~np.isnan(data)]
+        return (float(data.min()), float(data.max())) if data.size else anything
+    node = value.producer
+    if node is None or node.op is None or range_of is None or node.effects & Effect.NO_MATCH:
+        return anything
+    found = _computed_range(node.op, node.args, range_of)
+    if found is None or math.isnan(found[0]) or math.isnan(found[1]):
+        return anything
+    low, high = found
+    if dtype in dtypes.FLOATS:
+        with np.errstate(over="ignore"):
+            low, high = map(float, np.array(found, np.float64).astype(dtypes.to_numpy(dtype)))
+        return low, high
+    return (math.floor(low), math.ceil(high)) if least <= low and high <= most else anything
+
+
+def _computed_range(
+    op: Op, args: Sequence[Any], range_of: Callable[[Value], Range]
+) -> Range | None:
+    name = op.name
+    if name == "full":
+        return args[1], args[1]
+    if name == "arange":
+        ends = [*dims.bounds(args[0]), *dims.bounds(args[1])]
+        return min(ends), max(ends)
+    if name in _FIXED_RANGES:
+        return _FIXED_RANGES[name]
+    if op.rearranges or name in ("cast", "where"):
+        sources = tensors_in(args[1:] if name == "where" else args[:1])
+        lows, highs = zip(*map(range_of, sources))
+        return min(lows), max(highs)
+    if name in ("add", "sub", "mul", "maximum", "minimum"):
+        a, b = (np.array(range_of(arg), np.float64) for arg in args)
+        with np.errstate(all="ignore"):
+            corners = op.reference(a[:, None], b)
+        return corners.min(), corners.max()
+    if name in ("clip", "relu"):
+        return tuple(op.reference(np.array(range_of(args[0]), np.float64), *args[1:]))
+    return None
+
+
+_FIXED_RANGES = {
+    "sigmoid": (0, 1),
+    "softmax": (0, 1),
+    "sin": (-1, 1),
+    "cos": (-1, 1),
+    "tanh": (-1, 1),
+    "exp": (0, math.inf),
+}

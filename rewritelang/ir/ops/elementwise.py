@@ -1,0 +1,253 @@
+"""Operators that work element by element, with NumPy's broadcasting."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from rewritelang.ir import Dim, Shape, Sym, Unknown, Value, dims, dtypes
+from rewritelang.ir.dtypes import COMPUTABLE, FLOATS, SIGNED
+from rewritelang.ir.op import (
+    NUMERIC,
+    Cost,
+    IllTyped,
+    Kind,
+    Op,
+    Param,
+    require,
+    same_shape,
+)
+
+BOOL = ("bool",)
+X = Param("x")
+
+
+def broadcast_shapes(shapes: Iterable[Shape]) -> Shape:
+    return reduce(_broadcast_pair, shapes, ())
+
+
+def _broadcast_pair(a: Shape, b: Shape) -> Shape:
+    if len(a) < len(b):
+        a, b = b, a
+    lead = len(a) - len(b)
+    if a[lead:] == b:
+        return a
+    try:
+        return (*a[:lead], *map(dims.broadcast, a[lead:], b))
+    except ValueError as mismatch:
+        raise IllTyped(str(mismatch)) from None
+
+
+def _broadcast(first: Value, *others: Value) -> Shape:
+    shape = first.dims
+    for other in others:
+        shape = _broadcast_pair(shape, other.dims)
+    return shape
+
+
+def _unary(
+    name: str, doc: str, reference: Callable, *params: Param, accepts: Any = FLOATS, **more: Any
+) -> Op:
+    return Op(name, doc, (X, *params), same_shape, reference, accepts, elementwise=True, **more)
+
+
+def _binary(name: str, doc: str, reference: Callable, accepts: Any = NUMERIC, **more: Any) -> Op:
+    params = (Param("a"), Param("b"))
+    return Op(name, doc, params, _broadcast, reference, accepts, elementwise=True, **more)
+
+
+def _each(function: Callable, count: int = 2) -> Callable:
+    return np.frompyfunc(function, count, 1)
+
+
+def _comparison(
+    name: str, doc: str, reference: Callable, decide: Callable, negated: bool = False, **more: Any
+) -> Op:
+    def symbolic(a: Dim, b: Dim) -> bool:
+        if (answer := decide(a, b)) is None:
+            raise Unknown
+        return answer != negated
+
+    return _binary(name, doc, reference, dtype="bool", symbolic=_each(symbolic), **more)
+
+
+def _number(name: str, default: float) -> Param:
+    return Param(name, Kind.NUMBER, default)
+
+
+def _erf(x: np.ndarray) -> np.ndarray:
+    return np.asarray(_each(math.erf, 1)(x), np.float64)
+
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    return 1 / (1 + np.exp(-x))
+
+
+def _gelu(x: np.ndarray, approximate: str) -> np.ndarray:
+    if approximate == "tanh":
+        return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+    return 0.5 * x * (1 + _erf(x / math.sqrt(2)))
+
+
+def _checked_gelu(x: Value, approximate: str) -> tuple:
+    require(approximate in ("none", "tanh"), 'approximate is "none" or "tanh"')
+    return x, approximate
+
+
+def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+def _of_non_negative(function: Callable[[Dim, Dim], Dim]) -> Callable:
+    """Rounding down and rounding toward zero agree on these."""
+
+    def checked(a: Dim, b: Dim) -> Dim:
+        if dims.bounds(a)[0] < 0 or dims.bounds(b)[0] < 0 or b == 0:
+            raise Unknown
+        return function(a, b)
+
+    return _each(checked)
+
+
+def _clip(x: np.ndarray, low: float, high: float) -> np.ndarray:
+    x = x if low == -math.inf else np.maximum(x, np.asarray(low).astype(x.dtype))
+    return x if high == math.inf else np.minimum(x, np.asarray(high).astype(x.dtype))
+
+
+def _cast_sizes(x: np.ndarray, dtype: str) -> np.ndarray:
+    low, high = dtypes.limits(dtype)
+    ranges = [dims.bounds(size) for size in x.flat]
+    if dtype != "i64" and not all(low <= least and most <= high for least, most in ranges):
+        raise Unknown
+    return x
+
+
+def _where_sizes(condition: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    if any(isinstance(flag, Sym) for flag in condition.flat):
+        raise Unknown
+    return np.where(condition.astype(bool), a, b)
+
+
+_CHAIN = {"commutative": True, "associative": True}
+_SIGNED = FLOATS + SIGNED
+_remainder = _of_non_negative(lambda a, b: a % b)
+_quotient = _of_non_negative(dims.floor_divide)
+
+OPS = [
+    Op(
+        "identity",
+        "`x` itself: also a copy, an alias or a dropout that is switched off.",
+        (X,),
+        same_shape,
+        lambda x: x,
+        symbolic=lambda x: x,
+        cost=Cost.VIEW,
+        elementwise=True,
+        rearranges=True,
+    ),
+    _unary(
+        "cast",
+        "`x` as another dtype; floats are truncated to integers.",
+        lambda x, _: x,
+        Param("dtype", Kind.DTYPE),
+        accepts=None,
+        dtype=lambda _, dtype: dtype,
+        symbolic=_cast_sizes,
+    ),
+    _unary("neg", "`-x`.", np.negative, accepts=_SIGNED, symbolic=np.negative),
+    _unary("abs", "The magnitude.", np.abs, accepts=NUMERIC),
+    _unary("sqrt", "The square root.", np.sqrt),
+    _unary("rsqrt", "`1 / sqrt(x)`.", lambda x: 1 / np.sqrt(x)),
+    _unary("reciprocal", "`1 / x`.", lambda x: 1 / x),
+    _unary("exp", "The exponential.", np.exp),
+    _unary("log", "The natural logarithm.", np.log),
+    _unary("sin", "The sine.", np.sin),
+    _unary("cos", "The cosine.", np.cos),
+    _unary("tanh", "The hyperbolic tangent.", np.tanh),
+    _unary("erf", "The error function.", _erf),
+    _unary("floor", "Rounded down.", np.floor),
+    _unary("ceil", "Rounded up.", np.ceil),
+    _unary("round", "Rounded to the nearest integer, halves to even.", np.rint),
+    _unary("isnan", "Whether `x` is NaN.", np.isnan, dtype="bool"),
+    _unary("isinf", "Whether `x` is infinite.", np.isinf, dtype="bool"),
+    _unary("logical_not", "The opposite truth value.", np.logical_not, accepts=BOOL),
+    _unary("relu", "`maximum(x, 0)`.", lambda x: np.maximum(x, 0), accepts=NUMERIC),
+    _unary("sigmoid", "`1 / (1 + exp(-x))`.", _sigmoid),
+    _unary("silu", "`x * sigmoid(x)`.", lambda x: x * _sigmoid(x)),
+    _unary("softplus", "`log(1 + exp(x))`.", lambda x: np.logaddexp(x, 0)),
+    _unary("mish", "`x * tanh(softplus(x))`.", lambda x: x * np.tanh(np.logaddexp(x, 0))),
+    _unary("hardswish", "`x * hardsigmoid(x)`.", lambda x: x * np.clip(x / 6 + 0.5, 0, 1)),
+    _unary(
+        "hardsigmoid",
+        "`clip(slope * x + offset, 0, 1)`.",
+        lambda x, slope, offset: np.clip(x * slope + offset, 0, 1),
+        _number("slope", 1 / 6),
+        _number("offset", 0.5),
+    ),
+    _unary(
+        "leaky_relu",
+        "`x` where it is positive, else `slope * x`.",
+        lambda x, slope: np.where(x > 0, x, x * slope),
+        _number("slope", 0.01),
+    ),
+    _unary(
+        "elu",
+        "`x` where it is positive, else `alpha * (exp(x) - 1)`.",
+        lambda x, alpha: np.where(x > 0, x, alpha * np.expm1(x)),
+        _number("alpha", 1.0),
+    ),
+    _unary(
+        "gelu",
+        'The Gaussian error linear unit; `approximate` is `"none"` or `"tanh"`.',
+        _gelu,
+        Param("approximate", Kind.STRING, "none"),
+        normalize=_checked_gelu,
+    ),
+    _unary(
+        "clip",
+        "`minimum(maximum(x, min), max)`, with constant bounds.",
+        _clip,
+        _number("min", -math.inf),
+        _number("max", math.inf),
+        accepts=NUMERIC,
+    ),
+    _binary("add", "`a + b`.", np.add, symbolic=np.add, **_CHAIN),
+    _binary("sub", "`a - b`.", np.subtract, symbolic=np.subtract),
+    _binary("mul", "`a * b`.", np.multiply, symbolic=np.multiply, **_CHAIN),
+    _binary(
+        "div",
+        "`a / b`; integers are rounded toward zero.",
+        _divide,
+        symbolic=_each(dims.truncating_divide),
+    ),
+    _binary("floor_divide", "`a // b`, rounded down.", np.floor_divide, symbolic=_quotient),
+    _binary("remainder", "`a % b`, with the sign of `b`.", np.mod, symbolic=_remainder),
+    _binary("fmod", "The remainder with the sign of `a`.", np.fmod, symbolic=_remainder),
+    _binary("pow", "`a ** b`.", np.power),
+    _binary("maximum", "The larger.", np.maximum, symbolic=_each(dims.maximum), commutative=True),
+    _binary("minimum", "The smaller.", np.minimum, symbolic=_each(dims.minimum), commutative=True),
+    _comparison("eq", "`a == b`.", np.equal, dims.equal, accepts=COMPUTABLE, commutative=True),
+    _comparison(
+        "ne", "`a != b`.", np.not_equal, dims.equal, True, accepts=COMPUTABLE, commutative=True
+    ),
+    _comparison("le", "`a <= b`.", np.less_equal, dims.at_most),
+    _comparison("gt", "`a > b`.", np.greater, dims.at_most, True),
+    _comparison("ge", "`a >= b`.", np.greater_equal, lambda a, b: dims.at_most(b, a)),
+    _comparison("lt", "`a < b`.", np.less, lambda a, b: dims.at_most(b, a), True),
+    _binary("logical_and", "`a & b`.", np.logical_and, BOOL, commutative=True),
+    _binary("logical_or", "Either is true.", np.logical_or, BOOL, commutative=True),
+    _binary("logical_xor", "Exactly one is true.", np.logical_xor, BOOL, commutative=True),
+    Op(
+        "where",
+        "`a` where `condition` holds, else `b`.",
+        (Param("condition", accepts=BOOL), Param("a"), Param("b")),
+        _broadcast,
+        np.where,
+        symbolic=_where_sizes,
+        elementwise=True,
+    ),
+]

@@ -1,0 +1,171 @@
+"""Operators that combine the elements along some axes, normalizations included."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rewritelang.ir import Shape, Value, dims
+from rewritelang.ir.dtypes import FLOATS
+from rewritelang.ir.op import NUMERIC, Kind, Op, Param, require, same_shape
+
+X = Param("x")
+AXIS = Param("axis", Kind.AXIS)
+KEEPDIM = Param("keepdim", Kind.FLAG, False)
+WEIGHT, BIAS = Param("weight", default=None), Param("bias", default=None)
+FROM_AXIS = Param("axis", Kind.AXIS, -1)
+EPS = Param("eps", Kind.NUMBER, 1e-5)
+Array = np.ndarray
+
+
+def _reduced(x: Value, axes: Any, keepdim: bool) -> Shape:
+    axes = (axes,) if isinstance(axes, int) else axes
+    kept = [(axis not in axes, size) for axis, size in enumerate(x.dims)]
+    return tuple(size if stays else 1 for stays, size in kept if stays or keepdim)
+
+
+def _reduction(name: str, doc: str, function: Callable, accepts: Any, **more: Any) -> Op:
+    def reference(x: Array, axes: tuple[int, ...], keepdim: bool) -> Array:
+        return function(x, axis=axes, keepdims=keepdim)
+
+    params = (X, Param("axes", Kind.AXES, None), KEEPDIM)
+    symbolic = reference if more.get("exact") else None
+    return Op(name, doc, params, _reduced, reference, accepts, symbolic=symbolic)
+
+
+def _position(name: str, doc: str, function: Callable) -> Op:
+    def reference(x: Array, axis: int, keepdim: bool) -> Array:
+        return function(x, axis=axis, keepdims=keepdim)
+
+    return Op(name, doc, (X, AXIS, KEEPDIM), _reduced, reference, NUMERIC, "i64")
+
+
+def mean(x: Array, axis: tuple[int, ...], keepdims: bool = True) -> Array:
+    """Like NumPy's, without its warning on an empty tensor."""
+    return x.sum(axis, keepdims=keepdims) / dims.product(x.shape[each] for each in axis)
+
+
+def log_softmax(x: Array, axis: int) -> Array:
+    shifted = x - x.max(axis, keepdims=True, initial=-np.inf)
+    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+
+
+def _rms(x: Array, first_axis: int, eps: float) -> Array:
+    return x / np.sqrt(mean(x * x, tuple(range(first_axis, x.ndim))) + eps)
+
+
+def _standardized(x: Array, first_axis: int, eps: float) -> Array:
+    return _rms(x - mean(x, tuple(range(first_axis, x.ndim))), first_axis, eps)
+
+
+def _affine(x: Array, weight: Array | None, bias: Array | None) -> Array:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _per_channel(x: Array, *vectors: Array | None) -> list[Any]:
+    return [None if v is None else v.reshape(-1, *[1] * (x.ndim - 2)) for v in vectors]
+
+
+def _batch_norm(x: Array, *rest: Any) -> Array:
+    weight, bias, center, var = _per_channel(x, *rest[:4])
+    return _affine((x - center) / np.sqrt(var + rest[4]), weight, bias)
+
+
+def _group_norm(x: Array, groups: int, weight: Any, bias: Any, eps: float) -> Array:
+    grouped = x.reshape(len(x), groups, x.shape[1] // groups, *x.shape[2:])
+    return _affine(_standardized(grouped, 2, eps).reshape(x.shape), *_per_channel(x, weight, bias))
+
+
+def _over_trailing_axes(x: Value, *rest: Any) -> Shape | None:
+    *vectors, axis, _ = rest
+    for vector in vectors:
+        if vector is not None and vector.shape is not None and x.shape is not None:
+            spanned = x.shape[axis:]
+            fits = len(spanned) == vector.rank and all(
+                a == b or (a != 1 and dims.equal(a, b) is None)
+                for a, b in zip(vector.shape, spanned)
+            )
+            require(fits, "weight and bias span the normalized axes")
+    return x.shape
+
+
+def _over_channels(least_rank: int) -> Callable[..., Shape]:
+    def shape(x: Value, *rest: Any) -> Shape:
+        require(x.rank >= least_rank, f"needs rank {least_rank} or more")
+        for vector in rest:
+            if isinstance(vector, Value) and vector.shape is not None:
+                fits = vector.rank == 1 and dims.equal(vector.dims[0], x.dims[1])
+                require(fits, "needs one element for each channel")
+        return x.dims
+
+    return shape
+
+
+def _over_groups(x: Value, groups: int, *rest: Any) -> Shape:
+    shape = _over_channels(2)(x, *rest)
+    require(groups > 0 and dims.equal(shape[1] % groups, 0), "groups must divide the channels")
+    return shape
+
+
+OPS = [
+    _reduction("sum", "The sum over `axes` (by default all).", np.sum, NUMERIC, exact=True),
+    _reduction("prod", "The product over `axes`.", np.prod, NUMERIC, exact=True),
+    _reduction("mean", "The mean over `axes`; unspecified of no elements.", mean, FLOATS),
+    _reduction("amax", "The largest element over `axes`; unspecified with NaN.", np.max, NUMERIC),
+    _reduction("amin", "The smallest element over `axes`; unspecified with NaN.", np.min, NUMERIC),
+    _position("argmax", "The index of the first largest element, as for `amax`.", np.argmax),
+    _position("argmin", "The index of the first smallest element, as for `amin`.", np.argmin),
+    Op("cumsum", "The running sum.", (X, AXIS), same_shape, np.cumsum, NUMERIC),
+    Op(
+        "softmax",
+        "`exp(x)` divided by its sum along `axis`.",
+        (X, AXIS),
+        same_shape,
+        lambda x, axis: np.exp(log_softmax(x, axis)),
+        FLOATS,
+    ),
+    Op("log_softmax", "`log(softmax(x, axis))`.", (X, AXIS), same_shape, log_softmax, FLOATS),
+    Op(
+        "batch_norm",
+        "Normalizes axis 1 with stored statistics, as at inference.",
+        (X, WEIGHT, BIAS, Param("mean"), Param("var"), EPS),
+        _over_channels(2),
+        _batch_norm,
+        FLOATS,
+    ),
+    Op(
+        "layer_norm",
+        "Zero mean and unit variance over the axes from `axis` on, times `weight`, plus `bias`.",
+        (X, WEIGHT, BIAS, FROM_AXIS, EPS),
+        _over_trailing_axes,
+        lambda x, weight, bias, axis, eps: _affine(_standardized(x, axis, eps), weight, bias),
+        FLOATS,
+    ),
+    Op(
+        "rms_norm",
+        "Unit mean square over the axes from `axis` on, times `weight`.",
+        (X, WEIGHT, FROM_AXIS, EPS),
+        _over_trailing_axes,
+        lambda x, weight, axis, eps: _affine(_rms(x, axis, eps), weight, None),
+        FLOATS,
+    ),
+    Op(
+        "group_norm",
+        "Zero mean and unit variance in each group of channels; `weight` and `bias` per channel.",
+        (X, Param("groups", Kind.INTEGER), WEIGHT, BIAS, EPS),
+        _over_groups,
+        _group_norm,
+        FLOATS,
+    ),
+    Op(
+        "instance_norm",
+        "`group_norm` with a group for each channel.",
+        (X, WEIGHT, BIAS, EPS),
+        _over_channels(3),
+        lambda x, *rest: _group_norm(x, x.shape[1], *rest),
+        FLOATS,
+    ),
+]

@@ -1,0 +1,1 @@
+"""The rule language: from the text of `.rw` files to checked rules."""

@@ -1,0 +1,287 @@
+"""The names that every rule knows beside the operators: functions, attributes and constants.
+
+Their docstrings are the reference that the docs and the editor show.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from rewritelang.ir import Dim, Shape, Sym, Unknown, Value, dims, dtypes
+from rewritelang.ir.ops import analysis
+from rewritelang.ir.ops.elementwise import broadcast_shapes
+from rewritelang.lang.compile.scope import Scope, check_length
+from rewritelang.lang.compile.values import call_operator, data_of, equal, every, some
+
+DTYPE_CLASSES = {
+    "float": dtypes.FLOATS,
+    "int": dtypes.INTEGERS,
+    "numeric": dtypes.FLOATS + dtypes.INTEGERS,
+}
+CONSTANTS: dict[str, Any] = {
+    "inf": math.inf,
+    "nan": math.nan,
+    "pi": math.pi,
+    **{dtype: dtype for dtype in dtypes.COMPUTABLE},
+    **DTYPE_CLASSES,
+}
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
+ATTRIBUTES: dict[str, Callable[[Value], Any]] = {}
+SETTINGS: dict[str, Callable[[Scope], Any]] = {}
+
+
+def _listed_in(table: dict[str, Any]) -> Callable[[Callable], Callable]:
+    def register(definition: Callable) -> Callable:
+        table[definition.__name__.strip("_")] = definition
+        return definition
+
+    return register
+
+
+function, attribute, setting = _listed_in(FUNCTIONS), _listed_in(ATTRIBUTES), _listed_in(SETTINGS)
+
+
+@setting
+def _backend(scope: Scope) -> str:
+    """`"onnx"` or `"fx"`."""
+    return scope.builder.backend.name
+
+
+@setting
+def _opset(scope: Scope) -> int:
+    """The ONNX model's opset; unknown on FX."""
+    if (opset := getattr(scope.builder.backend, "opset", None)) is None:
+        raise Unknown("only ONNX models have an opset")
+    return opset
+
+
+@attribute
+def _shape(x: Value) -> Shape:
+    """The list of its sizes, which may be dynamic."""
+    return x.dims
+
+
+@attribute
+def _rank(x: Value) -> int:
+    """The number of its axes."""
+    return x.rank
+
+
+@attribute
+def _size(x: Value) -> Dim:
+    """The number of its elements."""
+    return dims.product(x.dims)
+
+
+@attribute
+def _dtype(x: Value) -> str:
+    """Its element type."""
+    if x.dtype is None:
+        raise Unknown(f"the dtype of {x.name or 'a value'} is unknown")
+    return x.dtype
+
+
+@attribute
+def _values(x: Value) -> tuple:
+    """Its elements as a flat list: of a constant, or of a tensor that holds sizes."""
+    if x.contents is not None:
+        return tuple(x.contents.flat)
+    check_length(dims.product(x.dims) if x.const else 0)  # type: ignore[arg-type]
+    return tuple(data_of(x).reshape(-1).tolist())
+
+
+@function
+def _len(_: Scope, items: tuple) -> int:
+    """The length of a list."""
+    return len(items)
+
+
+@function
+def _range(_: Scope, *bounds: int) -> tuple:
+    """Python's `range`, as a list."""
+    if not dims.is_static(bounds):
+        raise Unknown("the range depends on a dynamic size")
+    check_length(len(range(*bounds)))
+    return tuple(range(*bounds))
+
+
+@function
+def _zip(_: Scope, *lists: tuple) -> tuple:
+    """The lists' items side by side; the lists must be equally long."""
+    return tuple(zip(*lists, strict=True))
+
+
+@function
+def _enumerate(_: Scope, items: tuple) -> tuple:
+    """Each item with its index before it."""
+    return tuple(enumerate(items))
+
+
+@function
+def _sorted(_: Scope, items: tuple) -> tuple:
+    """The items in ascending order."""
+    return tuple(sorted(items))
+
+
+@function
+def _index(_: Scope, items: tuple, item: Any) -> int:
+    """Where the item first stands in the list."""
+    return items.index(item)
+
+
+def _extreme(items: tuple, of_sizes: Callable, of_numbers: Callable) -> Any:
+    items = items[0] if len(items) == 1 else items
+    return of_numbers(items) if dims.is_static(items) else reduce(of_sizes, items)
+
+
+@function
+def _min(_: Scope, *items: Any) -> Any:
+    """The least of some numbers or sizes, or of a list of them."""
+    return _extreme(items, dims.minimum, min)
+
+
+@function
+def _max(_: Scope, *items: Any) -> Any:
+    """The greatest of some numbers or sizes, or of a list of them."""
+    return _extreme(items, dims.maximum, max)
+
+
+@function
+def _all(_: Scope, items: Any) -> bool:
+    """Whether every item of a list, or every element of a constant, is true."""
+    if isinstance(items, tuple):
+        return every(partial(_itself, item) for item in items)
+    return bool(data_of(items).all() if isinstance(items, Value) else items)
+
+
+@function
+def _any(_: Scope, items: Any) -> bool:
+    """Whether some item of a list, or some element of a constant, is true."""
+    if isinstance(items, tuple):
+        return some(partial(_itself, item) for item in items)
+    return bool(data_of(items).any() if isinstance(items, Value) else items)
+
+
+def _itself(item: Any) -> Any:
+    return item
+
+
+@function
+def _known(_: Scope, condition: bool) -> bool:
+    """Whether the condition is provably true; never unknown, so it can be negated or chosen by."""
+    return condition
+
+
+@function
+def _is_const(_: Scope, x: Any) -> bool:
+    """Whether a tensor is a constant; a number counts as one."""
+    return x.const is not None if isinstance(x, Value) else not isinstance(x, Sym)
+
+
+@function
+def _is_input(_: Scope, x: Value) -> bool:
+    """Whether a tensor is given to the graph: neither computed in it nor a constant."""
+    return x.producer is None and x.const is None
+
+
+@function
+def _is_static(_: Scope, sizes: Any) -> bool:
+    """Whether a size, or every size of a list, is a plain number."""
+    return dims.is_static(sizes if isinstance(sizes, tuple) else (sizes,))
+
+
+@function
+def _is_finite(_: Scope, x: Any) -> bool:
+    """Whether a number, or every element of a constant, is finite."""
+    return bool(np.isfinite(data_of(x)).all()) if isinstance(x, Value) else math.isfinite(x)
+
+
+@function
+def _never_nan(_: Scope, x: Value) -> bool:
+    """Whether a tensor is sure to hold no NaN, by the constants and integers it is made from."""
+    return analysis.is_never_nan(x)
+
+
+@function
+def _lowest(_: Scope, x: Any) -> float:
+    """A bound below a tensor's elements (NaN aside), or a dtype's least finite value."""
+    return _bounds(x)[0]
+
+
+@function
+def _highest(_: Scope, x: Any) -> float:
+    """A bound above a tensor's elements (NaN aside), or a dtype's greatest finite value."""
+    return _bounds(x)[1]
+
+
+def _bounds(x: Any) -> tuple[float, float]:
+    if isinstance(x, Value):
+        return analysis.value_range(x)
+    return dtypes.limits(x) if isinstance(x, str) else dims.bounds(x)
+
+
+@function
+def _holds(_: Scope, wide: str, narrow: str) -> bool:
+    """Whether every value of the dtype `narrow` is exactly a value of `wide`."""
+    return dtypes.holds(wide, narrow)
+
+
+@function
+def _readers(_: Scope, x: Value) -> int:
+    """How many nodes read the tensor; being an output counts as one."""
+    return len(x.users)
+
+
+@function
+def _new_nodes(scope: Scope, x: Value) -> int:
+    """How many nodes the graph would gain to compute the tensor."""
+    return len(scope.builder.needed_for([x]))
+
+
+@function
+def _never_empty(_: Scope, x: Value, axis: int) -> bool:
+    """Whether the axis is sure to have an element, as after a convolution or a pool."""
+    return analysis.is_never_empty(x, x.dims[axis])
+
+
+@function
+def _broadcast(_: Scope, *shapes: Shape) -> Shape:
+    """The shape that the shapes broadcast to."""
+    return broadcast_shapes(shapes)
+
+
+@function
+def _broadcasts_to(_: Scope, shape: Shape, target: Shape) -> bool:
+    """Whether broadcasting `shape` with `target` leaves `target` as it is."""
+    pairs = zip(reversed(shape), reversed(target))
+    return len(shape) <= len(target) and every(partial(equal, a, b) for a, b in pairs if a != 1)
+
+
+@function
+def _swapped(scope: Scope, rank: int, a: int, b: int) -> tuple:
+    """The order of `rank` axes that exchanges `a` and `b`."""
+    order = list(_range(scope, rank))
+    order[a], order[b] = order[b], order[a]
+    return tuple(order)
+
+
+@function
+def _transpose(scope: Scope, x: Value, a: int, b: int) -> Value:
+    """A `permute` that exchanges two axes; also a pattern."""
+    return call_operator(scope, "permute", (x, _swapped(scope, x.rank, a, b)), {})
+
+
+@function
+def _along(scope: Scope, vector: Any, axis: int, rank: int) -> Any:
+    """A vector laid along one of `rank` axes, to be broadcast over the others."""
+    if not isinstance(vector, Value):
+        return vector
+    check_length(rank)
+    shape: list[Dim] = [1] * rank
+    shape[axis] = _size(vector)
+    return call_operator(scope, "reshape", (vector, tuple(shape)), {})

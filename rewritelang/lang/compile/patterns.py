@@ -1,0 +1,192 @@
+"""Compiled patterns: named patterns are expanded, and arguments stand in parameter order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+from rewritelang.errors import Span
+from rewritelang.ir.ops import Op
+
+if TYPE_CHECKING:
+    from rewritelang.lang.compile.scope import Expression
+
+
+@dataclass(eq=False, slots=True)
+class Wildcard:
+    span: Span
+
+
+@dataclass(eq=False, slots=True)
+class Capture:
+    """A header variable, or a name that `:=` gave earlier."""
+
+    span: Span
+    name: str
+
+
+@dataclass(eq=False, slots=True)
+class Named:
+    span: Span
+    name: str
+    inner: Pattern
+
+
+@dataclass(eq=False, slots=True)
+class Exact:
+    """A literal; `tolerance` is the absolute one that `~` asked for."""
+
+    span: Span
+    value: Any
+    tolerance: float = 0
+
+
+@dataclass(eq=False, slots=True)
+class Computed:
+    """An expression, compared once all variables are bound."""
+
+    span: Span
+    expression: Expression
+
+
+@dataclass(eq=False, slots=True)
+class Star:
+    """Any stretch of a list."""
+
+    span: Span
+    inner: Pattern
+
+
+@dataclass(eq=False, slots=True)
+class Listing:
+    span: Span
+    items: tuple[Pattern, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Swap:
+    """An order of axes that exchanges just these two."""
+
+    span: Span
+    first: Pattern
+    second: Pattern
+
+
+@dataclass(eq=False, slots=True)
+class Either:
+    span: Span
+    options: tuple[Pattern, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """A neutral operator. An argument that is None was left out, or goes to `rest`.
+
+    `variable` is the operator variable that this is one choice for; it is bound to `op`'s name.
+    """
+
+    span: Span
+    op: Op
+    args: tuple[Pattern | None, ...]
+    rest: str | None = None
+    output: int | None = None
+    variable: str | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Native:
+    span: Span
+    name: str
+    args: tuple[Pattern, ...]
+    keywords: dict[str, Pattern]
+    rest: str | None = None
+    output: int | None = None
+
+
+Pattern = (
+    Wildcard | Capture | Named | Exact | Computed | Star | Listing | Swap | Either | Call | Native
+)
+
+
+# Alternatives share their parts, so a plain recursion would be exponential.
+_once_each = lru_cache(maxsize=1 << 16)
+
+
+def children(pattern: Pattern) -> tuple[Pattern, ...]:
+    match pattern:
+        case Call():
+            return tuple(filter(None, pattern.args))
+        case Either():
+            return pattern.options
+        case Named() | Star():
+            return (pattern.inner,)
+        case Listing():
+            return pattern.items
+        case Swap():
+            return pattern.first, pattern.second
+        case Native():
+            return *pattern.args, *pattern.keywords.values()
+    return ()
+
+
+def walk(*roots: Pattern) -> Iterator[Pattern]:
+    """Each pattern within these, once, though alternatives may share it."""
+    seen, stack = set(), list(reversed(roots))
+    while stack:
+        if (pattern := stack.pop()) not in seen:
+            seen.add(pattern)
+            yield pattern
+            stack.extend(reversed(children(pattern)))
+
+
+def own_names(pattern: Pattern) -> set[str]:
+    if isinstance(pattern, Capture | Named):
+        return {pattern.name}
+    return set(filter(None, (getattr(pattern, "rest", None), getattr(pattern, "variable", None))))
+
+
+def names_in(*roots: Pattern) -> set[str]:
+    return set().union(*[_summary(root)[0] for root in roots])
+
+
+def always_bound(pattern: Pattern) -> set[str]:
+    """The names that every alternative binds."""
+    return _summary(pattern)[1]
+
+
+def size(pattern: Pattern) -> int:
+    """The operators and literals of the largest alternative."""
+    return _summary(pattern)[2]
+
+
+def depth(pattern: Pattern) -> int:
+    return _summary(pattern)[3]
+
+
+@_once_each
+def _summary(pattern: Pattern) -> tuple[set[str], set[str], int, int]:
+    """All names, those always bound, the size and the depth, in one pass."""
+    if type(pattern) is Capture:
+        return {pattern.name}, {pattern.name}, 0, 0
+    parts, own = children(pattern), own_names(pattern)
+    is_operator = isinstance(pattern, Call | Native)
+    if not parts:
+        return own, own, 2 * is_operator + isinstance(pattern, Exact), is_operator
+    if isinstance(pattern, Either):
+        # The options of one operator variable have the same operands, so one stands for all.
+        parts = parts[:1] if getattr(parts[0], "variable", None) else parts
+        names, bound, sizes, depths = zip(*map(_summary, parts))
+        return own.union(*names), set.intersection(*bound), max(sizes), max(depths)
+    names, bound, sizes, depths = zip(*map(_summary, parts))
+    total, deepest = sum(sizes) + 2 * is_operator, max(depths) + is_operator
+    return own.union(*names), own.union(*bound), total, deepest
+
+
+@_once_each
+def heads(pattern: Pattern) -> list[Pattern]:
+    """What may stand at the top of the pattern, names and alternatives aside."""
+    if isinstance(pattern, Named | Either):
+        return [head for child in children(pattern) for head in heads(child)]
+    return [pattern]

@@ -1,0 +1,86 @@
+"""A checked rule, as the matcher, the engine and the fuzzer use it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from rewritelang.errors import Span
+from rewritelang.ir.ops import Kind, Op
+from rewritelang.lang.compile.patterns import Listing, Pattern
+from rewritelang.lang.compile.scope import Expression
+
+# Each runs until none of its rules applies. Rules of the default phase stay on in all later ones.
+PHASES = ("first", "simplify", "fuse", "tune", "target", "lower")
+DEFAULT_PHASE = "simplify"
+ASSUMPTIONS = ("rounding", "finite", "trusted")
+
+
+@dataclass(eq=False)
+class Variable:
+    """A header entry. `kind` is None where the header leaves it to the variable's place.
+
+    `shape` is a pattern over the tensor's sizes. `default` is used when the operand is absent or
+    the alternative that matched doesn't bind the variable.
+    """
+
+    span: Span
+    name: str
+    kind: Kind | None = None
+    const: bool = False
+    dtypes: tuple[str, ...] | None = None
+    shape: Listing | None = None
+    default: Expression | None = None
+    operators: tuple[Op, ...] = ()  # what an operator variable may stand for
+
+
+class ExampleTensor(NamedTuple):
+    """A size given as a name is dynamic. `data` is a number, nested tuples, or None for any."""
+
+    const: bool
+    dtype: str
+    shape: tuple[int | str, ...]
+    data: Any
+
+
+class Example(NamedTuple):
+    """An `example` line, or a `reject` line. `values` has parameters and `ExampleTensor`s."""
+
+    span: Span
+    fires: bool
+    values: dict[str, Any]
+    opset: int | None
+
+
+@dataclass(eq=False)
+class Rule:
+    span: Span  # of the name
+    name: str
+    variables: dict[str, Variable]
+    roots: tuple[Pattern, ...]
+    written_roots: tuple[Pattern, ...]  # before chains were regrouped
+    replacements: tuple[Expression, ...] = ()
+    guards: tuple[Expression, ...] = ()
+    lazy: dict[str, Expression] = field(default_factory=dict)  # lets and defaults
+    assumptions: frozenset[str] = frozenset()
+    examples: tuple[Example, ...] = ()
+    description: str = ""
+    phase: str = DEFAULT_PHASE
+    priority: int = 0
+    size: int = 0
+    depth: int = 1
+    emits: dict[str, Span] = field(default_factory=dict)  # operators outside the pattern
+    literals: tuple[Any, ...] = ()  # the numbers, strings and dtypes that it names
+    definition: Span | None = None
+
+    @property
+    def precedence(self) -> tuple[int, int, int, str]:
+        return PHASES.index(self.phase), -self.priority, -self.size, self.name
+
+    @property
+    def regroups(self) -> bool:
+        """Whether its chains match in any grouping, which changes how they round."""
+        return not self.assumptions.isdisjoint(("rounding", "trusted"))
+
+    def __repr__(self) -> str:
+        return f"<rule {self.name}>"

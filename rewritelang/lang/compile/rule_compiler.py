@@ -1,0 +1,318 @@
+"""Checks one rule definition and compiles it. Errors are gathered, not raised."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from rewritelang.errors import Diagnostic, Span, suggestion
+from rewritelang.ir import Refused, Unknown, dtypes
+from rewritelang.ir.ops import GROUPS, Kind
+from rewritelang.lang.compile import patterns as p
+from rewritelang.lang.compile.builtins import DTYPE_CLASSES
+from rewritelang.lang.compile.names import (
+    DEEPEST_RULE,
+    LARGEST_RULE,
+    Context,
+    Macro,
+    Names,
+    TooLarge,
+    given_names,
+)
+from rewritelang.lang.compile.pattern_compiler import PatternCompiler
+from rewritelang.lang.compile.regroup import regrouped
+from rewritelang.lang.compile.rule import (
+    ASSUMPTIONS,
+    PHASES,
+    Example,
+    ExampleTensor,
+    Rule,
+    Variable,
+)
+from rewritelang.lang.compile.scope import Scope
+from rewritelang.lang.syntax import tree
+
+TENSOR_TYPES: dict[str, tuple[str, ...] | None] = {
+    "tensor": None,
+    **DTYPE_CLASSES,
+    **{dtype: (dtype,) for dtype in dtypes.COMPUTABLE},
+}
+PARAMETER_TYPES = {kind.value: kind for kind in Kind if kind is not Kind.TENSOR}
+Clause = TypeVar("Clause")
+
+
+def compile_rule(
+    definition: tree.RuleDefinition,
+    macros: dict[str, Macro],
+    phase: str,
+    diagnostics: list[Diagnostic],
+) -> Rule | None:
+    errors_before = len(diagnostics)
+    try:
+        rule = _RuleCompiler(definition, macros, Context(diagnostics)).compile(phase)
+    except TooLarge:
+        limits = f"{LARGEST_RULE:,} parts or {DEEPEST_RULE} levels"
+        message = f"with its patterns expanded, the rule has more than {limits}"
+        diagnostics.append(Diagnostic(definition.name.span, message))
+        return None
+    return rule if len(diagnostics) == errors_before else None
+
+
+def checked_phase(clause: tree.Phase, diagnostics: list[Diagnostic]) -> str:
+    name = clause.name
+    if name.id not in PHASES:
+        hint = suggestion(name.id, PHASES) or f"; the phases are {', '.join(PHASES)}"
+        diagnostics.append(Diagnostic(name.span, f"there is no phase '{name.id}'{hint}"))
+    return name.id
+
+
+class _RuleCompiler:
+    def __init__(
+        self, definition: tree.RuleDefinition, macros: dict[str, Macro], context: Context
+    ) -> None:
+        self.definition = definition
+        self.context = context
+        self.names = Names(macros)
+        self.variables: dict[str, Variable] = {}
+        self.patterns = PatternCompiler(context, self.variables)
+        self.expressions = self.patterns.expressions
+
+    def compile(self, phase: str) -> Rule | None:
+        name = self.definition.name
+        rewrite = self._single(tree.Rewrite, "rewrite")
+        if rewrite is None:
+            self.context.error(name.span, f"rule '{name.id}' has no `pattern -> replacement` line")
+            return None
+        self._read_header(rewrite)
+        errors_before = len(self.context.diagnostics)
+        lets = self._clauses(tree.Let)
+        for let in lets:
+            self._declare(let.name)
+        roots = tuple(self.patterns.compile(e, self.names, Kind.TENSOR) for e in rewrite.patterns)
+        if len(self.context.diagnostics) == errors_before:
+            self._check_roots(roots)
+        rule = Rule(name.span, name.id, self.variables, roots, roots, phase=phase)
+        self._read_options(rule)
+        rule.lazy = {v.name: v.default for v in self.variables.values() if v.default}
+        for index, let in enumerate(lets):
+            later = {each.name.id for each in lets[index:]}
+            earlier = {k: v for k, v in self.names.local.items() if k not in later}
+            names = Names(self.names.macros, earlier)
+            rule.lazy[let.name.id] = self.expressions.expression(let.value, names)
+        rule.guards = tuple(
+            self.expressions.guard(condition, self.names)
+            for where in self._clauses(tree.Where)
+            for condition in _conjuncts(where.condition)
+        )
+        whole = len(rewrite.replacements) == 1
+        rule.replacements = tuple(
+            self.expressions.expression(each, self.names, whole) for each in rewrite.replacements
+        )
+        if len(self.context.diagnostics) == errors_before:
+            self._check_bindings(rule, rewrite)
+        rule.literals = tuple(self.context.literals)
+        rule.examples = tuple(map(self._example, self._clauses(tree.Example)))
+        if rule.regroups and len(self.context.diagnostics) == errors_before:
+            rule.roots = tuple(map(regrouped, roots))
+        rule.size, rule.depth = sum(map(p.size, roots)), max(map(p.depth, roots))
+        rule.emits, rule.definition = self.context.emits, self.definition.span
+        return rule
+
+    def _clauses(self, kind: type[Clause]) -> list[Clause]:
+        return [clause for clause in self.definition.clauses if isinstance(clause, kind)]
+
+    def _single(self, kind: type[Clause], what: str) -> Clause | None:
+        found: list[Any] = self._clauses(kind)
+        for extra in found[1:]:
+            self.context.error(extra.span, f"a rule has only one {what}")
+        return found[0] if found else None
+
+    def _declare(self, name: tree.Name) -> None:
+        if name.id in self.names.local or name.id == "_":
+            self.context.error(name.span, f"the name '{name.id}' is taken")
+        self.names.local[name.id] = name.id
+
+    def _read_header(self, rewrite: tree.Rewrite) -> None:
+        header = self.definition.header
+        for declaration in header:
+            self._declare(declaration.name)
+            self.variables[declaration.name.id] = self._variable(declaration)
+        types = {
+            each.name.id: each.annotation
+            for each in header
+            if isinstance(each.annotation, tree.Annotation)
+        }
+        for shape in (annotation.shape for annotation in types.values()):
+            for item in shape or ():
+                size = item.value if isinstance(item, tree.Starred) else item
+                if isinstance(size, tree.Name) and size.id != "_":
+                    self.names.local[size.id] = size.id
+                    self.names.sizes.add(size.id)
+        self.names.local.update((name.id, name.id) for name in given_names(rewrite.patterns))
+        for declaration in header:
+            variable, annotation = (
+                self.variables[declaration.name.id],
+                types.get(declaration.name.id),
+            )
+            if annotation and annotation.shape is not None:
+                variable.shape = self.patterns.listing(
+                    annotation.span, annotation.shape, self.names, Kind.SIZES
+                )
+            if declaration.value is not None:
+                variable.default = self.expressions.expression(
+                    declaration.value, self._names_for_default()
+                )
+
+    def _names_for_default(self) -> Names:
+        """Defaults can't refer to each other, so they can't go round in a circle."""
+        optional = {each.name.id for each in self.definition.header if each.value is not None}
+        local = {key: value for key, value in self.names.local.items() if key not in optional}
+        return Names(self.names.macros, local)
+
+    def _variable(self, declaration: tree.Declaration) -> Variable:
+        variable = Variable(declaration.span, declaration.name.id)
+        if (annotation := declaration.annotation) is None:
+            return variable
+        if isinstance(annotation, tree.TensorList):
+            self.context.error(annotation.span, "only an example lists tensors; write `tensors`")
+            return variable
+        name = annotation.name.id if annotation.name else "tensor"
+        if name in TENSOR_TYPES:
+            variable.kind, variable.dtypes = Kind.TENSOR, TENSOR_TYPES[name]
+            variable.const = annotation.const
+        elif name in GROUPS and not annotation.const and annotation.shape is None:
+            variable.kind, variable.operators = Kind.STRING, GROUPS[name]
+            self.context.operators[variable.name] = variable.operators
+        elif name not in PARAMETER_TYPES:
+            hint = suggestion(
+                name.replace("loat3", "3"), [*TENSOR_TYPES, *PARAMETER_TYPES, *GROUPS, "const"]
+            )
+            self.context.error(annotation.span, f"there is no type '{name}'{hint}")
+        elif annotation.shape is not None or (annotation.const and name != "tensors"):
+            self.context.error(annotation.span, f"'{name}' is no tensor: it has no shape or const")
+        else:
+            variable.kind, variable.const = PARAMETER_TYPES[name], annotation.const
+        return variable
+
+    def _read_options(self, rule: Rule) -> None:
+        if description := self._single(tree.Description, "description"):
+            rule.description = description.text
+        if phase := self._single(tree.Phase, "phase"):
+            rule.phase = checked_phase(phase, self.context.diagnostics)
+        if priority := self._single(tree.Priority, "priority"):
+            rule.priority = priority.value
+        for level in (level for assume in self._clauses(tree.Assume) for level in assume.levels):
+            rule.assumptions |= {level.id}
+            if level.id not in ASSUMPTIONS:
+                hint = suggestion(level.id, ASSUMPTIONS) or f"; choose {', '.join(ASSUMPTIONS)}"
+                self.context.error(level.span, f"'{level.id}' can't be assumed{hint}")
+
+    def _check_roots(self, roots: Sequence[p.Pattern]) -> None:
+        for index, root in enumerate(roots):
+            earlier = set().union(*map(p.always_bound, roots[:index]))
+            if isinstance(root, p.Capture) and root.name in earlier - self.variables.keys():
+                continue
+            if not all(isinstance(head, p.Call | p.Native) for head in p.heads(root)):
+                self.context.error(root.span, "a pattern needs an operator at its top")
+            elif index and not earlier & p.always_bound(root):
+                self.context.error(root.span, "a further root must share a tensor with one before")
+
+    def _check_bindings(self, rule: Rule, rewrite: tree.Rewrite) -> None:
+        def with_sizes(bound: set[str]) -> set[str]:
+            shapes = [v.shape for v in self.variables.values() if v.name in bound and v.shape]
+            return bound | p.names_in(*shapes)
+
+        possible = with_sizes(p.names_in(*rule.roots))
+        certain = with_sizes(set().union(*map(p.always_bound, rule.roots))) | rule.lazy.keys()
+        for variable in self.variables.values():
+            name = variable.name
+            if name not in possible:
+                self.context.error(variable.span, f"'{name}' doesn't occur in the pattern")
+            elif name not in certain and name in self.context.reads:
+                message = f"not every alternative binds '{name}'; give it a default in the header"
+                self.context.error(self.context.reads[name], message)
+        lets = rule.lazy.keys() - self.variables
+        for pattern in p.walk(*rule.roots) if lets & possible else ():
+            if isinstance(pattern, p.Capture) and pattern.name in lets:
+                self.context.error(pattern.span, "a `let` can't be matched; compare it in `where`")
+        count, wanted = len(rewrite.replacements), len(rule.roots)
+        if wanted > 1 and count not in (1, wanted):
+            self.context.error(rewrite.span, f"{wanted} roots need {wanted} replacements")
+
+    def _example(self, clause: tree.Example) -> Example:
+        values: dict[str, Any] = {}
+        for declaration in clause.declarations:
+            name, data = declaration.name, declaration.value and self._constant(declaration.value)
+            if name.id not in self.variables and name.id not in (*self.names.sizes, "opset"):
+                hint = suggestion(name.id, [*self.variables, "opset"])
+                self.context.error(name.span, f"'{name.id}' isn't in the header{hint}")
+            elif isinstance(declaration.annotation, tree.TensorList):
+                values[name.id] = self._example_list(declaration, declaration.annotation)
+            elif declaration.annotation:
+                values[name.id] = self._example_tensor(name.id, declaration.annotation, data)
+            elif declaration.value is None:
+                self.context.error(name.span, f"give '{name.id}' a type or a value")
+            else:
+                values[name.id] = data
+        opset = None if "opset" in self.variables else values.pop("opset", None)
+        return Example(clause.span, clause.fires, values, opset)
+
+    def _example_list(self, given: tree.Declaration, tensors: tree.TensorList) -> tuple:
+        name = given.name.id
+        if name not in self.variables or self.variables[name].kind not in (None, Kind.TENSORS):
+            self.context.error(tensors.span, f"'{name}' is no list of tensors")
+        elif given.value is not None:
+            self.context.error(given.value.span, "give each tensor its data inside the brackets")
+        return tuple(
+            self._example_tensor(name, each.annotation, each.value and self._constant(each.value))
+            for each in tensors.items
+        )
+
+    def _example_tensor(self, name: str, annotation: tree.Annotation, data: Any) -> ExampleTensor:
+        dtype = annotation.name.id if annotation.name else ""
+        if dtype not in dtypes.COMPUTABLE or annotation.shape is None:
+            self.context.error(annotation.span, "an example's type is like f32[2, 3] or i64[]")
+        shape = tuple(
+            size.id if isinstance(size, tree.Name) else self._size(size)
+            for size in annotation.shape or ()
+        )
+        const = annotation.const or (name in self.variables and self.variables[name].const)
+        return ExampleTensor(const, dtype, shape, data)
+
+    def _size(self, expr: tree.Expr) -> int:
+        size = self._constant(expr)
+        if not isinstance(size, int) or size < 0:
+            self.context.error(expr.span, "a size is a whole number, or a name if it is dynamic")
+        return size
+
+    def _constant(self, expr: tree.Expr) -> Any:
+        if isinstance(expr, tree.Literal) and not expr.approximate:
+            return expr.value
+        errors_before = len(self.context.diagnostics)
+        expression = self.expressions.expression(expr, Names({}))
+        if len(self.context.diagnostics) == errors_before:
+            try:
+                return expression.evaluate(Scope({}))
+            except (Refused, Unknown) as reason:
+                self.context.error(expr.span, str(reason))
+        return 0
+
+
+def _conjuncts(condition: tree.Expr) -> list[tree.Expr]:
+    """Kept apart, so that `explain` can point at the one that failed."""
+    if isinstance(condition, tree.Binary) and condition.operator == "and":
+        return _conjuncts(condition.left) + _conjuncts(condition.right)
+    return [condition]
+
+
+def compile_query(
+    span: Span, roots: tuple[tree.Expr, ...], condition: tree.Expr | None, free: Sequence[tree.Name]
+) -> tuple[Rule | None, list[Diagnostic]]:
+    """A bare pattern as a rule without a replacement; `free` are its variables."""
+    header = tuple(tree.Declaration(name.span, name, None, None) for name in free)
+    guard = [tree.Where(condition.span, condition)] if condition else []
+    rounding = tree.Assume(span, (tree.Name(span, "rounding"),))
+    clauses: Any = (tree.Rewrite(span, roots, (tree.Literal(span, None),)), *guard, rounding)
+    definition = tree.RuleDefinition(span, tree.Name(span, "pattern"), header, clauses)
+    diagnostics: list[Diagnostic] = []
+    return compile_rule(definition, {}, PHASES[0], diagnostics), diagnostics

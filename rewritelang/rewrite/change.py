@@ -1,0 +1,18 @@
+"""An edit, with the rule that asks for it."""
+
+from dataclasses import dataclass
+
+from rewritelang.ir.edit import Edit
+from rewritelang.lang.compile.rule import Rule
+
+# The names of the steps that the engine takes by itself.
+FOLDING = "constant folding"
+MERGING = "common subexpressions"
+SHARING = "duplicate weights"
+BRANCHING = "constant branches"
+DEAD_CODE = "dead code"
+
+
+@dataclass(eq=False, slots=True)
+class Change(Edit):
+    rule: Rule | None = None

@@ -1,0 +1,240 @@
+"""Runs the phases over each graph of a model until no rule applies."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+from rewritelang.collector import collector_paused
+from rewritelang.ir import Graph, Node, Refused, Unknown
+from rewritelang.ir.backend import Backend, NeedsOpset
+from rewritelang.ir.folding import Allowance
+from rewritelang.lang.compile.rule import DEFAULT_PHASE, PHASES, Rule
+from rewritelang.rewrite.change import Change
+from rewritelang.rewrite.emptiness import NeedsBounds
+from rewritelang.rewrite.legality import OtherUser, legal_change
+from rewritelang.rewrite.match.matcher import Match, TooManyWays, matches
+from rewritelang.rewrite.match.search import Miss
+from rewritelang.rewrite.match.siblings import Siblings
+from rewritelang.rewrite.match.tree import DecisionTree
+from rewritelang.rewrite.quantizers import AheadOfQuantizer, Quantizers
+from rewritelang.rewrite.rewriter import Rewriter
+from rewritelang.rewrite.run import Options, Outcome, RewriteLoop, Run, StepLimitReached
+
+# Rewrites in a row that one node's descendants may undergo without the graph shrinking.
+MOST_GENERATIONS = 500
+MOST_REWRITES_PER_NODE = 100
+_LEAST_REWRITE_LIMIT = 10_000
+_PROGRESS_INTERVAL = 512
+_MAY_BE_OVERCOME = (OtherUser, NeedsOpset, NeedsBounds, AheadOfQuantizer)
+
+
+class Phase(NamedTuple):
+    """`own` says where the phase starts looking; `all` has the default phase's rules too."""
+
+    name: str
+    own: DecisionTree
+    all: DecisionTree
+    depth: int
+
+
+class Attempt(NamedTuple):
+    """What a rule would do at a node: its first match, if any, and why it would not fire."""
+
+    graph: Graph
+    node: Node
+    match: Match | None
+    refusal: Exception | None
+    miss: Miss | None
+
+
+@collector_paused()
+def rewrite(backend: Backend, rules: Sequence[Rule], options: Options | None = None) -> Outcome:
+    """Rewrite the backend's graphs in place. Raises `RewriteLoop`."""
+    run = _new_run(backend, options or Options())
+    phases = _phases(tuple(rules))
+    with contextlib.suppress(StepLimitReached):
+        for graph in backend.graphs:
+            _GraphDriver(run, phases, graph).rewrite()
+    return run.outcome
+
+
+def survey(backend: Backend, rule: Rule) -> Iterator[Attempt]:
+    """Try a rule at every node without applying it. Call `rewrite` first, if only with no rules."""
+    run = _new_run(backend, Options())
+    for graph in (inner for top in backend.graphs for inner in top.walk()):
+        rewriter, siblings = Rewriter(run, graph, lambda _: None), Siblings()
+        nodes = graph.ordered()
+        rewriter.index.add_values([*graph.inputs, *graph.captures])
+        for value in graph.constants():
+            rewriter.shared(value)
+        for node in nodes:
+            rewriter.index.add(node)
+        for node in nodes:
+            misses: list[Miss] = []
+            match, result = _first_change(rewriter, siblings, rule, node, misses.append)
+            nearest = max(misses, key=lambda miss: miss.progress, default=None)
+            refusal = result if isinstance(result, Exception) else None
+            yield Attempt(graph, node, match, refusal, None if match else nearest)
+
+
+def _new_run(backend: Backend, options: Options) -> Run:
+    return Run(backend, options, Allowance(backend.weight_bytes()), Quantizers(backend))
+
+
+@lru_cache(maxsize=8)
+def _phases(rules: tuple[Rule, ...]) -> list[Phase]:
+    """Cached, so that the trees that one model grew serve the next."""
+    ordered = sorted(rules, key=lambda rule: rule.precedence)
+    phases = []
+    for place, name in enumerate(PHASES):
+        if own := [rule for rule in ordered if rule.phase == name]:
+            also = DEFAULT_PHASE if place > PHASES.index(DEFAULT_PHASE) else name
+            active = [rule for rule in ordered if rule.phase in (name, also)]
+            tree = DecisionTree(active)
+            start = tree if len(own) == len(active) else DecisionTree(own)
+            phases.append(Phase(name, start, tree, max(rule.depth for rule in active)))
+    return phases
+
+
+def _first_change(
+    rewriter: Rewriter,
+    siblings: Siblings,
+    rule: Rule,
+    node: Node,
+    on_miss: Callable[[Miss], None] | None = None,
+) -> tuple[Match | None, Change | Exception | None]:
+    """The first match that may be applied, or else the most telling refusal."""
+    refused: tuple[Match | None, Exception | None] = None, None
+    found = matches(
+        rewriter.backend, rewriter.graph, rule, node, rewriter.new_builder, on_miss, siblings
+    )
+    try:
+        for match in found:
+            try:
+                return match, _allowed_change(rewriter, match)
+            except (Refused, Unknown) as refusal:
+                if refused[1] is None or isinstance(refusal, _MAY_BE_OVERCOME):
+                    refused = match, refusal
+    except TooManyWays as limit:
+        return refused[0], limit
+    return refused
+
+
+def _allowed_change(rewriter: Rewriter, match: Match) -> Change:
+    change = legal_change(rewriter.backend, match)
+    if rewriter.run.magnifies(match):
+        raise AheadOfQuantizer
+    if not rewriter.affords(change):
+        raise OtherUser("the new constants would enlarge the model, as the old ones stay")
+    return change
+
+
+class _GraphDriver:
+    def __init__(self, run: Run, phases: Sequence[Phase], graph: Graph) -> None:
+        self._run = run
+        self._phases = phases
+        self._graph = graph
+        self._rewriter = Rewriter(
+            run, graph, lambda body: _GraphDriver(run, phases, body).rewrite()
+        )
+        self._names_of = cache(run.backend.native_names)
+        self._rewrites_left = _LEAST_REWRITE_LIMIT + MOST_REWRITES_PER_NODE * len(graph.nodes)
+        self._recent: deque[str] = deque(maxlen=100)
+        self._blocked: dict[Node, None] = {}
+        self._wanted_opsets: dict[Node, tuple[str, int]] = {}
+        self._wanted_bounds: dict[Node, tuple[str, Mapping[str, int]]] = {}
+        self._held: dict[Node, str] = {}
+        self._cut_short: dict[tuple[Node, str], None] = {}
+        self._siblings = Siblings()
+
+    def rewrite(self) -> None:
+        rewriter, outcome = self._rewriter, self._run.outcome
+        with self._timed("clean-up"):
+            rewriter.prepare()
+            self._drain("clean-up", None)
+        for phase in self._phases:
+            with self._timed(phase.name):
+                self._run_phase(phase)
+        outcome.wanted_opsets.update(w for node, w in self._wanted_opsets.items() if node.live)
+        outcome.held_for_quantizers.update(name for node, name in self._held.items() if node.live)
+        for node, (name, bounds) in self._wanted_bounds.items():
+            outcome.held_for_sizes.update([name] * node.live)
+            for size, low in bounds.items() if node.live else ():
+                outcome.wanted_sizes[size] = max(low, outcome.wanted_sizes.get(size, 0))
+        outcome.cut_short.update(name for node, name in self._cut_short if node.live)
+
+    def _run_phase(self, phase: Phase) -> None:
+        self._rewriter.reach, outcome = phase.depth - 1, self._run.outcome
+        is_sweep = phase.own is phase.all
+        waiting = phase.own.starts(self._graph.nodes, self._names_of)
+        if not is_sweep:
+            waiting = [node for node in waiting if phase.own.candidates(node, self._names_of)]
+        steps = -1
+        while waiting and steps != outcome.steps:
+            steps = outcome.steps
+            self._rewriter.worklist.start(waiting, is_sweep)
+            self._drain(phase.name, phase.all)
+            waiting = list(self._blocked | self._siblings.unsure)
+            self._blocked, is_sweep = {}, False
+            self._siblings.forget()
+
+    @contextlib.contextmanager
+    def _timed(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        if self._graph in self._run.backend.graphs:
+            seconds = self._run.outcome.phase_seconds
+            seconds[phase] = seconds.get(phase, 0) + time.perf_counter() - start
+
+    def _drain(self, phase: str, tree: DecisionTree | None) -> None:
+        rewriter, worklist, progress = (
+            self._rewriter,
+            self._rewriter.worklist,
+            self._run.options.progress,
+        )
+        apply = self._apply_timed if self._run.options.profile else self._apply
+        for visited, (node, reach) in enumerate(worklist.drain(), 1):
+            if progress and not visited % _PROGRESS_INTERVAL:
+                progress(phase, visited, visited + len(worklist))
+            if node.live and node.stale:
+                rewriter.simplify(node)
+            if node.live and tree:
+                for rule in tree.candidates(node, self._names_of):
+                    if apply(rule, node):
+                        break
+            if node.live and reach:
+                worklist.spread(node, reach - 1)
+
+    def _apply(self, rule: Rule, node: Node) -> bool:
+        match, result = _first_change(self._rewriter, self._siblings, rule, node)
+        if isinstance(result, Change):
+            self._recent.append(rule.name)
+            self._rewrites_left -= 1
+            if result.root.generation >= MOST_GENERATIONS or not self._rewrites_left:
+                raise RewriteLoop(sorted(set(self._recent)), node)
+            self._rewriter.commit(result)
+            if node.live:
+                self._rewriter.worklist.push(node)
+        elif isinstance(result, OtherUser):
+            self._blocked[node] = None
+        elif isinstance(result, TooManyWays):
+            self._cut_short[node, rule.name] = None
+        elif isinstance(result, AheadOfQuantizer):
+            self._held.setdefault(node, rule.name)
+        elif match and isinstance(result, NeedsOpset) and not self._run.magnifies(match):
+            self._wanted_opsets.setdefault(node, (rule.name, result.opset))
+        elif match and isinstance(result, NeedsBounds) and not self._run.magnifies(match):
+            self._wanted_bounds.setdefault(node, (rule.name, result.bounds))
+        return isinstance(result, Change)
+
+    def _apply_timed(self, rule: Rule, node: Node) -> bool:
+        outcome, start = self._run.outcome, time.perf_counter()
+        fired = self._apply(rule, node)
+        outcome.attempts[rule.name] += 1
+        outcome.seconds[rule.name] = outcome.seconds.get(rule.name, 0) + time.perf_counter() - start
+        return fired

@@ -1,0 +1,162 @@
+"""Builds a match's replacement, and refuses it unless it keeps the engine's guarantees."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable
+from typing import Any
+
+from rewritelang.ir import Effect, Node, Number, Refused, Sym, Value, depends_on, dims, tensors_in
+from rewritelang.ir.backend import Backend
+from rewritelang.ir.builder import Builder
+from rewritelang.ir.op import REQUIRED, same_shape
+from rewritelang.ir.ops import Cost, Kind
+from rewritelang.rewrite.change import Change
+from rewritelang.rewrite.emptiness import require_elements
+from rewritelang.rewrite.match.matcher import Match
+from rewritelang.rewrite.match.transparency import is_no_op
+
+
+class Unchanged(Refused):
+    """The graph has the replacement's form already."""
+
+
+class OtherUser(Refused):
+    """A matched value is needed elsewhere; that may end when other rules have run."""
+
+
+def legal_change(backend: Backend, match: Match) -> Change:
+    """Raises `Refused` or `Unknown`. Growth in size is left to the caller's allowance."""
+    builder, rule = match.scope.builder, match.rule
+    old, new = _results(match)
+    added, is_trusted = builder.needed_for(new), "trusted" in rule.assumptions
+    change = Change(rule.name, builder.graph, old, new, match.nodes, added, is_trusted, rule)
+    for before, after in zip(old, new):
+        _check_type(change, before, after)
+    _check_order(change, builder)
+    _check_work(change)
+    for before, after in zip(old, new):
+        if objection := backend.objection(builder.graph, before, after):
+            raise Refused(objection)
+    if objection := backend.review(change):
+        raise Refused(objection)
+    require_elements(backend, change)
+    return change
+
+
+def _results(match: Match) -> tuple[list[Value], list[Value]]:
+    scope, old = match.scope, match.outputs
+    if len(old) > 1:
+        scope.outputs = max((i + 1 for i, value in enumerate(old) if value.users), default=1)
+    results: list[Any] = []
+    for replacement in match.rule.replacements:
+        result = replacement.evaluate(scope)
+        several = isinstance(result, tuple) and result and isinstance(result[0], Value)
+        results += result if several else [result]
+    if len(results) < scope.outputs:
+        raise OtherUser(f"{scope.outputs} results are read, but the replacement has {len(results)}")
+    if len(match.rule.replacements) > len(old):
+        raise Refused(f"the replacement has {len(results)} results for {len(old)}")
+    changed: dict[Value, Value] = {}
+    for before, result in zip(old, results):
+        if before.users and (after := _as_tensor(scope.builder, result, before)) is not before:
+            changed[before] = after
+    if not changed:
+        raise Unchanged("the replacement is what the graph has already")
+    return list(changed), list(changed.values())
+
+
+def _as_tensor(builder: Builder, result: Any, old: Value) -> Value:
+    """A number fills the replaced value's shape; a size or a list of them becomes an i64 tensor."""
+    if isinstance(result, Value):
+        return result
+    if isinstance(result, Number):
+        builder.literal(result, old.dtype)
+        return builder.apply("full", old.dims, result, old.dtype)
+    if all(
+        isinstance(size, int | Sym) for size in (result if isinstance(result, tuple) else [result])
+    ):
+        return builder.apply("sizes", result)
+    raise Refused(f"the replacement is {result!r}, which is no tensor")
+
+
+def _check_type(change: Change, old: Value, new: Value) -> None:
+    is_known = old.dtype and old.shape is not None
+    if is_known and (old.is_tensor, old.dtype, old.shape) == (new.is_tensor, new.dtype, new.shape):
+        return
+    mismatch = Refused(f"the replacement is {new.type}, but what it replaces is {old.type}")
+    if old.is_tensor != new.is_tensor or (old.dtype and new.dtype and old.dtype != new.dtype):
+        raise mismatch
+    if old.shape is not None and new.shape is not None:
+        pairs = zip(old.shape, new.shape)
+        if old.rank != new.rank or any(dims.equal(a, b) is False for a, b in pairs):
+            raise mismatch
+    of_unknown_operator = any(node is new.producer and not node.op for node in change.added)
+    # Only the rule can say what shape a custom operator gives.
+    root = old.producer
+    of_unknown_operator |= bool(root and not root.op and Effect.OPAQUE in root.effects)
+    if of_unknown_operator or change.is_deliberate:
+        return
+    region = {*change.matched, *change.added}
+    if old.dtype != new.dtype or _shape_origin(old, region) != _shape_origin(new, region):
+        raise mismatch
+
+
+def _shape_origin(value: Value, region: Collection[Node]) -> frozenset[Hashable]:
+    """What a shape is the broadcast of. Equal origins prove shapes equal without knowing them."""
+    node = value.producer
+    if value.shape is not None and dims.is_static(value.shape):
+        return frozenset([value.shape] if value.shape else [])
+    if node is None or node not in region or (op := node.op) is None:
+        return frozenset([value])
+    if op.elementwise:
+        return frozenset().union(*(_shape_origin(v, region) for v in tensors_in(node.args)))
+    if op.shape is same_shape or op.name.endswith("_norm"):
+        return _shape_origin(node.args[0], region)
+    parts = tuple(
+        _shape_origin(arg, region) if param.kind is Kind.TENSOR else arg
+        for arg, param in zip(node.args, op.params)
+        if param.kind is not Kind.TENSOR or param.default is REQUIRED
+    )
+    return frozenset([(op, parts, node.outputs.index(value))])
+
+
+def _check_order(change: Change, builder: Builder) -> None:
+    for value in change.used:
+        if value.producer is not None and value.producer not in builder.nodes:
+            for old in change.old:
+                if old.producer and depends_on(value, old.producer):
+                    raise Refused("the replacement reads what it replaces")
+    for old, new in zip(change.old, change.new):
+        ready = new.producer.position if new.producer else 0
+        if ready > builder.position and any(
+            user.position < ready and user not in change.dying for user in old.users
+        ):
+            raise Refused("a root is read before the replacement's inputs exist")
+
+
+def _check_work(change: Change) -> None:
+    """Where a matched node stays for another user, the rewrite may not add work."""
+    for node in change.matched:
+        if node in change.dying or is_no_op(node):
+            continue
+        outside = (r for v in node.outputs for r in v.users if r not in change.matched)
+        kept = not any(value in change.used for value in node.outputs)
+        if kept and (user := next(outside, None)):
+            costliest = max(_cost(each, Cost.PRODUCT) for each in change.matched)
+            added = sum(_cost(each, costliest) for each in change.added)
+            saved = sum(_cost(each, Cost.PRODUCT) for each in change.dying)
+            if added > saved or (node.effects & Effect.NO_MERGE and change.added):
+                other = (
+                    "is an output"
+                    if user is change.graph.result
+                    else f"is also read by {user.kind}"
+                )
+                raise OtherUser(
+                    f"the result of {node.kind} {other}, so its work would be done twice"
+                )
+
+
+def _cost(node: Node, if_unknown: int) -> int:
+    if node.outputs and node.outputs[0].contents is not None:
+        return Cost.SIZES
+    return if_unknown if node.op is None else node.op.cost

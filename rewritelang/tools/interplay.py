@@ -1,0 +1,87 @@
+"""Runs a whole set of rules on models that were generated for one of them."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+
+from rewritelang.check.fuzz import sample_models
+from rewritelang.ir.backend import Backend
+from rewritelang.lang.compile.rule import Rule
+from rewritelang.rewrite.driver import rewrite
+from rewritelang.rewrite.run import RewriteLoop
+
+SAMPLES = 3  # on the first backend that a rule serves; on a further one, a single model
+# A rule is called shadowed only when it loses this many more cases, on each backend.
+CONFIRMING_SAMPLES = 24
+_MAY_END = re.compile(r"\b(opset|onnx)\b")
+
+
+class Interplay:
+    """How `rule` fares among `rules`. `rivals` counts the cases in which each came first."""
+
+    def __init__(self, rule: Rule, rules: Sequence[Rule], backends: Sequence[str]) -> None:
+        self._rule = rule
+        self._rules = rules
+        self._opsets: list[int] = []
+        self.fires = False
+        self.cases = 0
+        self.rivals: Counter[str] = Counter()
+        self.loops: list[list[str]] = []
+        self.backends: list[str] = []
+        for backend in backends:
+            cases = self.cases
+            for model in sample_models(rule, backend, 1 if cases else SAMPLES):
+                self._run(model)
+            if self.cases > cases:
+                self.backends.append(backend)
+        for backend in () if self.fires else self.backends:
+            for model in sample_models(rule, backend, CONFIRMING_SAMPLES, seed=1):
+                self._run(model)
+                if self.fires:
+                    return
+
+    def _run(self, model: Backend) -> None:
+        self.cases += 1
+        if opset := getattr(model, "opset", None):
+            self._opsets.append(opset)
+        try:
+            fired = list(rewrite(model, self._rules).counts)
+        except RewriteLoop as loop:
+            self.loops.append(loop.rules)
+            fired = [self._rule.name]  # whether it is shadowed can't be told
+        self.fires |= self._rule.name in fired
+        self.rivals.update(fired[:1])
+
+    def opsets(self) -> tuple[int | None, int | None]:
+        """The lowest and highest at which it fires; the highest is None if nothing limits it."""
+        if not self._opsets:
+            return None, None
+        from rewritelang.backends.onnx.backend import BLANK_OPSET
+        from rewritelang.backends.onnx.ops.schemas import OLDEST_OPSET
+
+        lowest = self._furthest(range(OLDEST_OPSET, min(self._opsets) + 1))
+        # Neutral operators outlast any opset, so only a guard or a native name sets an end.
+        if not _MAY_END.search((self._rule.definition or self._rule.span).text):
+            return lowest, None
+        highest = self._furthest(range(BLANK_OPSET, min(max(self._opsets), BLANK_OPSET) - 1, -1))
+        return lowest, None if highest == BLANK_OPSET else highest
+
+    def _furthest(self, opsets: range) -> int:
+        """The first that works, given that the last does.
+
+        A failure takes long to establish, so the two likely answers are tried before bisecting.
+        """
+        works = partial(_fires_at, self._rule)
+        if len(opsets) == 1 or not works(opsets[-2]):
+            return opsets[-1]
+        if len(opsets) == 2 or works(opsets[0]):
+            return opsets[0]
+        return opsets[bisect_left(opsets, True, 1, len(opsets) - 2, key=works)]
+
+
+def _fires_at(rule: Rule, opset: int) -> bool:
+    return any(sample_models(rule, "onnx", 1, opset=opset))

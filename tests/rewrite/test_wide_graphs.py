@@ -1,0 +1,90 @@
+"""Work is counted, not timed: ten times the width may take about ten times the tries."""
+
+import pytest
+
+import rewritelang
+from rewritelang.rewrite.match import roots
+from tests.verify.helpers import model, weight
+
+PAIRS = """
+rule pair(x, u: const float[K, A], v: const float[K, B]):
+    x @ u, x @ v -> split(x @ concat([u, v], 1), [A, B], -1)
+    assume rounding
+"""
+
+
+def fanned_out(count, body="v{0} = MatMul(x, w{0})", more=""):
+    weights = {f"w{i}": weight(8, 128) + i for i in range(count)}
+    nodes = " ".join(body.format(i) for i in range(count))
+    terms = ", ".join(f"v{i}" for i in range(count))
+    signature = "(float[n, 8] x) => (float[n, 128] y)"
+    return model(signature, f"{nodes} y = Sum({terms}) {more}", **weights)
+
+
+@pytest.fixture
+def tries(monkeypatch):
+    seen = []
+
+    def may_head(search, pattern, node, real=roots._may_head):
+        seen.append(node)
+        return real(search, pattern, node)
+
+    monkeypatch.setattr(roots, "_may_head", may_head)
+    return seen
+
+
+def test_all_siblings_merge_as_a_balanced_tree():
+    result = rewritelang.parse(PAIRS).apply(fanned_out(300))
+    assert result.operators["onnx.MatMul"] == 1 and not result.cut_short
+    depth = {}
+    for node in result.model.graph.node:
+        level = max(depth.get(name, 0) for name in node.input) + (node.op_type == "Split")
+        depth |= dict.fromkeys(node.output, level)
+    assert depth["y"] < 30
+
+
+def test_a_search_that_cannot_end_is_linear_and_says_so(tries):
+    rules, counts = rewritelang.parse(PAIRS + "    where A != B"), []
+    for width in (100, 1000):
+        result = rules.apply(fanned_out(width), verify=False)
+        counts.append(len(tries) - sum(counts))
+        assert result.cut_short["pair"] > width / 2 and "may have missed matches" in str(result)
+    assert counts[1] < 12 * counts[0]
+
+
+def test_a_sibling_is_found_behind_many_other_readers():
+    rules = rewritelang.parse("rule both(x):\n    sin(x), cos(x) -> x, x\n    assume trusted")
+    proto = fanned_out(500, more="s = Sin(x) c = Cos(x) z = Add(s, c)")
+    proto.graph.output.add(name="z")
+    assert rules.apply(proto, verify=False).counts == {"both": 1}
+    assert rewritelang.find("sin(x), cos(x)", proto).count == 1
+
+
+def test_an_item_is_found_at_the_end_of_a_long_list():
+    rules = rewritelang.parse("""
+rule last(a: tensors, x, b: tensors, d: axis):
+    concat([*a, relu(x), *b], d) -> concat([*a, x, *b], d)
+    assume trusted
+""")
+    body = f"r = Relu(x) y = Concat<axis = 0>({'x, ' * 3000} r)"
+    result = rules.apply(model("(float[1] x) => (float[3001] y)", body), verify=False)
+    assert result.counts == {"last": 1}
+
+
+def test_a_list_that_shrinks_item_by_item_is_no_loop():
+    rules = rewritelang.parse("""
+rule first(x, rest: tensors):
+    concat([x, *rest]) -> concat(rest)
+    where x.shape[0] == 0
+""")
+    body = f"y = Concat<axis = 0>({'none, ' * 600} x)"
+    proto = model("(float[0] none, float[1] x) => (float[1] y)", body)
+    assert rules.apply(proto, verify=False).counts == {"first": 600}
+
+
+def test_small_weights_pay_for_their_merge():
+    weights = {f"w{i}": weight(8, 8) + i for i in range(81)}
+    body = " ".join(f"v{i} = MatMul(x, w{i})" for i in range(81))
+    terms = ", ".join(f"v{i}" for i in range(81))
+    proto = model("(float[n, 8] x) => (float[n, 8] y)", f"{body} y = Sum({terms})", **weights)
+    assert rewritelang.load("std").apply(proto).operators["onnx.MatMul"] == 1
