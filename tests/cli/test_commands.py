@@ -94,7 +94,7 @@ def test_fmt(command):
 
 @pytest.mark.parametrize("arguments", [["--help"], ["fmt", "right.rw"]])
 def test_quick_commands_import_nothing_heavy(command, arguments):
-    code = "assert not status and not {'numpy', 'onnx', 'rich', 'lark'} & set(sys.modules)"
+    code = "assert not status and not {'numpy', 'onnx', 'rich'} & set(sys.modules)"
     process(code, *arguments, stdout=subprocess.DEVNULL, check=True)
 
 

@@ -4,8 +4,7 @@ import pytest
 from hypothesis import given, settings
 
 from rewritelang.errors import InputError
-from rewritelang.lang.syntax import generate, tree
-from rewritelang.lang.syntax.automaton import TABLES
+from rewritelang.lang.syntax import tree
 from rewritelang.lang.syntax.parser import make_source, parse_pattern, read_source
 from tests.syntax.helpers import EVERYTHING, clauses, expression, parsed, randoms, shape
 
@@ -151,7 +150,3 @@ def test_unreadable_files(tmp_path):
         read_source(tmp_path / "latin.rw")
     with pytest.raises(InputError, match="missing.rw: No such file"):
         read_source(tmp_path / "missing.rw")
-
-
-def test_stored_tables_are_current():
-    assert generate.tables() == TABLES, "run python -m rewritelang.lang.syntax.generate"

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from rewritelang.lang.syntax.automaton import TERMINALS
+from rewritelang.lang.syntax.grammar import TERMINALS
 
 EXTENSION = Path(__file__).parents[2] / "docs" / "editors" / "vscode"
 

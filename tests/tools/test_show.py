@@ -129,7 +129,9 @@ def test_the_histogram_has_both_names():
 
 def test_choosing_a_node():
     assert neighbourhood(onnx_norm(), "mul", nth=2).site.node == "/block/norm/Mul"
-    assert [site.kind for site in neighbourhood(onnx_norm(), "square").readers] == ["onnx.ReduceMean"]
+    assert [site.kind for site in neighbourhood(onnx_norm(), "square").readers] == [
+        "onnx.ReduceMean"
+    ]
     for arguments, message in [
         (("sqr",), "did you mean 'sqrt'"),
         (("mul", 3), "has 2 'mul' nodes"),

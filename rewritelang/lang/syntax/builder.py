@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from rewritelang.errors import Span
 from rewritelang.lang.syntax import tree
-from rewritelang.lang.syntax.precedence import Chain
 from rewritelang.lang.syntax.tokens import Token, between, error_at, number_value, string_value
 
 Parts = list[Any]
 
 _CONSTANTS = {"True": True, "False": False, "None": None}
+_UNSIGNED_NUMBER = re.compile(r"~?\s*[\d.]")
 
 
 class OptionalMark(NamedTuple):
@@ -34,10 +37,6 @@ def _span(parts: Parts) -> Span:
     return between(parts[0].span, parts[-1].span) if len(parts) > 1 else parts[0].span
 
 
-def _name(token: Token) -> tree.Name:
-    return tuple.__new__(tree.Name, (token.span, token.text))  # twice as quick as Name()
-
-
 def _nodes(parts: Parts) -> tuple[Any, ...]:
     return tuple([part for part in parts if type(part) is not Token])
 
@@ -54,24 +53,43 @@ def _after(sign: str, parts: Parts) -> Any:
     return None
 
 
+def _made_of_nodes(kind: Callable[..., Any]) -> staticmethod:
+    """The method for a node whose fields are just its parts, without the keywords and signs."""
+    return staticmethod(lambda parts: kind(_span(parts), *_nodes(parts)))
+
+
+def _made_of_list(kind: Callable[..., Any]) -> staticmethod:
+    """The same for a node that keeps them all in one field."""
+    return staticmethod(lambda parts: kind(_span(parts), _nodes(parts)))
+
+
 class TreeBuilder:
-    def optional(self, parts: Parts) -> OptionalMark:
-        return OptionalMark(parts[0].span)
+    optional = _made_of_nodes(OptionalMark)
+    phase = _made_of_nodes(tree.Phase)
+    let = _made_of_nodes(tree.Let)
+    where = _made_of_nodes(tree.Where)
+    dots = _made_of_nodes(tree.Dots)
+    named = _made_of_nodes(tree.Named)
+    starred = _made_of_nodes(tree.Starred)
+    conditional = _made_of_nodes(tree.Conditional)
+    subscript = _made_of_nodes(tree.Subscript)
+    rest = _made_of_nodes(_Rest)
+    names = roots = declarations = shape = _made_of_list(_Several)
+    tensor_list = _made_of_list(tree.TensorList)
+    list_of = _made_of_list(tree.ListOf)
+    alternatives = _made_of_list(tree.Alternatives)
 
     def import_(self, parts: Parts) -> tree.Import:
         return tree.Import(_span(parts), string_value(parts[1]), parts[3].items)
 
     def pattern(self, parts: Parts) -> tree.PatternDefinition:
-        return tree.PatternDefinition(_span(parts), _name(parts[1]), _items(parts), parts[-1])
+        return tree.PatternDefinition(_span(parts), parts[1], _items(parts), parts[-1])
 
     def rule(self, parts: Parts) -> tree.RuleDefinition:
-        return tree.RuleDefinition(_span(parts), _name(parts[1]), _items(parts), ())
+        return tree.RuleDefinition(_span(parts), parts[1], _items(parts), ())
 
     def description(self, parts: Parts) -> tree.Description:
         return tree.Description(parts[0].span, string_value(parts[0]))
-
-    def phase(self, parts: Parts) -> tree.Phase:
-        return tree.Phase(_span(parts), _name(parts[1]))
 
     def priority(self, parts: Parts) -> tree.Priority:
         value = number_value(parts[-1])
@@ -79,14 +97,8 @@ class TreeBuilder:
             raise error_at(parts[-1].span, "a priority is a whole number")
         return tree.Priority(_span(parts), -value if parts[1].text == "-" else value)
 
-    def let(self, parts: Parts) -> tree.Let:
-        return tree.Let(_span(parts), _name(parts[1]), parts[3])
-
     def rewrite(self, parts: Parts) -> tree.Rewrite:
         return tree.Rewrite(_span(parts), parts[0].items, parts[2].items)
-
-    def where(self, parts: Parts) -> tree.Where:
-        return tree.Where(_span(parts), parts[1])
 
     def assume(self, parts: Parts) -> tree.Assume:
         return tree.Assume(_span(parts), parts[1].items)
@@ -97,20 +109,8 @@ class TreeBuilder:
     def search(self, parts: Parts) -> tuple[tuple[tree.Expr, ...], tree.Expr | None]:
         return parts[0].items, _after("where", parts)
 
-    def names(self, parts: Parts) -> _Several:
-        return _Several(_span(parts), tuple(map(_name, parts[::2])))
-
-    def roots(self, parts: Parts) -> _Several:
-        return _Several(_span(parts), _nodes(parts))
-
-    declarations = shape = roots
-
     def declaration(self, parts: Parts) -> tree.Declaration:
-        name = _name(parts[0])
-        return tree.Declaration(_span(parts), name, _after(":", parts), _after("=", parts))
-
-    def tensor_list(self, parts: Parts) -> tree.TensorList:
-        return tree.TensorList(_span(parts), _nodes(parts))
+        return tree.Declaration(_span(parts), parts[0], _after(":", parts), _after("=", parts))
 
     def listed_tensor(self, parts: Parts) -> tree.ListedTensor:
         return tree.ListedTensor(_span(parts), parts[0], _after("=", parts))
@@ -118,29 +118,32 @@ class TreeBuilder:
     def annotation(self, parts: Parts) -> tree.Annotation:
         const = parts[0].text == "const"
         rest = parts[1:] if const else parts
-        name = _name(rest[0]) if rest else None
+        name = self.name(rest) if rest else None
         return tree.Annotation(_span(parts), const, name, rest[1].items if rest[1:] else None)
 
-    def dots(self, parts: Parts) -> tree.Dots:
-        return tree.Dots(parts[0].span)
+    def binary(self, parts: Parts) -> tree.Binary:
+        return tree.Binary(_span(parts), parts[1].text, parts[0], parts[2])
 
-    def named(self, parts: Parts) -> tree.Named:
-        return tree.Named(_span(parts), _name(parts[0]), parts[2])
+    def unary(self, parts: Parts) -> tree.Unary | tree.Literal:
+        """A minus directly before a number is part of it, but not in `-2 ** 2` or `-(2)`."""
+        sign, operand = parts
+        is_number = type(operand) is tree.Literal and _UNSIGNED_NUMBER.match(operand.span.text)
+        if is_number and sign.text == "-":
+            return operand._replace(span=_span(parts), value=-operand.value)
+        return tree.Unary(_span(parts), sign.text, operand)
 
-    def starred(self, parts: Parts) -> tree.Starred:
-        return tree.Starred(_span(parts), parts[1])
-
-    def conditional(self, parts: Parts) -> tree.Conditional:
-        return tree.Conditional(_span(parts), *parts[::2])
-
-    def chain(self, parts: Parts) -> tree.Expr:
-        return Chain(parts).group()
+    def compare(self, parts: Parts) -> tree.Compare:
+        signs = (run for kind, run in groupby(parts, type) if kind is Token)
+        operators = tuple(" ".join(word.text for word in words) for words in signs)
+        return tree.Compare(_span(parts), _nodes(parts), operators)
 
     def name(self, parts: Parts) -> tree.Name:
-        return _name(parts[0])
+        return tuple.__new__(tree.Name, (parts[0].span, parts[0].text))  # twice as quick as Name()
 
     def number(self, parts: Parts) -> tree.Literal:
-        return tree.Literal(parts[0].span, number_value(parts[0]))
+        *signs, digits = parts
+        value = number_value(digits)
+        return tree.Literal(_span(parts), -value if signs[1:] else value, bool(signs))
 
     def string(self, parts: Parts) -> tree.Literal:
         return tree.Literal(parts[0].span, string_value(parts[0]))
@@ -154,20 +157,11 @@ class TreeBuilder:
 
     comprehension = parenthesized
 
-    def list_of(self, parts: Parts) -> tree.ListOf:
-        return tree.ListOf(_span(parts), _nodes(parts))
-
     def attribute(self, parts: Parts) -> tree.Attribute:
         return tree.Attribute(_span(parts), parts[0], parts[2].text)
 
-    def subscript(self, parts: Parts) -> tree.Subscript:
-        return tree.Subscript(_span(parts), parts[0], parts[2])
-
     def keyword(self, parts: Parts) -> tree.Keyword:
         return tree.Keyword(_span(parts), parts[0].text, parts[2])
-
-    def rest(self, parts: Parts) -> _Rest:
-        return _Rest(_span(parts), _name(parts[1]))
 
     def call(self, parts: Parts) -> tree.Call:
         arguments: list[tree.Expr] = []

@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from rewritelang.errors import Source, Span
-from rewritelang.lang.syntax.automaton import TERMINALS
+from rewritelang.lang.syntax.grammar import TERMINALS
 from rewritelang.lang.syntax.tokens import Token
 
 BRACKETS = {"(": ")", "[": "]"}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rewritelang.errors import Diagnostic, suggestion
-from rewritelang.lang.syntax.automaton import END, TERMINALS
+from rewritelang.lang.syntax.grammar import END, TERMINALS
 from rewritelang.lang.syntax.lexer import BRACKETS, CLAUSE_KEYWORDS, ITEM_KEYWORDS, has_arrow
 from rewritelang.lang.syntax.tokens import Token
 
@@ -22,6 +22,11 @@ def explain(tokens: list[Token], index: int, accepted: set[str], start: str) -> 
         return Diagnostic(found.span, _invalid(found.text))
     if diagnostic := _bad_keyword(tokens, index, start) or _bad_bracket(tokens, index):
         return diagnostic
+    last = next((token for token in reversed(tokens[:index]) if token.text != "-"), None)
+    if last and last.text == "~":
+        return Diagnostic(last.span, "'~' goes directly before a number, as in '~0.7979'")
+    if found.text == "not" and TERMINALS["True"] in accepted:
+        return Diagnostic(found.span, "put this 'not' and its operand in parentheses")
     message = f"expected {_expected(accepted)}, found {_described(found)}"
     return Diagnostic(found.span, message + _hint(tokens, index, accepted, start))
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterator
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from lark import UnexpectedToken
+
 from rewritelang.errors import Diagnostic, InputError, RuleError, Source, Span
 from rewritelang.lang.syntax import tree
-from rewritelang.lang.syntax.automaton import END, Automaton
 from rewritelang.lang.syntax.builder import OptionalMark
+from rewritelang.lang.syntax.grammar import END, PARSER
 from rewritelang.lang.syntax.lexer import (
     SOFT_KEYWORDS,
     Line,
@@ -134,16 +135,18 @@ def _parse_line(tokens: list[Token], start: str) -> Any:
         raise error_at(tokens[0].span, message)
     last = tokens[-1].span
     tokens = [*tokens, Token(Span(last.source, last.end, last.end), END, "")]
-    automaton = Automaton(start)
-    keywords = [index for index, token in enumerate(tokens) if token.text in _KEYWORDS and index]
-    for first, end in pairwise([0, *keywords, len(tokens)]):
-        if tokens[first].text in _KEYWORDS and _is_name(tokens, first, automaton.possible):
-            tokens[first] = tokens[first]._replace(type="NAME")
-        if wrong := automaton.feed(tokens[first:end]):
-            raise RuleError([explain(tokens, tokens.index(wrong), automaton.accepted(), start)])
+    # Any, since Lark takes our tokens too: it only reads their `type`.
+    parser: Any = PARSER.parse_interactive("", start)
+    for index, token in enumerate(tokens):
+        if token.text in _KEYWORDS and _is_name(tokens, index, parser.choices()):
+            token = tokens[index] = token._replace(type="NAME")
+        try:
+            node = parser.feed_token(token)
+        except UnexpectedToken:
+            raise RuleError([explain(tokens, index, parser.accepts(), start)]) from None
     if len(tokens) > MAX_DEPTH:
-        _check_depth(automaton.result)
-    return automaton.result
+        _check_depth(node)
+    return node
 
 
 def _is_name(tokens: list[Token], index: int, possible: Container[str]) -> bool:

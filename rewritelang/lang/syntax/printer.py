@@ -7,19 +7,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rewritelang.lang.syntax import precedence, tree
+from rewritelang.lang.syntax import tree
 from rewritelang.lang.syntax.layout import Break, Group, IfBroken, Indented, Layout
-from rewritelang.lang.syntax.precedence import (
-    ATOM,
-    CONDITIONAL,
-    INFIX,
-    NAMED,
-    NEGATION,
-    NOT,
-    OR,
-    POWER,
-)
 from rewritelang.lang.syntax.written import Written
+
+# The grammar's levels of precedence, which say where parentheses are needed.
+(NAMED, CONDITIONAL, OR, AND, NOT, COMPARISON, ALTERNATIVE, BIT_AND, SUM, PRODUCT, NEGATION, POWER,
+ ATOM) = range(13)  # fmt: skip
+INFIX = {"or": OR, "and": AND, "&": BIT_AND, "+": SUM, "-": SUM, "**": POWER}
+INFIX |= dict.fromkeys(["*", "/", "//", "%", "@"], PRODUCT)
 
 Entry = tree.Expr | tree.Keyword | tree.Declaration | tree.ListedTensor
 
@@ -201,9 +197,9 @@ class Printer:
             case tree.Conditional():
                 return CONDITIONAL
             case tree.Compare():
-                return precedence.COMPARISON
+                return COMPARISON
             case tree.Alternatives():
-                return precedence.ALTERNATIVE
+                return ALTERNATIVE
             case tree.Binary():
                 return INFIX[node.operator]
             case tree.Unary():
@@ -221,9 +217,9 @@ def _links(node: tree.Expr) -> list[tuple[str, tree.Expr, int]]:
             return [then, condition, ("else", node.otherwise, CONDITIONAL)]
         case tree.Compare():
             pairs = zip(("", *node.operators), node.operands)
-            return [(operator, operand, precedence.COMPARISON + 1) for operator, operand in pairs]
+            return [(operator, operand, COMPARISON + 1) for operator, operand in pairs]
         case tree.Alternatives():
-            return [("|", option, precedence.ALTERNATIVE + 1) for option in node.options]
+            return [("|", option, ALTERNATIVE + 1) for option in node.options]
         case tree.Binary() if (level := INFIX[node.operator]) != POWER:
             left = node.left
             continues = isinstance(left, tree.Binary) and INFIX[left.operator] == level
