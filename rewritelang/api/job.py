@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 from rewritelang.api.opening import open_model
 from rewritelang.api.result import Result
-from rewritelang.collector import collector_paused
 from rewritelang.errors import InputError
 from rewritelang.ir.semantics import Runner
 from rewritelang.lang.compile.rule import Rule
@@ -48,7 +47,7 @@ class Job:
         self._options = options
         self._timeout = timeout
         self._opening = opening
-        with self._stage("read model"), exclusive, collector_paused():
+        with self._stage("read model"), exclusive:
             self.backend = open_model(model, **opening)
             self._given = None
             if inputs is not None:  # read now, so that unusable ones are refused at once
@@ -58,7 +57,7 @@ class Job:
                 self._nodes = [node for _, node in all_nodes(self.backend)]
 
     def rewrite(self, observe: Callable[[Change], None] | None = None) -> Result:
-        with self._stage("rewrite"), exclusive, collector_paused():
+        with self._stage("rewrite"), exclusive:
             before = self.backend.node_count()
             options = replace(self._options, observe=observe)
             self.outcome = rewrite(self.backend, self._rules, options)

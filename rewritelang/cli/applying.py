@@ -18,7 +18,6 @@ from rewritelang.backends import backend_name
 from rewritelang.check.verdicts import Verdict
 from rewritelang.cli.expectations import ExpectedRule, ForbiddenOperators
 from rewritelang.cli.terminal import Terminal
-from rewritelang.collector import collector_paused
 from rewritelang.errors import CheckError, InputError
 from rewritelang.rewrite.run import Options
 from rewritelang.rewrite.wording import table
@@ -64,9 +63,8 @@ class Application:
                 allow_quantization_noise=self.allow_quantization_noise,
             )
             opening = {name: getattr(self, name) for name in _OPENING}
-            with collector_paused():
-                job = Job(list(rules), self.model, inputs, options, self.timeout, **opening)
-                gc.freeze()  # no collection need visit the model, which lives to the end
+            job = Job(list(rules), self.model, inputs, options, self.timeout, **opening)
+            gc.freeze()  # no collection need visit the model, which lives to the end
             result = self._work(job, expected, output)
         lines = [str(result), f"Wrote {output}" if output else "Wrote no model: a dry run."]
         lines += [f"Wrote {self.report}"] if self.report else []

@@ -21,7 +21,7 @@ from rewritelang.ir.semantics import CannotRun, Semantics
 Arrays = list[np.ndarray]
 Emit = Callable[[tuple], Sequence[Node]]
 _CONST = attrgetter("const")
-# A large constant is computed when it is written; a longer recipe is run at once instead.
+# A large constant is computed when it is written; a longer chain is run at once instead.
 _LONGEST_LAZY_CHAIN = 24
 _EXACT = {
     "full", "tril", "triu", "shape", "numel", "sizes", "add", "sub", "mul", "div", "neg", "abs",

@@ -96,6 +96,12 @@ class Value:
         if self.shape is None:
             self.shape = found.shape
 
+    def may_have(self, found: TensorType) -> bool:
+        """Whether the dtype and the rank agree, as far as both are known."""
+        if self.dtype and found.dtype and self.dtype != found.dtype:
+            return False
+        return self.shape is None or found.shape is None or len(self.shape) == len(found.shape)
+
     def current(self) -> Value:
         """The value that stands in this one's place after all rewrites so far."""
         value = self
@@ -146,7 +152,7 @@ class Node:
         self.bodies = bodies
         self.op: Op | None = None
         self.args: tuple[Any, ...] = ()
-        self.stale = True  # the reading has to be derived again
+        self.stale = True  # it has to be lifted again
         self.live = False
         self.position = 0
         self.rule = ""
@@ -184,7 +190,7 @@ class Graph:
         self.nodes: dict[Node, None] = {}
         self.result = Node("result", [], [], effects=Effect.FROZEN)
         self.result.position = 1 << 62
-        self.plain_calls: dict[Hashable, Any] = {}  # readings to reuse; see `Backend.lift`
+        self.plain_calls: dict[Hashable, Any] = {}  # lifted forms to reuse; see `Backend.lift`
         self._literals: dict[tuple[str, str], Value] = {}
 
     @property
@@ -243,6 +249,27 @@ class Graph:
         for stand_in in self.captures:
             found.pop(stand_in, None)
         return list(found)
+
+    def verify(self) -> None:
+        """Raises `AssertionError` unless order, users and types are consistent. Linear in time."""
+        given = {*self.inputs, *self.captures}
+        for node in (*self.nodes, self.result):
+            for place, value in enumerate(node.inputs):
+                if value is None:
+                    continue
+                producer = value.producer
+                assert place in value.users.get(node, ()), f"{value} lacks its user {node}"
+                assert value in given or value.replacement is None, f"{node} reads a replaced value"
+                assert producer is None or producer in self.nodes, f"{node} reads a removed node"
+                assert not producer or producer.position <= node.position, f"{node} runs too early"
+                assert not value.const or value.const.shape == value.shape, f"{value} is misshapen"
+        for node in self.nodes:
+            for value in node.outputs:
+                for user, places in value.users.items():
+                    assert user.live or user is self.result, f"{value} has a removed user"
+                    assert {user.inputs[i] for i in places} == {value}, f"{user} is no user"
+            lifted = node.op.result_types(node.args) if node.op and not node.stale else ()
+            assert all(map(Value.may_have, node.outputs, lifted)), f"{node} is ill-typed"
 
     def walk(self) -> Iterator[Graph]:
         """This graph and all bodies within it."""

@@ -32,7 +32,7 @@ def lift(backend: Semantics, graph: Graph, node: Node) -> None:
 
 
 def _is_plain(backend: Semantics, node: Node) -> bool:
-    """Whether the reading and the result's type follow from the attributes and the types."""
+    """Whether the neutral form and the result's type follow from the attributes and the types."""
     op, inputs = node.op, node.operands()
     return (
         op is not None
@@ -50,8 +50,8 @@ def _is_plain(backend: Semantics, node: Node) -> bool:
 def _lift_afresh(backend: Semantics, graph: Graph, node: Node) -> None:
     outputs = node.outputs
     node.op, node.args, types = _lifted(backend, graph, node)
-    if len(types) > len(outputs) or False in map(_agrees, outputs, types):
-        node.op, node.args = None, ()
+    if len(types) > len(outputs) or False in map(Value.may_have, outputs, types):
+        node.op, node.args = None, ()  # the model records that the node does something else
     if node.op is not None:
         for value, derived in zip(outputs, types):
             value.learn_type(derived)
@@ -74,10 +74,3 @@ def _lifted(
     except (Unknown, IllTyped):
         pass
     return None, (), ()
-
-
-def _agrees(value: Value, derived: TensorType) -> bool:
-    """A reading that contradicts what the model records isn't what the node does."""
-    if value.dtype and derived.dtype and value.dtype != derived.dtype:
-        return False
-    return value.shape is None or derived.shape is None or len(value.shape) == len(derived.shape)

@@ -27,9 +27,9 @@ class Semantics(ABC):
         """The node as a neutral operator, with one argument for each of the operator's parameters.
 
         The engine normalizes the arguments and works out the result types. May raise `Unknown`.
-        A plain call is one whose arguments start with all the node's inputs. Its reading is reused
+        A plain call is one whose arguments start with all the node's inputs. Its form is reused
         for like nodes, so it may depend only on the node's kind and attrs and on the types of its
-        inputs and output. A user that looks further names its operator in `read_in_context`.
+        inputs and output. A lifter that looks further names its operator in `lifted_in_context`.
         """
 
     @abstractmethod

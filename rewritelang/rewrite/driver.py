@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from rewritelang.collector import collector_paused
 from rewritelang.ir import Graph, Node, Refused, Unknown
 from rewritelang.ir.backend import Backend, NeedsOpset
 from rewritelang.ir.folding import Allowance
@@ -52,7 +51,6 @@ class Attempt(NamedTuple):
     miss: Miss | None
 
 
-@collector_paused()
 def rewrite(backend: Backend, rules: Sequence[Rule], options: Options | None = None) -> Outcome:
     """Rewrite the backend's graphs in place. Raises `RewriteLoop`."""
     run = _new_run(backend, options or Options())

@@ -1,4 +1,4 @@
-"""Makes changes to one graph, and does the clean-up that needs no rule."""
+"""Makes changes to one graph, and folds constants, merges subexpressions and drops dead code."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ class Rewriter:
         return Builder(self.backend, self.graph, self.index, roots, matched)
 
     def simplify(self, node: Node) -> None:
-        """Read a node afresh; it is gone afterwards if it was constant or computed already."""
+        """Lift a node afresh; it is gone afterwards if it was constant or computed already."""
         if node.bodies:
             if self._inline_branch(node):
                 return

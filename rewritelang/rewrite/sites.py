@@ -44,7 +44,7 @@ def all_nodes(backend: Backend) -> Iterator[tuple[Graph, Node]]:
 
 
 def simplified_nodes(backend: Backend) -> list[tuple[Graph, Node]]:
-    """The nodes, read and typed, that are left for rules after the engine's own clean-up."""
+    """The nodes, lifted and typed, that constant folding and CSE leave for rules."""
     rewrite(backend, [])
     return list(all_nodes(backend))
 

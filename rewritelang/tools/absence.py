@@ -31,7 +31,7 @@ def missing_types(backend: Backend) -> str:
     if backend.name != "fx" or not untyped:
         return ""
     return (
-        "Some inputs have no known dtype, so calls on them may have no neutral reading. "
+        "Some inputs have no known dtype, so calls on them may have no neutral form. "
         "Pass example_inputs."
     )
 

@@ -89,7 +89,7 @@ def _other_operator(backend: Backend, pattern: p.Call | p.Native, found: Any) ->
         if not is_matchable(found):
             return f"this {name} has subgraphs or touches mutated memory, so no rule may match it"
         return f"the graph reads another result of this {name}, or matching took too many steps"
-    native = f"({printable(found.kind)})" if found.op else "(which has no neutral reading)"
+    native = f"({printable(found.kind)})" if found.op else "(which has no neutral form)"
     return f"the graph has {name} {native} here"
 
 

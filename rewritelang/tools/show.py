@@ -39,7 +39,7 @@ class Operator:
 
 @dataclass(frozen=True)
 class Histogram(Result):
-    """`nodes` are those that rules see; `loaded` were there before the engine's clean-up."""
+    """`nodes` are those that rules see; `loaded` were there before constant folding and CSE."""
 
     backend: str
     opset: int | None

@@ -1,4 +1,4 @@
-"""A reading is reused for like nodes, and only for them."""
+"""A neutral form is reused for like nodes, and only for them."""
 
 import torch
 
@@ -18,8 +18,8 @@ def test_like_calls_keep_their_own_operands():
         "(float[N,3] a, float[N,3] b) => (float[N,3] y, float[N,3] z)",
         "y = Softmax<axis=0>(a) z = Softmax<axis=0>(b)",
     )
-    readings = [(node.args[0].name, node.args[1]) for node in nodes_of(graph, "onnx.Softmax")]
-    assert readings == [("a", 0), ("b", 0)]
+    forms = [(node.args[0].name, node.args[1]) for node in nodes_of(graph, "onnx.Softmax")]
+    assert forms == [("a", 0), ("b", 0)]
 
 
 def test_results_of_tensors_of_unknown_shape_share_no_size():

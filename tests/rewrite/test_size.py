@@ -1,7 +1,5 @@
 """Graphs far deeper and wider than Python's stack, and weights past the small paths."""
 
-import gc
-
 import onnx
 import pytest
 
@@ -15,7 +13,6 @@ def test_the_library_gets_through_a_large_graph_and_keeps_its_results(form):
     assert result.counts or result.cleanups
     assert result.nodes_after <= result.nodes_before
     assert result.verification.complete
-    assert gc.isenabled()
 
 
 def test_a_transpose_sinks_further_than_a_loop_of_rules_may_go():

@@ -59,7 +59,7 @@ class FxBackend(Backend):
         self.source = source
         self.model = Model(source)
         self.graphs = [self.model.graph]
-        self._is_loaded = False  # until then a reading only types a node
+        self._is_loaded = False  # until then lifting only types a node
         self.gradients = Gradients(self.model)
         if source.module is not None:
             with exclusive:

@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from rewritelang.collector import collector_paused
 from rewritelang.errors import Diagnostic, InputError, RuleError, Source, Span, suggestion
 from rewritelang.lang.compile.builtins import CONSTANTS
 from rewritelang.lang.compile.names import NATIVE_PREFIXES, Macro, given_names, parts_of
@@ -25,7 +24,6 @@ from rewritelang.lang.syntax.parser import (
 DEEPEST_IMPORT = 100
 
 
-@collector_paused()
 def load_rules(locations: Iterable[str | os.PathLike], everything: bool = False) -> list[Rule]:
     """The rules of some files and folders, by precedence; `everything` adds all optional files."""
     locations = list(locations)

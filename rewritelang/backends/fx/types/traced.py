@@ -36,7 +36,7 @@ def describe_input(
 def describe_call(
     node: Node, examples: Mapping[fx.Node, Any], symbols: Symbols, read: Callable[[], None]
 ) -> None:
-    """Type a node's outputs by its reading, and where that says nothing by the example run."""
+    """Type a node's outputs by its neutral form, and where that says nothing by the example run."""
     call: Call = node.attrs
     inputs = node.operands()
     _pin_operand(node, symbols)
@@ -107,7 +107,7 @@ def _gives_no_tensor(call: Call, inputs: list[Value]) -> bool:
 
 
 def _take_example(value: Value, example: torch.Tensor, symbols: Symbols, with_rank: bool) -> None:
-    value.dtype = dtype_name(example.dtype)  # under autocast, a reading has another
+    value.dtype = dtype_name(example.dtype)  # under autocast, the neutral form has another
     if value.shape is None and with_rank:
         value.shape = symbols.free_shape(value.name, example.ndim)
 
