@@ -6,7 +6,12 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from rewritelang.ir import Value
+from rewritelang.ir.builder import Builder
+from rewritelang.ir.ops.analysis import value_range
+
 OPEN_END = 2**63 - 1  # a slice's bound that stands for the end of the axis
+_MILD_MASK = -64  # added to a float16 score, it leaves four binary places
 
 
 def registrar(table: dict[str, Any]) -> Callable[..., Callable[[Any], Any]]:
@@ -34,3 +39,15 @@ def is_plain_equation(equation: str) -> bool:
         and set(letters) <= set(given)
         and ("." in wanted or "." not in given if arrow else given.islower())
     )
+
+
+def is_fusing(builder: Builder, name: str) -> bool:
+    """Whether the operator replaces separate steps, whose results its kernel has to match."""
+    return bool(builder.matched) and not any(n.op and n.op.name == name for n in builder.matched)
+
+
+def may_absorb_scores(mask: Value) -> bool:
+    """Whether a whole row of the mask may be so low that adding it rounds attention's scores."""
+    if mask.dtype == "f16" and mask.const is not None:
+        return bool((mask.const.array() < _MILD_MASK).all(-1).any())
+    return mask.dtype == "f16" and value_range(mask)[0] < _MILD_MASK

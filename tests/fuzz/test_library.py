@@ -13,12 +13,10 @@ UNSUPPORTED = {
         respell_expand respell_reshape rotate_without_transposes scatter_everything shape_range
         skip_layer_norm skip_rms_norm take_by_ranges thirds_as_split transpose_into_gemm""",
 }
-# These compute half-precision scores in half precision, which the fused operator doesn't.
-IN_HALF = ("lower_attention", "lower_causal_attention", "lower_shuttable_attention")
 
 
 def test_every_rule_of_the_library_passes_wherever_it_can_run():
-    rules = [rule for rule in load_rules(["std"], everything=True) if rule.name not in IN_HALF]
+    rules = load_rules(["std"], everything=True)
     report = fuzz_rules(rules, ["onnx", "fx"], examples=12, seed=0, remember=False)
     report.raise_on_failure()
     for backend, names in UNSUPPORTED.items():

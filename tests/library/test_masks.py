@@ -1,4 +1,4 @@
-"""Attention under masks that shut whole rows, or hold what no mask should."""
+"""Attention under masks that cover whole rows, or hold what no mask should."""
 
 import numpy as np
 import onnxruntime
@@ -30,7 +30,7 @@ def before_and_after(mask):
     )
 
 
-def test_rows_that_a_test_for_nan_shut_stay_shut():
+def test_rows_that_a_test_for_nan_zeroed_stay_zero():
     expected, found = before_and_after(np.diag(np.float32([np.inf, np.nan, -np.inf, 1])))
     assert not expected[:2].any()
     np.testing.assert_allclose(found, expected, atol=1e-5)

@@ -91,7 +91,7 @@ BOUNDS = {"batch": (1, None), "length": (1, None)}
 VARIANTS = {
     "eager": (torch.float32, {}),
     "half": (torch.float16, {}),
-    "infinite mask": (torch.float32, {"shut": -math.inf}),
+    "infinite mask": (torch.float32, {"masked": -math.inf}),
     "sdpa": (torch.float32, {"fused": True}),
 }
 

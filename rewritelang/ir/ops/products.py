@@ -153,7 +153,7 @@ OPS = [
         "attention",
         "`softmax(q @ transposed k * scale + mask) @ v` on [batch, heads, length, width]. `k` and"
         " `v` may have fewer heads. A boolean mask is true where attention is allowed; a row that"
-        " is wholly shut gives zeros. `scale` defaults to `width ** -0.5`. Unspecified where `q`,"
+        " is wholly masked gives zeros. `scale` defaults to `width ** -0.5`. Unspecified where `q`,"
         " `k` or `v` isn't finite.",
         (
             *map(Param, "qkv"),

@@ -32,7 +32,7 @@ _KINKED = {
     "linalg_vector_norm", "std", "hypot", "cdist",
 }  # fmt: skip
 _PLAIN_EMBEDDING = (-1, False, False)  # padding_idx, scale_grad_by_freq, sparse
-# Where a mask this low shuts a whole row, the fused kernel's backward pass loses the softmax's sum.
+# Where a mask is this low in a whole row, the fused kernel's backward pass loses the softmax's sum.
 _ABSORBING_MASK = -1e4
 _MOST_NODES = 256  # compared for one change
 

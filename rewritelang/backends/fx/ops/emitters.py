@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from rewritelang.backends.forms import OPEN_END, registrar
+from rewritelang.backends.forms import OPEN_END, is_fusing, may_absorb_scores, registrar
 from rewritelang.backends.fx.ops.calls import aten_call
 from rewritelang.backends.fx.ops.emission import Emission, as_number
 from rewritelang.backends.fx.ops.table import COMPARISONS, DIRECT, PAD_MODES, SUMMED_AS_THEY_ARE
 from rewritelang.backends.fx.types.tensors import TORCH_DTYPES
 from rewritelang.ir import Dim, Refused, Shape, Sym, Value, dims, dtypes, tensors_in
-from rewritelang.ir.ops import OPS, Op
+from rewritelang.ir.ops import Op
 from rewritelang.ir.ops.analysis import value_range
 
 Ints = tuple[int, ...]
@@ -225,11 +225,15 @@ def _attention(e: Emission, _: str, q: Value, k: Value, v: Value, mask: Any, *re
     scale, causal = rest
     while mask is not None and mask.rank < 2:
         mask = e.builder.apply("unsqueeze", mask, (0,))
+    apply, fusing = e.builder.apply, is_fusing(e.builder, "attention")
+    if fusing and mask is not None and may_absorb_scores(mask):
+        # The kernel adds the mask in float32. Separate steps lose a masked row's scores in float16.
+        sees_a_key = e.aten("any.dim", apply("gt", mask, dtypes.limits("f16")[0] / 2), -1, True)
+        q = apply("mul", q, apply("cast", sees_a_key, "f16"))
     grouped = q.dims[1] != k.dims[1]
     name = "scaled_dot_product_attention"
     y = e.aten(name, q, k, v, mask, 0.0, bool(causal), scale=scale, enable_gqa=grouped)
-    apply, replaced = e.builder.apply, e.builder.matched
-    if not replaced or any(node.op is OPS["attention"] for node in replaced):
+    if not fusing:
         return y
     # The kernel gives zeros for a row without a finite score, which would hide an overflow.
     of_keys = apply("sum", apply("mul", k, 0), tuple(range(k.rank)))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import helper, numpy_helper
 
-from rewritelang.backends.forms import is_plain_equation, registrar
+from rewritelang.backends.forms import is_fusing, is_plain_equation, may_absorb_scores, registrar
 from rewritelang.backends.onnx.io.protos import CODES, Packed
 from rewritelang.backends.onnx.ops import dialect, spelling
 from rewritelang.backends.onnx.ops.emission import Emission
@@ -204,6 +204,10 @@ def _attention(
     b.needs(23, "onnx.Attention")
     _refuse_if(q.rank != 4 or not scale > 0, "Attention takes rank 4 and a positive scale")
     if mask is not None:
+        if may_absorb_scores(mask) and is_fusing(b.builder, "attention"):
+            # The kernel adds the mask in float16, where onnxruntime's separate steps keep float32.
+            apply, least = b.builder.apply, dtypes.limits("f16")[0]
+            mask = apply("sub", mask, apply("maximum", apply("amax", mask, (-1,), True), least))
         if dialect.may_hold_minimum(mask):
             below_one = 1 - 2.0 ** -dtypes.PRECISION_BITS.get(q.dtype or "", 0)
             mask = b.builder.apply("mul", mask, below_one)
