@@ -6,8 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from rewritelang.backends import backend_name
-from rewritelang.backends.locations import is_location, names_function
+from rewritelang.backends import BACKENDS, backend_name, is_location, names_function
 from rewritelang.errors import InputError
 
 
@@ -39,8 +38,8 @@ def check_writable(path: Path) -> None:
 
 
 def _suffixes(model: Any) -> tuple[str, ...]:
-    if backend_name(model) == "onnx":
-        return ".onnx", ".onnxtxt"
+    if (name := backend_name(model)) != "fx":
+        return BACKENDS[name].suffixes
     if is_location(model):
         is_program = names_function(model) or Path(model).suffix.lower() == ".pt2"
     else:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from rewritelang.api.job import Job
 from rewritelang.api.opening import Size, open_model
 from rewritelang.api.result import Result
-from rewritelang.backends.locations import is_location
+from rewritelang.backends import is_location
 from rewritelang.errors import InputError, suggestion
 from rewritelang.lang.compile.loader import load_rules, rules_from_text
 from rewritelang.rewrite.driver import rewrite

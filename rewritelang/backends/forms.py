@@ -3,15 +3,26 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from importlib import import_module
+from pkgutil import iter_modules
 from typing import Any
 
 from rewritelang.ir import Value
 from rewritelang.ir.builder import Builder
 from rewritelang.ir.ops.analysis import value_range
+from rewritelang.ir.traits import Trait
 
 OPEN_END = 2**63 - 1  # a slice's bound that stands for the end of the axis
 _MILD_MASK = -64  # added to a float16 score, it leaves four binary places
+_SOUNDS_QUANTIZING = re.compile(
+    r"(?<!de)quantize(?!d)|(quantized|qlinear).*dynamic|fake_quant|quantized_linear", re.IGNORECASE
+)
+
+
+def guessed_traits(name: str) -> Trait:
+    """For a custom operator, which no table can list. A wrong guess only holds rules back."""
+    return Trait.QUANTIZES if _SOUNDS_QUANTIZING.search(name) else Trait.NONE
 
 
 def registrar(table: dict[str, Any]) -> Callable[..., Callable[[Any], Any]]:
@@ -25,6 +36,12 @@ def registrar(table: dict[str, Any]) -> Callable[..., Callable[[Any], Any]]:
         return enter
 
     return under
+
+
+def import_submodules(package: str, path: Iterable[str]) -> None:
+    """So that they register what they define."""
+    for module in iter_modules(path):
+        import_module(f"{package}.{module.name}")
 
 
 def is_plain_equation(equation: str) -> bool:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from rewritelang.backends.locations import names_model
+from rewritelang.backends import BACKENDS, names_model
 from rewritelang.cli.terminal import Terminal
 from rewritelang.errors import CheckError, InputError
 from rewritelang.version import __version__
@@ -97,7 +97,7 @@ _backends = click.option(
     "--backend",
     "backends",
     multiple=True,
-    type=click.Choice(["onnx", "fx"]),
+    type=click.Choice(list(BACKENDS)),
     help="Only this backend. By default, all that are installed.",
 )
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -14,13 +13,6 @@ from rewritelang.ir import Dim, Graph, Node, Refused, TensorType, Value, dims
 from rewritelang.ir.builder import Emitter
 from rewritelang.ir.edit import Edit
 from rewritelang.ir.semantics import Runner
-
-_QUANTIZER_KIND = re.compile(
-    r"(?<!de)quantize(?!d)|(quantized|qlinear).*dynamic|_fq_|fake_quant|dyn_quant_matmul"
-    r"|quantized_(lstm|gru|rnn)|linear_int8_weight|wrapped_quantized_linear"
-    r"|^onnx\.Atan$|tan2\b|\.angle\b",  # a phase angle; ONNX has only Atan to spell it with
-    re.IGNORECASE,
-)
 
 
 class NeedsOpset(Refused):
@@ -55,11 +47,6 @@ class Backend(Emitter):
 
     def enter_bodies(self, node: Node) -> None:  # noqa: B027
         """Type the inputs of the node's bodies, now that its own inputs are typed."""
-
-    def quantizers(self, graph: Graph) -> list[Node]:
-        """The nodes that round an operand to a few levels, or take a phase angle, which jumps."""
-        kinds = set(filter(_QUANTIZER_KIND.search, {node.kind for node in graph.nodes}))
-        return [node for node in graph.nodes if node.kind in kinds]
 
     def weight_bytes(self) -> int:
         graphs = (inner for top in self.graphs for inner in top.walk())

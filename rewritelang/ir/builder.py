@@ -35,9 +35,9 @@ from rewritelang.ir.index import Index, call_key, contents_key
 from rewritelang.ir.lifting import lift
 from rewritelang.ir.ops import OPS, IllTyped, Kind, Op
 from rewritelang.ir.semantics import Semantics
+from rewritelang.ir.traits import Trait
 
 _NEUTRAL_OPERANDS = {"bias": 0, "weight": 1}  # an optional operand with this value is left out
-_SCALINGS = ("neg", "mul", "div", "reciprocal")
 
 
 class Emitter(Semantics):
@@ -101,7 +101,7 @@ class Builder:
             types = op.result_types(args)
         except IllTyped as reason:
             raise Refused(f"the replacement is ill-typed: {reason}") from None
-        if op.rearranges or op.name == "cast":
+        if op.rearranges or Trait.CONVERTS in op.traits:
             _require_digits(args)
         if self._fold and folding.is_computable(args, types) and not folding.inflates(args, types):
             values: Sequence[Value] = self._folded(op, args, types)
@@ -215,7 +215,7 @@ class Builder:
 
     def _folded(self, op: Op, args: tuple[Any, ...], types: Sequence[TensorType]) -> list[Value]:
         dtype = types[0].dtype
-        if op.name in _SCALINGS and dtype in HALVES:
+        if dtype in HALVES and Trait.SCALES in op.traits:
             # A factor stays a number, which torch doesn't round to half precision.
             numbers = [each.const.literal for each in args]
             if None not in numbers:

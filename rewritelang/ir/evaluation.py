@@ -15,23 +15,16 @@ import numpy as np
 
 from rewritelang.ir import Constant, Node, TensorType, Unknown, Value, dtypes, tensors_in
 from rewritelang.ir.constant import HALVES, KEPT_BYTES
+from rewritelang.ir.op import mapped
 from rewritelang.ir.ops import OPS, Op
 from rewritelang.ir.semantics import CannotRun, Semantics
+from rewritelang.ir.traits import Trait
 
 Arrays = list[np.ndarray]
 Emit = Callable[[tuple], Sequence[Node]]
 _CONST = attrgetter("const")
 # A large constant is computed when it is written; a longer chain is run at once instead.
 _LONGEST_LAZY_CHAIN = 24
-_EXACT = {
-    "full", "tril", "triu", "shape", "numel", "sizes", "add", "sub", "mul", "div", "neg", "abs",
-    "reciprocal", "floor", "ceil", "round", "isnan", "isinf", "eq", "ne", "lt", "le", "gt", "ge",
-    "logical_not", "logical_and", "logical_or", "logical_xor",
-}  # fmt: skip
-_DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
-# On floats, these differ in the sign of a zero or in how they round.
-_EXACT_ON_INTEGERS = {"where", "maximum", "minimum", "clip", "relu", "arange", *_DIVISIONS}
-_MAY_FAIL = ("take", "take_along_axis", "pow")
 
 
 def evaluate(
@@ -74,13 +67,13 @@ def _with_excess_precision(
     """onnxruntime computes float16 in float32, and doesn't round between one node and the next."""
     constants = run(args, results)
     halves = [each.const for each in tensors_in(args) if each.const and each.dtype == "f16"]
-    if not (constants and halves and _runtime(backend) == "onnx"):
+    if not (constants and halves and isinstance(backend, Semantics) and backend.widens_half):
         return constants
     types = [each._replace(dtype="f32") if each.dtype == "f16" else each for each in results]
     continues = any(each.unrounded for each in halves)
     if not continues and types == list(results):
         return constants
-    for index, wide in enumerate(run(_mapped(_widened, args), types) or ()):
+    for index, wide in enumerate(run(mapped(_widened, Value, args), types) or ()):
         dtype = constants[index].dtype
         if continues:
             constants[index] = _converted(wide, dtype)
@@ -93,11 +86,11 @@ def _evaluate(
     backend: Semantics, op: Op, emit: Emit, args: tuple, results: Sequence[TensorType]
 ) -> list[Constant] | None:
     dtype: Any = results[0].dtype
-    operands = _mapped(_CONST, tuple(tensors_in(args)))
-    reference = partial(op.compute, _mapped(_CONST, args), dtype)
+    operands = mapped(_CONST, Value, tuple(tensors_in(args)))
+    reference = partial(op.compute, mapped(_CONST, Value, args), dtype)
     is_exact = _is_exact(backend, op, args, dtype)
     nodes = () if is_exact else emit(args)
-    needs_kernel = not is_exact and any(param.name == "padding" for param in op.params)
+    needs_kernel = not is_exact and Trait.PADS in op.traits
 
     def run() -> Arrays:
         if nodes and (arrays := _run(backend, nodes, results)):
@@ -106,14 +99,16 @@ def _evaluate(
             raise Unknown
         return reference()
 
-    if op.name in _DIVISIONS and dtype in dtypes.INTEGERS and not operands[1].array().all():
+    if Trait.DIVIDES in op.traits and dtype in dtypes.INTEGERS and not operands[1].array().all():
         return None
     constants = [
-        Constant(dtype, shape, partial(_nth, run, index), sources=operands)  # type: ignore[arg-type]
-        for index, (_, shape) in enumerate(results)
+        Constant(*each, partial(_nth, run, index), sources=operands)  # type: ignore[arg-type]
+        for index, each in enumerate(results)
     ]
     is_large = sum(each.nbytes for each in constants) > KEPT_BYTES
-    may_fail = needs_kernel or op.name in _MAY_FAIL or not all(each.size for each in operands)
+    may_fail = (
+        needs_kernel or Trait.MAY_FAIL in op.traits or not all(each.size for each in operands)
+    )
     if is_large and not may_fail and _chain_length(operands) < _LONGEST_LAZY_CHAIN:
         return constants
     try:
@@ -122,26 +117,22 @@ def _evaluate(
         return None
 
 
-def _runtime(backend: Semantics) -> str | None:
-    """None for the fuzzer's stand-in, whose nodes are neutral and never run."""
-    return backend.name if isinstance(backend, Semantics) else None
-
-
 def _is_exact(backend: Semantics, op: Op, args: Sequence[Any], dtype: str) -> bool:
     """Whether the reference gives the runtime's bits."""
-    operands = tensors_in(args)
-    if not _runtime(backend) or op.rearranges or (op.name == "pad" and args[2] == "constant"):
+    if not isinstance(backend, Semantics):  # the fuzzer's stand-in, whose nodes are never run
         return True
-    if op.name == "cast":
+    operands, traits = tensors_in(args), op.traits | backend.traits_named(op.name)
+    if op.rearranges or (Trait.PADS in traits and "constant" in args):
+        return True
+    if Trait.CONVERTS in traits:
         return _is_exact_cast(args[0].const, dtype)
-    if op.name == "einsum" and not all(each.const and each.const.size for each in operands):
-        return True  # all zeros, and onnxruntime would crash
-    if dtype not in dtypes.FLOATS and op.name in _EXACT_ON_INTEGERS:
+    if Trait.CRASHES_IF_EMPTY in traits and not all(v.const and v.const.size for v in operands):
         return True
-    if any(each.const and each.const.has_wider_literal for each in operands):
-        return False
-    # Torch's square root can be off in its last digit.
-    return op.name in _EXACT or (op.name == "sqrt" and _runtime(backend) == "onnx")
+    # On floats, these differ in the sign of a zero or in how they round.
+    if dtype not in dtypes.FLOATS and (not operands or (op.elementwise and Trait.STEADY in traits)):
+        return True
+    has_wider_literal = any(each.const and each.const.has_wider_literal for each in operands)
+    return Trait.BIT_EXACT in traits and not has_wider_literal
 
 
 def _is_exact_cast(x: Constant, wanted: str) -> bool:
@@ -166,12 +157,6 @@ def _run(backend: Semantics, nodes: Sequence[Node], results: Sequence[TensorType
     del arrays[len(results) :]
     found = [TensorType(dtypes.from_numpy(array.dtype), array.shape) for array in arrays]
     return arrays if found == list(results) else None
-
-
-def _mapped(function: Callable[[Value], Any], arg: Any) -> Any:
-    if isinstance(arg, tuple):
-        return tuple(_mapped(function, each) for each in arg)
-    return function(arg) if isinstance(arg, Value) else arg
 
 
 def _widened(value: Value) -> Value:

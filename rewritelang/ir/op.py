@@ -6,19 +6,23 @@ import enum
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rewritelang.ir import dtypes
+from rewritelang.ir import dims, dtypes
 from rewritelang.ir.constant import Constant
-from rewritelang.ir.dims import Shape, Sym
+from rewritelang.ir.dims import Dim, Shape, Sym
+from rewritelang.ir.traits import Trait
 from rewritelang.ir.types import TensorType, Unknown
 
 NUMERIC = dtypes.FLOATS + dtypes.INTEGERS
 REQUIRED: Any = type("Required", (), {"__repr__": lambda _: "REQUIRED"})()
+_demands: ContextVar[list[tuple[Dim, Dim]] | None] = ContextVar("demands", default=None)
 
 
 class IllTyped(ValueError):
@@ -74,6 +78,8 @@ class Op:
     raises `Unknown` for want of a rank and `IllTyped` for arguments that can't work.
     `normalize` gives equal calls equal arguments, beyond what the parameter kinds do by themselves.
     `reference` computes on arrays, and `symbolic` on object arrays of sizes.
+    On arrays too: without `defined` a call has no result, without `specified` runtimes may differ
+    on it, and `error_scale` is what a kernel's error is relative to, besides the result.
     """
 
     name: str
@@ -82,9 +88,15 @@ class Op:
     shape: Callable[..., Any]
     reference: Callable[..., Any]
     accepts: tuple[str, ...] | None = None  # the dtypes it is defined for; None is all
-    dtype: str | Callable[..., str] | None = None  # None: that of its operands
+    # None is that of its operands; a tuple has one for each result.
+    dtype: str | Callable[..., str] | tuple[str | None, ...] | None = None
     normalize: Callable[..., tuple] | None = None
     symbolic: Callable[..., Any] | None = None
+    defined: Callable[..., Any] | None = None
+    specified: Callable[..., Any] | None = None
+    error_scale: Callable[..., Any] | None = None
+    bounds: tuple[float, float] | None = None  # of the result's elements
+    traits: Trait = Trait.NONE
     cost: Cost = Cost.PASS
     commutative: bool = False
     associative: bool = False  # up to rounding
@@ -112,6 +124,14 @@ class Op:
     def _operand_places(self) -> tuple[tuple[int, Param], ...]:
         kinds = (Kind.TENSOR, Kind.TENSORS)
         return tuple((i, param) for i, param in enumerate(self.params) if param.kind in kinds)
+
+    def own_dtype(self, result: int = 0) -> str | Callable[..., str] | None:
+        return self.dtype[result] if isinstance(self.dtype, tuple) else self.dtype
+
+    def data_operands(self, args: Sequence[Any]) -> list[Any]:
+        """The tensors that share a dtype: no indices, conditions or masks."""
+        shared = (args[i] for i, param in self._operand_places if not param.accepts)
+        return [value for arg in shared for value in listed(arg) if value is not None]
 
     def bind(self, positional: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
         """One argument for each parameter, with defaults filled in."""
@@ -159,8 +179,8 @@ class Op:
 
     def result_types(self, args: Sequence[Any]) -> list[TensorType]:
         dtype = self._operand_dtype(args)
-        if self.dtype is not None:
-            dtype = self.dtype if isinstance(self.dtype, str) else self.dtype(*args)
+        if callable(self.dtype):
+            dtype = self.dtype(*args)
         try:
             shape = self.shape(*args)
         except Unknown:
@@ -172,7 +192,19 @@ class Op:
             for size in one or ():
                 if not isinstance(size, Sym) and size >= 2**63:
                     raise IllTyped("a size doesn't fit 64 bits")
-        return [TensorType(dtype, one) for one in shapes]
+        return [TensorType(self._dtype_of(i, dtype), one) for i, one in enumerate(shapes)]
+
+    def _dtype_of(self, result: int, otherwise: Any) -> Any:
+        return own if isinstance(own := self.own_dtype(result), str) else otherwise
+
+    def demands(self, args: Sequence[Any]) -> list[tuple[Dim, Dim]]:
+        """The pairs of sizes that have to be equal for the call to run, or else to broadcast."""
+        pairs: list[tuple[Dim, Dim]] = []
+        token = _demands.set(pairs)
+        with suppress(Unknown, IllTyped):
+            self.shape(*self.normalized(args))
+        _demands.reset(token)
+        return pairs
 
     def _operand_dtype(self, args: Sequence[Any]) -> str | None:
         """The dtype that the operands share. Neutral operators never promote."""
@@ -199,21 +231,24 @@ class Op:
     def compute(self, args: Sequence[Any], dtype: str) -> list[np.ndarray]:
         """The results for arguments whose tensors are `Constant`s and whose sizes are static."""
 
-        def data(arg: Any) -> Any:
-            if isinstance(arg, tuple):
-                return tuple(map(data, arg))
-            if not isinstance(arg, Constant):
-                return arg
+        def data(arg: Constant) -> np.ndarray:
             # Both runtimes do half-precision arithmetic in float32, and round once.
             widen = arg.dtype in ("f16", "bf16") and not self.rearranges
             return arg.array().astype(np.float32) if widen else arg.array()
 
         with np.errstate(all="ignore"):
-            results = self.reference(*map(data, args))
+            results = self.reference(*mapped(data, Constant, tuple(args)))
             return [
-                np.asarray(result).astype(dtypes.to_numpy(dtype), copy=False)
-                for result in (results if self.multiple else [results])
+                np.asarray(result).astype(dtypes.to_numpy(self._dtype_of(i, dtype)), copy=False)
+                for i, result in enumerate(results if self.multiple else [results])
             ]
+
+
+def mapped(function: Callable[[Any], Any], kind: type, arg: Any) -> Any:
+    """Arguments, with the function applied to each of this type, also within lists."""
+    if isinstance(arg, tuple):
+        return tuple(mapped(function, kind, each) for each in arg)
+    return function(arg) if isinstance(arg, kind) else arg
 
 
 def has_symbolic_parameter(args: Sequence[Any]) -> bool:
@@ -232,6 +267,16 @@ def require(condition: object, message: str) -> None:
     """Unknown (None) passes: the model is taken to be one that runs."""
     if condition is not None and not condition:
         raise IllTyped(message)
+
+
+def require_equal(a: Dim, b: Dim, message: str) -> None:
+    require(dims.equal(a, b), message)
+    note_demand(a, b)
+
+
+def note_demand(a: Dim, b: Dim) -> None:
+    if (pairs := _demands.get()) is not None and a != b:
+        pairs.append((a, b))
 
 
 def same_shape(x: Any, *_: Any) -> Shape | None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from rewritelang.ir import Graph, Node, Value
 from rewritelang.ir.op import Op
+from rewritelang.ir.traits import Trait
 
 Runner = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 
@@ -21,6 +22,15 @@ class CannotRun(Exception):
 class Semantics(ABC):
     name: ClassVar[str]  # "onnx" or "fx"
     lifted_in_context: ClassVar[tuple[str, ...]]  # the operators that no call is plain for
+    widens_half: ClassVar[bool] = False  # float16 isn't rounded between one node and the next
+
+    @abstractmethod
+    def traits_named(self, name: str) -> Trait:
+        """Those of a native kind, or those that this runtime adds to a neutral operator's."""
+
+    def traits(self, node: Node) -> Trait:
+        native = self.traits_named(node.kind)
+        return native | node.op.traits | self.traits_named(node.op.name) if node.op else native
 
     @abstractmethod
     def lift(self, node: Node, graph: Graph) -> tuple[Op, Sequence[Any]] | None:
@@ -29,7 +39,7 @@ class Semantics(ABC):
         The engine normalizes the arguments and works out the result types. May raise `Unknown`.
         A plain call is one whose arguments start with all the node's inputs. Its form is reused
         for like nodes, so it may depend only on the node's kind and attrs and on the types of its
-        inputs and output. A lifter that looks further names its operator in `lifted_in_context`.
+        inputs and output. One that looks further has its operator in `lifted_in_context`.
         """
 
     @abstractmethod

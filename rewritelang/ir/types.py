@@ -13,6 +13,12 @@ class Refused(Exception):
     """A replacement can't be built or used here; the message says why, for `explain`."""
 
 
+def need(condition: object) -> None:
+    """For lifters and shape functions, which give up on a call that they aren't sure of."""
+    if not condition:
+        raise Unknown("the native call isn't known to mean the neutral one")
+
+
 class TensorType(NamedTuple):
     """None stands for unknown. An unknown size of a known rank is a symbol of its own."""
 

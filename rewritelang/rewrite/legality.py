@@ -10,6 +10,7 @@ from rewritelang.ir.backend import Backend
 from rewritelang.ir.builder import Builder
 from rewritelang.ir.op import REQUIRED, same_shape
 from rewritelang.ir.ops import Cost, Kind
+from rewritelang.ir.traits import Trait
 from rewritelang.rewrite.change import Change
 from rewritelang.rewrite.emptiness import require_elements
 from rewritelang.rewrite.match.matcher import Match
@@ -110,7 +111,7 @@ def _shape_origin(value: Value, region: Collection[Node]) -> frozenset[Hashable]
         return frozenset([value])
     if op.elementwise:
         return frozenset().union(*(_shape_origin(v, region) for v in tensors_in(node.args)))
-    if op.shape is same_shape or op.name.endswith("_norm"):
+    if op.shape is same_shape or Trait.KEEPS_SHAPE in op.traits:
         return _shape_origin(node.args[0], region)
     parts = tuple(
         _shape_origin(arg, region) if param.kind is Kind.TENSOR else arg

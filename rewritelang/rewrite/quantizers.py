@@ -4,26 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from rewritelang.ir import Effect, Graph, Node, Refused, Value, dtypes
+from rewritelang.ir import Effect, Graph, Node, Refused, Value
 from rewritelang.ir.backend import Backend
+from rewritelang.ir.traits import Trait
 
-# Their last digit depends on the kernel, and even on an element's place in its tensor.
-_APPROXIMATED = {
-    "rsqrt", "exp", "log", "sin", "cos", "tanh", "erf", "sigmoid", "silu", "softplus", "mish",
-    "hardswish", "hardsigmoid", "elu", "gelu", "pow",
-}  # fmt: skip
+_MAGNIFIES = Trait.QUANTIZES | Trait.PHASE_ANGLE
 
 
 def is_approximated(node: Node) -> bool:
-    return node.op is not None and node.op.name in _APPROXIMATED
-
-
-def rounds_its_own_way(node: Node) -> bool:
-    """Whether NumPy may give other last digits than the runtime; sums have no fixed order."""
-    op = node.op
-    if op is None or node.outputs[0].dtype not in dtypes.FLOATS:
-        return False
-    return is_approximated(node) or not (op.elementwise or op.rearranges or op.name == "full")
+    """Whether an element's last digit depends on the kernel, and even on its place."""
+    return node.op is not None and node.op.elementwise and Trait.STEADY not in node.op.traits
 
 
 class AheadOfQuantizer(Refused):
@@ -40,7 +30,9 @@ class Quantizers:
     def __init__(self, backend: Backend) -> None:
         self._main = backend.graphs[0]
         graphs = [inner for top in backend.graphs for inner in top.walk()]
-        found = [node for graph in graphs for node in backend.quantizers(graph)]
+        found = [
+            node for graph in graphs for node in graph.nodes if backend.traits(node) & _MAGNIFIES
+        ]
         found = [node for node in found if not all(value.const for value in node.operands())]
         self.exist = bool(found)
         self._are_traceable = all(node in self._main.nodes for node in found)

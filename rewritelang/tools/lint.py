@@ -8,6 +8,7 @@ from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from functools import partial
 
+from rewritelang.backends import BACKENDS, backend_named
 from rewritelang.check.fuzz import (
     ExampleResult,
     Operators,
@@ -15,7 +16,6 @@ from rewritelang.check.fuzz import (
     check_example,
     installed_backends,
 )
-from rewritelang.check.fuzz.targets import TARGETS, target_named
 from rewritelang.check.fuzz.workers import run_tasks, worker_count
 from rewritelang.errors import CheckError, Span
 from rewritelang.lang.compile.rule import Example, Rule
@@ -107,7 +107,7 @@ def check(
     `operators` says how to run custom operators, as for the fuzzer. The same rules always give
     the same result.
     """
-    targets = [target_named(name) for name in dict.fromkeys(backends or installed_backends())]
+    targets = [backend_named(name) for name in dict.fromkeys(backends or installed_backends())]
     names = [target.name for target in targets]
     problems = list(_static_problems(rules, names))
     explained = {problem.rules[0] for problem in problems if problem.rules}
@@ -168,7 +168,7 @@ class _RuleCheck:
             _problem("loop", names, loop_message(names), spans[names[0]])
             for names in interplay.loops
         ]
-        is_thorough = len(backends) == len(TARGETS)
+        is_thorough = len(backends) == len(BACKENDS)
         if interplay.cases and not interplay.fires:
             rivals = [name for name, _ in interplay.rivals.most_common()]
             others = " or ".join(f"'{name}' ({spans[name]})" for name in rivals)

@@ -5,21 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from functools import cache
 
-from rewritelang.check.fuzz.targets import target_named
+from rewritelang.backends import backend_named, backend_of
 from rewritelang.errors import Diagnostic, Span, suggestion
 from rewritelang.lang.compile import patterns as p
 from rewritelang.lang.compile.names import is_native, parts_of
 from rewritelang.lang.compile.rule import Rule
 from rewritelang.lang.syntax import tree
 from rewritelang.lang.syntax.parser import parse_file
-
-# Other prefixes may be a model's own domain or package, of which nothing is known here.
-_BACKENDS = {"onnx.": "onnx", "com.microsoft.": "onnx", "aten.": "fx"}
-
-
-def backend_of(native_name: str) -> str:
-    """The backend that knows all operators under this name's prefix, or an empty string."""
-    return next((b for prefix, b in _BACKENDS.items() if native_name.startswith(prefix)), "")
 
 
 def misspelt_natives(rules: Collection[Rule], backends: Collection[str]) -> Iterator[Diagnostic]:
@@ -64,12 +56,10 @@ def _mistakes(call: tree.Call, backends: Collection[str]) -> Iterator[Diagnostic
 
 @cache
 def native_operators(backend: str) -> Collection[str]:
-    return target_named(backend).module().known_operators()
+    return backend_named(backend).module().known_operators()
 
 
 def native_parameters(backend: str, name: str) -> list[str] | None:
     """None if there is no such operator."""
-    found = target_named(backend).module().parameter_names(name)
-    if backend == "onnx":
-        return list(found) if found or name in native_operators(backend) else None
-    return list(dict.fromkeys(each for overload in found for each in overload)) if found else None
+    found = backend_named(backend).module().parameter_names(name)
+    return list(found) if found or name in native_operators(backend) else None

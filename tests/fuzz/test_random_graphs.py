@@ -6,13 +6,13 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from rewritelang.backends import BACKENDS
 from rewritelang.check.fuzz.generate import data
 from rewritelang.check.fuzz.generate.choices import Choices
 from rewritelang.check.fuzz.generate.left_side import LeftSide
 from rewritelang.check.fuzz.generate.sketch import Sketch
 from rewritelang.check.fuzz.interpreter import Interpreter, Undefined
 from rewritelang.check.fuzz.judge import Judge
-from rewritelang.check.fuzz.targets import TARGETS
 from rewritelang.check.fuzz.trial import interpreter_of
 from rewritelang.ir import Refused, Sym, Unknown
 from rewritelang.ir.ops import OPS, Kind
@@ -113,7 +113,7 @@ def check_graph(target, seed):
 @pytest.mark.parametrize("backend, draws", [("onnx", 150), ("fx", 40)])
 def test_the_library_keeps_results_and_settles(backend, draws):
     outcomes = [
-        check_graph(TARGETS[backend], seed)
+        check_graph(BACKENDS[backend], seed)
         for seed in range(draws)
         if (backend, seed) != PADS_DYNAMIC
     ]

@@ -119,8 +119,8 @@ def test_a_rule_writes_only_what_computes_on_tensors(name):
 
 def test_operators_can_be_looked_up():
     assert {"aten.add", "rewritelang_tests.scaled_sin"} <= set(known_operators())
-    assert parameter_names("aten.add.Tensor") == [["self", "other", "alpha"]]
-    assert parameter_names("aten.ad") == []
+    assert parameter_names("aten.add.Tensor") == ("self", "other", "alpha")
+    assert parameter_names("aten.ad") == ()
 
 
 def test_a_node_knows_its_module():

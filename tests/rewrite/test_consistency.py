@@ -5,8 +5,7 @@ import sys
 
 import pytest
 
-from rewritelang.backends import open_model
-from rewritelang.check.fuzz.targets import TARGETS
+from rewritelang.backends import BACKENDS, open_model
 from rewritelang.ir import Refused, Unknown, lifting
 from rewritelang.ir.semantics import CannotRun
 from rewritelang.rewrite.driver import rewrite
@@ -57,7 +56,7 @@ def rewritten(sketch, written):
 def test_results_are_the_same_without_caches(backend, draws, monkeypatch):
     models = []
     for seed in range(draws):
-        sketch = random_sketch(TARGETS[backend], random.Random(seed))
+        sketch = random_sketch(BACKENDS[backend], random.Random(seed))
         try:
             models.append((sketch, sketch.model()))
         except (Refused, Unknown, CannotRun):

@@ -6,6 +6,9 @@ import torch
 import torch.ao.quantization.fx._decomposed
 
 import rewritelang
+from rewritelang.ir import Node
+from rewritelang.ir.op import Op, Param, same_shape
+from rewritelang.rewrite.quantizers import is_approximated
 from tests.models import model, rules
 from tests.onnx_backend.helpers import floats, run
 
@@ -155,3 +158,15 @@ def test_an_approximated_function_keeps_its_layout():
     body = f"t = Transpose(x) u = Softplus(t) d = Transpose(u) {quantized('d', 'y')}"
     result = rewritelang.load("std").apply(model(VECTOR, body, THIRD))
     assert result.held_for_quantizers == {"permute_after_unary": 1}
+
+
+def test_an_operator_without_traits_counts_as_an_approximation():
+    node = Node("new", [], [])
+    node.op = Op("new", "", (Param("x"),), same_shape, np.tan, elementwise=True)
+    assert is_approximated(node)
+
+
+def test_a_custom_operator_may_sound_like_a_quantizer():
+    graph = model(VECTOR, "d = Div(x, three) y = my.QuantizeRows(d)", THIRD)
+    graph.opset_import.add(domain="my", version=1)
+    assert ROUNDING.apply(graph, verify=False).held_for_quantizers == {"r": 1}

@@ -8,12 +8,14 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 
+from rewritelang.backends import PICKLE_SUFFIXES
 from rewritelang.backends.files import replacing
+from rewritelang.backends.fx.archive.unusable import explain_unusable
 from rewritelang.backends.fx.io import planning, running, saving
 from rewritelang.backends.fx.io.loading import COND, Model
 from rewritelang.backends.fx.io.modules import write_module
@@ -21,9 +23,10 @@ from rewritelang.backends.fx.io.opening import open_source
 from rewritelang.backends.fx.io.programs import write_program
 from rewritelang.backends.fx.io.source import DIALECTS, Source
 from rewritelang.backends.fx.memory.gradients import Gradients
-from rewritelang.backends.fx.ops import emitters, lifters, names, native
+from rewritelang.backends.fx.ops import names, native, traits
 from rewritelang.backends.fx.ops.calls import Call
 from rewritelang.backends.fx.ops.emission import Emission
+from rewritelang.backends.fx.ops.neutral import registry
 from rewritelang.backends.fx.types.bounds import admits, resolve
 from rewritelang.backends.fx.types.tensors import CPU, has_data, to_array, to_tensor
 from rewritelang.backends.fx.types.traced import follow_sizes
@@ -41,13 +44,12 @@ from rewritelang.ir import (
     lifting,
 )
 from rewritelang.ir.backend import Backend, NativeCall
-from rewritelang.ir.ops import Op
+from rewritelang.ir.builder import Builder
+from rewritelang.ir.edit import Edit
+from rewritelang.ir.ops import Kind, Op
 from rewritelang.ir.semantics import Runner
+from rewritelang.ir.traits import Trait
 from rewritelang.threads import exclusive
-
-if TYPE_CHECKING:
-    from rewritelang.ir.builder import Builder
-    from rewritelang.ir.edit import Edit
 
 
 class FxBackend(Backend):
@@ -79,6 +81,8 @@ class FxBackend(Backend):
 
         `example_inputs` are a traced module's positional arguments, and tell dtypes and ranks.
         """
+        if isinstance(model, Path) and model.suffix.lower() in PICKLE_SUFFIXES and not trust:
+            raise InputError(explain_unusable(model))
         with exclusive:
             source = open_source(model, trust)
         backend = cls(dataclasses.replace(source, trained=source.trained or training))
@@ -112,7 +116,7 @@ class FxBackend(Backend):
     def lift(self, node: Node, graph: Graph) -> tuple[Op, Sequence[Any]] | None:
         if self._is_loaded and self.gradients.depend_on(node):
             return None
-        return lifters.lift(node, graph, self.source)
+        return registry.lift(node, graph, self.source)
 
     def infer(self, node: Node) -> None:
         if node.native is not None and self.source.exact:
@@ -135,6 +139,9 @@ class FxBackend(Backend):
         target = self.model.targets.get(kind)
         return (kind,) if target is None else names.names_of(target)
 
+    def traits_named(self, name: str) -> Trait:
+        return traits.named(self.native_names(name))
+
     def native_call(self, node: Node) -> NativeCall:
         return native.native_call(node)
 
@@ -151,7 +158,7 @@ class FxBackend(Backend):
     # Rewriting
 
     def emit(self, builder: Builder, op: Op, args: tuple[Any, ...]) -> Sequence[Value]:
-        return emitters.emit(Emission(builder, self.model), op, args)
+        return registry.emit(Emission(builder, self.model), op, args)
 
     def emit_native(
         self,
@@ -167,7 +174,8 @@ class FxBackend(Backend):
         return planning.objection(self.model, graph, old, new)
 
     def required_sizes(self, node: Node) -> Sequence[Dim]:
-        is_extreme = node.op is not None and node.op.name in ("amax", "amin")
+        op = node.op
+        is_extreme = op and Trait.ORDERS in op.traits and op.params[1].kind is Kind.AXES
         return [node.args[0].dims[axis] for axis in node.args[1]] if is_extreme else ()
 
     def review(self, change: Edit) -> str | None:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto, helper
@@ -21,20 +21,20 @@ from rewritelang.backends.onnx.io.naming import FreshNames
 from rewritelang.backends.onnx.io.storage import Store, read_model
 from rewritelang.backends.onnx.io.writing import adds_copy, identity_count, write
 from rewritelang.backends.onnx.model import Model, Scope, steering_data
-from rewritelang.backends.onnx.ops import emitters, lifters, native
+from rewritelang.backends.onnx.ops import native, traits
 from rewritelang.backends.onnx.ops.emission import Emission
+from rewritelang.backends.onnx.ops.neutral import registry
 from rewritelang.backends.onnx.types import control, emptiness
 from rewritelang.backends.onnx.types.bounds import Bounds
 from rewritelang.backends.onnx.types.inference import Inference
 from rewritelang.errors import InputError
 from rewritelang.ir import Dim, Effect, Graph, Node, Sym, TensorType, Value, dtypes
 from rewritelang.ir.backend import Backend, NativeCall
+from rewritelang.ir.builder import Builder
 from rewritelang.ir.folding import LARGEST_FOLD, static_bytes
 from rewritelang.ir.ops import Op
 from rewritelang.ir.semantics import CannotRun, Runner
-
-if TYPE_CHECKING:
-    from rewritelang.ir.builder import Builder
+from rewritelang.ir.traits import Trait
 
 BLANK_OPSET = 24
 _TAKE_ANY_INTEGER = ("onnx.Concat", "onnx.Unsqueeze", "onnx.Slice")  # common, so not asked about
@@ -43,6 +43,7 @@ _TAKE_ANY_INTEGER = ("onnx.Concat", "onnx.Unsqueeze", "onnx.Slice")  # common, s
 class OnnxBackend(Backend):
     name = "onnx"
     lifted_in_context = ("attention",)  # by what its mask may hold
+    widens_half = True
 
     def __init__(
         self, proto: ModelProto, store: Store, bounds: Bounds, given: ModelProto | None = None
@@ -117,7 +118,7 @@ class OnnxBackend(Backend):
     # Reading
 
     def lift(self, node: Node, graph: Graph) -> tuple[Op, Sequence[Any]] | None:
-        return lifters.lift(self._model, graph, node)
+        return registry.lift(self._model, graph, node)
 
     def infer(self, node: Node) -> None:
         self._inference.infer(node)
@@ -130,10 +131,12 @@ class OnnxBackend(Backend):
         for graph in self.graphs:
             self._bodies.type_graph(graph)
 
-    def quantizers(self, graph: Graph) -> list[Node]:
-        packed = (node for node in graph.nodes if node.kind == "com.microsoft.MatMulNBits")
-        in_int8 = [node for node in packed if ("accuracy_level", 4) in node.attrs]
-        return super().quantizers(graph) + in_int8
+    def traits_named(self, name: str) -> Trait:
+        return traits.named(name)
+
+    def traits(self, node: Node) -> Trait:
+        in_int8 = node.kind == "com.microsoft.MatMulNBits" and ("accuracy_level", 4) in node.attrs
+        return Trait.QUANTIZES if in_int8 else super().traits(node)
 
     def native_names(self, kind: str) -> tuple[str, ...]:
         spellings = [f"ai.{kind}"] if kind.startswith("onnx.") else []
@@ -153,7 +156,7 @@ class OnnxBackend(Backend):
     # Rewriting
 
     def emit(self, builder: Builder, op: Op, args: tuple[Any, ...]) -> Sequence[Value]:
-        return emitters.emit(Emission(self._model, builder), op, args)
+        return registry.emit(Emission(self._model, builder), op, args)
 
     def emit_native(
         self,

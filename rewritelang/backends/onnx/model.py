@@ -10,6 +10,7 @@ from onnx import FunctionProto, GraphProto, ModelProto
 
 from rewritelang.backends.onnx.io.protos import domain_of, split_kind
 from rewritelang.backends.onnx.io.storage import Store
+from rewritelang.backends.onnx.ops import traits
 from rewritelang.backends.onnx.ops.schemas import (
     NEWEST_OPSET,
     OLDEST_OPSET,
@@ -20,16 +21,9 @@ from rewritelang.backends.onnx.ops.schemas import (
 from rewritelang.backends.onnx.types.bounds import Bounds, InputSizes
 from rewritelang.errors import InputError
 from rewritelang.ir import Dim, Effect, Graph, Node, Shape, Sym, Value, dtypes
+from rewritelang.ir.traits import Trait
 
 COPY_MARK = "#inlined"
-RANDOM = frozenset(
-    f"onnx.{name}"
-    for name in (
-        "Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
-        "RandomUniformLike",
-    )
-)  # fmt: skip
-_QUANTIZED_MARKS = ("uantize", "QLinear", "Integer", "onnx.Pack", "onnx.Unpack")
 
 
 @dataclass
@@ -92,8 +86,8 @@ class Model:
     ) -> Effect:
         if kind not in self.effects:
             known = self.signature(kind)
-            quantized = any(mark in kind for mark in _QUANTIZED_MARKS)
-            plain = known and known.standard and kind not in RANDOM and not quantized
+            quantized = traits.named(kind) & (Trait.QUANTIZES | Trait.QUANTIZED)
+            plain = known and known.standard and kind not in traits.RANDOM and not quantized
             self.effects[kind] = Effect.NONE if plain else Effect.OPAQUE
         return Effect.OPAQUE if is_training(kind, inputs, attrs, outputs) else self.effects[kind]
 

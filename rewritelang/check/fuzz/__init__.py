@@ -4,6 +4,7 @@
 `judge` compares the results, and `campaign` does all that many times.
 """
 
+from rewritelang.backends import installed_backends
 from rewritelang.check.fuzz.custom import Operators
 from rewritelang.check.fuzz.examples import check_example, sample_models
 from rewritelang.check.fuzz.report import (
@@ -14,7 +15,6 @@ from rewritelang.check.fuzz.report import (
     Status,
 )
 from rewritelang.check.fuzz.run import DEFAULT_EXAMPLES, fuzz_rules
-from rewritelang.check.fuzz.targets import installed_backends
 
 __all__ = [
     "DEFAULT_EXAMPLES",

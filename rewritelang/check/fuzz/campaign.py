@@ -55,7 +55,7 @@ def _foreign_root(problem: Problem) -> str | None:
     """The other backend's operator, if a pattern can start with nothing else."""
     for root in problem.rule.roots:
         names = [head.name if isinstance(head, p.Native) else "" for head in p.heads(root)]
-        if all(name.startswith(problem.target.foreign) for name in names):
+        if all(map(problem.target.lacks, names)):
             return names[0]
     return None
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from rewritelang.backends import BackendEntry
 from rewritelang.check.fuzz.custom import Operators
 from rewritelang.check.fuzz.generate.choices import Choices, amounts_among
 from rewritelang.check.fuzz.generate.data import Palette
@@ -17,7 +18,6 @@ from rewritelang.check.fuzz.generate.left_side import LeftSide
 from rewritelang.check.fuzz.generate.sketch import Inexpressible, Sketch
 from rewritelang.check.fuzz.inputs import input_sets
 from rewritelang.check.fuzz.interpreter import Interpreter, Undefined
-from rewritelang.check.fuzz.targets import Target
 from rewritelang.ir import Node, Refused, Unknown, Value, dtypes
 from rewritelang.ir.backend import NeedsOpset
 from rewritelang.ir.semantics import CannotRun
@@ -55,7 +55,7 @@ class Problem:
     """
 
     rule: Rule
-    target: Target
+    target: BackendEntry
     operators: Operators
     pinned: Mapping[str, Any] = field(default_factory=dict)
     opset: int | None = None

@@ -9,14 +9,15 @@ import numpy as np
 from rewritelang.check.fuzz.interpreter import ArrayOf, Arrays, Interpreter, Undefined
 from rewritelang.ir import Node, tensors_in
 from rewritelang.ir.semantics import CannotRun
+from rewritelang.ir.traits import Trait
 from rewritelang.lang.compile.rule import Rule
-
-_ORDERING = ("amax", "amin", "argmax", "argmin", "max_pool")
 
 
 def require_in_domain(rule: Rule, original: Interpreter, inputs: Arrays) -> None:
     """Raises `Undefined` for other inputs."""
-    requirements = [_conv_is_specified]
+    requirements = [
+        lambda node, arrays: original.require(node, node.op and node.op.specified, arrays)
+    ]
     requirements += [_ordering_is_specified] * (original.backend.name == "onnx")
     requirements += [_operands_are_finite] * ("finite" in rule.assumptions)
     results = original.as_typed(inputs, *requirements)
@@ -40,16 +41,9 @@ def attends_to_non_finite(graph: Interpreter, inputs: Arrays) -> bool:
     return not all(np.isfinite(each).all() for each in operands)
 
 
-def _conv_is_specified(node: Node, array_of: ArrayOf) -> None:
-    """Some kernels multiply by the padding."""
-    name = node.op.name if node.op else None
-    if name == "conv_transpose" or (name == "conv" and any(node.args[4])):
-        _require_finite([array_of(node.args[1])], f"the weight of {name}")
-
-
 def _ordering_is_specified(node: Node, array_of: ArrayOf) -> None:
     """onnxruntime skips some NaNs, depending on the layout, and pools -inf to a finite number."""
-    if node.op and node.op.name in _ORDERING:
+    if node.op and Trait.ORDERS in node.op.traits:
         x = array_of(node.args[0])
         if (x != x).any() or (node.op.name == "max_pool" and (x == -np.inf).any()):
             raise Undefined(f"nothing says what {node.op.name} does with these values")

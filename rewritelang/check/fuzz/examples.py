@@ -6,6 +6,7 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
+from rewritelang.backends import backend_named
 from rewritelang.check.fuzz.case import Case, Problem, Stage
 from rewritelang.check.fuzz.custom import Operators
 from rewritelang.check.fuzz.generate.choices import Choices
@@ -14,7 +15,6 @@ from rewritelang.check.fuzz.inputs import input_sets
 from rewritelang.check.fuzz.report import ExampleResult, Status
 from rewritelang.check.fuzz.search import Explorer, repaired
 from rewritelang.check.fuzz.shrink import counterexample
-from rewritelang.check.fuzz.targets import target_named
 from rewritelang.check.fuzz.trial import Trial
 from rewritelang.ir import Refused, Unknown
 from rewritelang.ir.backend import Backend
@@ -31,7 +31,7 @@ def check_example(
     rule: Rule, example: Example, backend_name: str, operators: Operators | None = None
 ) -> ExampleResult:
     """An `example` holds if the rule fires and keeps the results; a `reject`, if it never fires."""
-    target = target_named(backend_name)
+    target = backend_named(backend_name)
     if example.opset is not None and target.setting != "opset":
         return ExampleResult(Status.UNSUPPORTED, "the line names an ONNX opset")
     problem = Problem(rule, target, operators or {}, example.values, example.opset)
@@ -44,7 +44,7 @@ def sample_models(
     rule: Rule, backend_name: str, count: int, seed: int = 0, opset: int | None = None
 ) -> Iterator[Backend]:
     """Up to `count` freshly opened models on which the rule fires."""
-    problem = Problem(rule, target_named(backend_name), {}, opset=opset, runs=False)
+    problem = Problem(rule, backend_named(backend_name), {}, opset=opset, runs=False)
     explorer = Explorer(problem)
     draw, found, refusals = random.Random(seed).randrange, 0, 0
     for _ in range(3 * count + _SEARCHES):

@@ -11,13 +11,13 @@ import numpy as np
 from rewritelang.check.fuzz.custom import Operators, call_custom, implementation
 from rewritelang.ir import Constant, Graph, Node, Sym, Unknown, Value, dims, dtypes
 from rewritelang.ir.backend import Backend
+from rewritelang.ir.op import mapped
 from rewritelang.ir.semantics import CannotRun, Runner
+from rewritelang.ir.traits import Trait
 
 Arrays = Sequence[np.ndarray]
 ArrayOf = Callable[[Value], np.ndarray]
 Requirement = Callable[[Node, ArrayOf], None]  # raises `Undefined`
-_DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
-_NEED_ELEMENTS = ("einsum", "com.microsoft.MultiHeadAttention")
 _FROM_SEQUENCES = ("onnx.SequenceAt", "onnx.SequenceLength", "onnx.ConcatFromSequence")
 
 
@@ -41,13 +41,12 @@ class Interpreter:
     @property
     def may_crash(self) -> bool:
         """Whether some inputs would kill this process. `as_typed` raises `Undefined` for those."""
-        divisions = (node for node in self.nodes if node.op and node.op.name in _DIVISIONS)
+        divisions = (node for node in self.nodes if Trait.DIVIDES in self.backend.traits(node))
         divides_integers = any(node.outputs[0].dtype in dtypes.INTEGERS for node in divisions)
         return divides_integers or any(map(self._dies_if_empty, self.nodes))
 
     def _dies_if_empty(self, node: Node) -> bool:
-        name = node.op.name if node.op else node.kind
-        return name in _NEED_ELEMENTS and self.backend.name == "onnx"
+        return Trait.CRASHES_IF_EMPTY in self.backend.traits(node)
 
     def run(self, inputs: Arrays, step: Callable[[Node, ArrayOf], Arrays]) -> list[np.ndarray]:
         known: dict[Value, np.ndarray] = {}
@@ -81,7 +80,7 @@ class Interpreter:
             if node.op is None or args is None:
                 results = self.on_backend(node, array_of)
             else:
-                _require_defined(node, args)
+                self.require(node, node.op.defined, array_of)
                 dtype = node.outputs[0].dtype
                 with reference_errors():
                     dtype = dtype or args[0].dtype
@@ -90,23 +89,26 @@ class Interpreter:
 
         return self.run(inputs, step)
 
+    def require(self, node: Node, holds: Callable[..., Any] | None, array_of: ArrayOf) -> None:
+        """Raises `Undefined` unless a condition on the node's neutral arguments holds."""
+        if holds and (args := self.arguments(node, array_of)) is not None:
+            with np.errstate(all="ignore"), reference_errors():
+                if not holds(*args):
+                    raise Undefined(f"{node.op} has no certain result for these operands")
+
     def arguments(self, node: Node, tensor: Callable[[Value], Any]) -> tuple | None:
         """The node's neutral arguments in this run, if they can be told."""
 
-        def concrete(arg: Any) -> Any:
-            if isinstance(arg, tuple):
-                return tuple(map(concrete, arg))
-            if isinstance(arg, Sym):
-                with reference_errors():
-                    return dims.evaluate(arg, self._sizes)
-            return tensor(arg) if isinstance(arg, Value) else arg
+        def size(symbolic: Sym) -> int:
+            with reference_errors():
+                return dims.evaluate(symbolic, self._sizes)
 
         if node.op is None or any(
             value.users for value in node.outputs[1:] if not node.op.multiple
         ):
             return None
         try:
-            return concrete(node.args)
+            return mapped(tensor, Value, mapped(size, Sym, node.args))
         except KeyError:  # a size that only the run itself knows
             return None
 
@@ -151,27 +153,3 @@ def reference_errors() -> Iterator[None]:
         yield
     except (ValueError, IndexError, OverflowError, ZeroDivisionError, Unknown) as error:
         raise Undefined(str(error)) from None
-
-
-def _require_defined(node: Node, args: tuple) -> None:
-    assert node.op is not None
-    name, first = node.op.name, args[0]
-    if not isinstance(first, Constant):
-        return
-    x = first.array()
-    if name in _DIVISIONS and first.dtype in dtypes.INTEGERS:
-        divisor = args[1].array()
-        with reference_errors():
-            wraps = first.dtype in dtypes.SIGNED and (x == np.iinfo(x.dtype).min) & (divisor == -1)
-        if not divisor.all() or np.any(wraps):
-            raise Undefined("an integer division has no result")
-    elif name == "cast" and first.dtype in dtypes.FLOATS and args[1] in dtypes.INTEGERS:
-        low, high = dtypes.limits(args[1])
-        wide = x.astype(np.float64)
-        if not ((wide >= low) & (wide < high)).all():
-            raise Undefined(f"a float doesn't fit into {args[1]}")
-    elif name == "pow" and first.dtype in dtypes.INTEGERS:
-        with np.errstate(all="ignore"), reference_errors():
-            exact = abs(x.astype(np.float64)) ** args[1].array()
-        if not (exact <= min(dtypes.limits(first.dtype)[1], 2**53)).all():
-            raise Undefined("an integer power overflows")

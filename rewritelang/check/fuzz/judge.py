@@ -7,9 +7,10 @@ from collections.abc import Hashable, Mapping
 import numpy as np
 
 from rewritelang.check.fuzz.interpreter import Arrays, Interpreter, Undefined
-from rewritelang.check.fuzz.rounding import CORRECTLY_ROUNDED, Reference, epsilon, is_exact, same
+from rewritelang.check.fuzz.rounding import Reference, epsilon, is_exact, same
 from rewritelang.check.fuzz.writing import number_text, type_text
 from rewritelang.ir import dtypes
+from rewritelang.ir.traits import Trait
 
 _DISTURBED_RUNS = 32
 
@@ -84,7 +85,8 @@ class Judge:
 
 def _approximate(interpreter: Interpreter) -> set[str]:
     inexact = (node for node in interpreter.nodes if not is_exact(node))
-    return {node.op.name if node.op else node.kind for node in inexact} - {*CORRECTLY_ROUNDED}
+    free = (n for n in inexact if Trait.CORRECTLY_ROUNDED not in interpreter.backend.traits(n))
+    return {node.op.name if node.op else node.kind for node in free}
 
 
 def _last_digit_apart(before: np.ndarray, after: np.ndarray, units: int = 2) -> np.ndarray:

@@ -7,7 +7,6 @@ dtype rounds. The spread follows the conditioning of the very case, whatever the
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Hashable, Mapping
 from functools import cache
 from typing import Any
@@ -17,26 +16,8 @@ import numpy as np
 from rewritelang.check.fuzz.generate.data import as_dtype
 from rewritelang.check.fuzz.interpreter import ArrayOf, Arrays, Interpreter, reference_errors
 from rewritelang.ir import Node, Value, dtypes
+from rewritelang.ir.traits import Trait
 
-# IEEE 754 leaves these no freedom.
-CORRECTLY_ROUNDED = ("add", "sub", "mul", "div", "sqrt", "reciprocal", "cast")
-_EXACT = {
-    *("neg", "abs", "floor", "ceil", "round", "relu", "clip", "maximum", "minimum", "where"),
-    *("amax", "amin", "max_pool", "pad", "tril", "triu", "full"),
-}
-# Beside the operators that give integers or truth values.
-_DISCONTINUOUS = {"floor", "ceil", "round", "floor_divide", "remainder", "fmod"}
-# Kernels approximate these to an absolute error, or to one relative to their operand.
-_ABSOLUTE = {
-    *("erf", "tanh", "sigmoid", "sin", "cos"),
-    *("softplus", "log_softmax", "elu", "hardsigmoid"),
-}
-_LIKE_OPERAND = {"gelu", "silu", "mish", "hardswish", "remainder", "fmod"}
-# Other native kernels are taken for absolute too, but C's math library keeps its digits near 0.
-_PRECISE = re.compile(r"\.(special_)?(a(sin|tan)h?|sinh|tan|expm1|log1p|erfc|hypot)\b", re.I)
-_CENTRING = ("layer_norm", "group_norm", "instance_norm")
-_SUMS_SQUARES = re.compile(r"(layer|rms|group|instance)_?norm|\.(var|std)", re.I)
-_DIVISORS = {"div": 1, "reciprocal": 0, "rsqrt": 0}
 # Kernels round many times, and approximate. In half precision they round only their result.
 _ROUNDINGS = {"f16": 1, "bf16": 1, "f32": 8, "f64": 8}
 _TERMS_PER_ROUNDING = 64  # of a long sum
@@ -56,7 +37,14 @@ def epsilon(dtype: str | None) -> float:
 def is_exact(node: Node) -> bool:
     if node.outputs[0].dtype not in (*dtypes.FLOATS, None):
         return True
-    return node.op is not None and (node.op.rearranges or node.op.name in _EXACT)
+    return node.op is not None and Trait.EXACT in node.op.traits
+
+
+def _divisor(node: Node) -> Value | None:
+    is_quotient = (
+        node.op and node.op.traits & (Trait.DIVIDES | Trait.DISCONTINUOUS) is Trait.DIVIDES
+    )
+    return node.args[-1] if is_quotient else None
 
 
 class Reference:
@@ -117,8 +105,8 @@ class Reference:
         self._clean.update(zip([*leaves, *node.outputs], [*factors, *results]))
         with np.errstate(all="ignore"):
             self.overflows |= self._overflows(node)
-            if node.op and node.op.name in _DIVISORS:
-                factors.append(1 / _widened(array_of(node.args[_DIVISORS[node.op.name]])))
+            if divisor := _divisor(node):
+                factors.append(1 / _widened(array_of(divisor)))
             for factor in factors:
                 self._gain *= max(_largest(factor), 1) if factor.dtype.kind == "f" else 1
         return results
@@ -128,7 +116,7 @@ class Reference:
             return False
         result, limit = self._clean[node.outputs[0]], dtypes.limits(dtype)[1]
         operands = [self._clean[value] for value in node.operands() if value in self._clean]
-        if _SUMS_SQUARES.search(node.op.name if node.op else node.kind):  # in float32 at least
+        if Trait.SUMS_SQUARES in self._interpreter.backend.traits(node):
             x = operands[0]
             if _largest(x) > math.sqrt(max(limit, dtypes.limits("f32")[1]) / (x.size or 1)):
                 return True
@@ -138,8 +126,9 @@ class Reference:
 
     def _step(self, node: Node, array_of: ArrayOf) -> Arrays:
         name = node.op.name if node.op else None
+        traits = self._interpreter.backend.traits(node)
         eps = self._noise(node) if self._rng else 0
-        jumps = name in _DISCONTINUOUS or node.outputs[0].dtype not in (*dtypes.FLOATS, None)
+        jumps = Trait.DISCONTINUOUS in traits or node.outputs[0].dtype not in (*dtypes.FLOATS, None)
 
         def operand(value: Value) -> np.ndarray:
             array = _widened(array_of(value))
@@ -167,23 +156,18 @@ class Reference:
             results = _typed(results if node.op.multiple else [results], node)
         if not eps:
             return results
-        if name in _DIVISORS or (name == "pow" and args and (args[1] < 0).all()):
+        inverted = node.args[0] if name == "pow" and args and (args[1] < 0).all() else None
+        if (divisor := _divisor(node) or inverted) and divisor in self._clean:
             # Where rounding may change a divisor by half, nothing bounds the quotient.
-            place = _DIVISORS.get(name, 0)
-            divisor, clean = array_of(node.args[place]), self._clean.get(node.args[place])
-            if clean is not None:
-                results = [np.where(abs(divisor - clean) > abs(clean) / 2, np.nan, results[0])]
+            moved, clean = array_of(divisor), self._clean[divisor]
+            results = [np.where(abs(moved - clean) > abs(clean) / 2, np.nan, results[0])]
         scale: Any = 0
-        if name in _ABSOLUTE:
-            scale = 1
-        elif name is None and not _PRECISE.search(node.kind):
+        if node.op is None and Trait.PRECISE not in traits:
             x = next(map(self._clean.get, node.operands()), None)
             is_gate = x is not None and all(each.shape == x.shape for each in results)
             scale = np.clip(abs(x), 1, _WIDEST_GATE) if x is not None and is_gate else 1
-        elif name in _LIKE_OPERAND and args is not None:
-            scale = abs(args[0])
-        elif name in _CENTRING and args is not None:
-            scale = _centring_error(name, args)
+        elif node.op and node.op.error_scale and args is not None:
+            scale = node.op.error_scale(*args)
         return [self._rounded(each, v.dtype, eps, scale) for each, v in zip(results, node.outputs)]
 
     def _noise(self, node: Node) -> float:
@@ -192,7 +176,7 @@ class Reference:
             return 0
         own = epsilon(dtype) * _ROUNDINGS[dtype]
         if node.op and node.op.elementwise:
-            return own if node.op.name in CORRECTLY_ROUNDED else max(own, _KERNEL_ERROR)
+            return own if Trait.CORRECTLY_ROUNDED in node.op.traits else max(own, _KERNEL_ERROR)
         shapes = (self._clean[value].shape for value in node.operands() if value in self._clean)
         total = "f64" if dtype == "f64" else "f32"
         per_term = epsilon(total) * _ROUNDINGS[total] / _TERMS_PER_ROUNDING
@@ -253,20 +237,6 @@ def same(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def _largest(array: np.ndarray) -> float:
     """The largest finite magnitude."""
     return float(np.max(abs(array), initial=0, where=np.isfinite(array)))
-
-
-def _centring_error(name: str, args: tuple) -> Any:
-    """Kernels scale the mean apart from `x`."""
-    x, weight = args[0], args[2 if name == "group_norm" else 1]
-    if not x.size:
-        return 0
-    if name == "layer_norm":
-        rows = x.reshape(*x.shape[: args[3]], -1)
-    else:
-        rows = x.reshape(len(x), args[1] if name == "group_norm" else x.shape[1], -1)
-    offset = abs(rows.mean(-1, keepdims=True)) / np.sqrt(rows.var(-1, keepdims=True) + args[-1])
-    error = np.broadcast_to(offset, rows.shape).reshape(x.shape)
-    return error * (1 if weight is None else _largest(weight))
 
 
 def _widened(array: np.ndarray) -> np.ndarray:

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 
+from rewritelang.backends import backend_named, installed_backends
 from rewritelang.check.fuzz.campaign import fuzz_rule
 from rewritelang.check.fuzz.case import Problem
 from rewritelang.check.fuzz.custom import Operators
 from rewritelang.check.fuzz.report import FuzzReport, RuleResult
-from rewritelang.check.fuzz.targets import installed_backends, target_named
 from rewritelang.check.fuzz.workers import run_tasks, worker_count
 from rewritelang.errors import CheckError, InputError
 from rewritelang.lang.compile.rule import Rule
@@ -39,7 +39,7 @@ def fuzz_rules(
         raise InputError("the numbers of examples and of jobs must be at least 1")
     start = time.perf_counter()
     seed = random.randrange(1 << 30) if seed is None else seed
-    targets = [target_named(name) for name in dict.fromkeys(backends or installed_backends())]
+    targets = [backend_named(name) for name in dict.fromkeys(backends or installed_backends())]
     problems = [Problem(rule, target, operators or {}) for rule in rules for target in targets]
     tasks = [partial(fuzz_rule, problem, examples, seed, remember) for problem in problems]
     jobs = worker_count(len(tasks), jobs)

@@ -104,7 +104,7 @@ class Trial:
     def _compare_in_half(self, inputs: Arrays, before: Arrays) -> Failure | None:
         """On the CPU onnxruntime keeps float32 between steps, which hides what a GPU would do."""
         inner = (value for node in self._rewritten.nodes[:-1] for value in node.outputs)
-        hides = self._backend.name == "onnx" and any(value.dtype == "f16" for value in inner)
+        hides = self._backend.widens_half and any(value.dtype == "f16" for value in inner)
         if not hides or "rounding" not in self.case.problem.rule.assumptions:
             return None
         try:

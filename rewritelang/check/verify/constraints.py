@@ -6,8 +6,11 @@ from collections.abc import Iterable, Iterator
 from functools import reduce
 from typing import NamedTuple
 
-from rewritelang.ir import Dim, Node, Shape, Sym, Value, dims, tensors_in
+from rewritelang.ir import Dim, Node, Shape, Sym, Value, dims
 from rewritelang.ir.constant import KEPT_BYTES
+from rewritelang.ir.ops import Cost
+from rewritelang.ir.ops.indexing import INDICES
+from rewritelang.ir.traits import Trait
 
 _DEEPEST_INDEX = 10
 
@@ -36,53 +39,12 @@ def _demands(node: Node) -> Iterator[Constraint]:
         for size in value.shape or ():
             if isinstance(size, Sym) and size.low < 1 and not _is_symbol(size):
                 yield Constraint(1, size, False)
-    if op is None or not (shapes := [value.shape or () for value in tensors_in(args)]):
+    if op is None:
         return
-    name, (first, *others) = op.name, shapes
-    if op.elementwise or name == "expand":
-        for shape in (first, *others):
-            yield from _broadcasting(shape, node.outputs[0].shape or ())
-    elif not first:
-        return
-    elif name == "reshape" and -1 not in args[1]:
-        yield Constraint(dims.product(first), dims.product(args[1]))
-    elif name == "split":
-        yield Constraint(first[args[2]], sum(args[1]))
-    elif name == "squeeze":
-        yield from (Constraint(first[axis], 1) for axis in args[1])
-    elif name == "concat":
-        for other in others:
-            pairs = enumerate(zip(first, other))
-            yield from (Constraint(*pair) for axis, pair in pairs if axis != args[1])
-    elif name in ("take", "take_along_axis"):
-        if (highest := _highest(args[1], _DEEPEST_INDEX)) is not None:
-            yield Constraint(highest + 1, first[args[2]], False)
-    elif others and others[0]:
-        yield from _of_weights(name, first, others, args[-1])
-
-
-def _of_weights(name: str, x: Shape, others: list[Shape], groups: int) -> Iterator[Constraint]:
-    weight = others[0]
-    if name == "matmul":
-        yield Constraint(x[-1], weight[-2:][0])
-        yield from _broadcasting(x[:-2], weight[:-2])
-    elif name == "addmm" and others[1]:
-        yield Constraint(weight[-1], others[1][0])
-    elif name in ("linear", "layer_norm", "rms_norm"):
-        yield Constraint(x[-1], weight[-1])
-    elif name == "conv" and x[1:] and weight[1:]:
-        yield Constraint(x[1], weight[1] * groups)
-    elif name in ("conv_transpose", "batch_norm", "group_norm") and x[1:]:
-        yield Constraint(x[1], weight[0])
-    elif name == "attention" and len(x) == len(weight) == len(others[1]) == 4:
-        yield from _broadcasting((x[0], 1, weight[2], 1), others[1])
-        yield from _broadcasting((x[0], 1, 1, x[3]), weight)
-        for mask in others[2:]:
-            yield from _broadcasting((*x[:3], weight[2]), mask)
-
-
-def _broadcasting(a: Shape, b: Shape) -> Iterator[Constraint]:
-    return (Constraint(*pair) for pair in zip(a[::-1], b[::-1]) if 1 not in pair)
+    yield from (Constraint(*pair) for pair in op.demands(args))
+    indexes = INDICES in op.params and args[0].shape
+    if indexes and (highest := _highest(args[1], _DEEPEST_INDEX)) is not None:
+        yield Constraint(highest + 1, args[0].shape[args[2]], False)
 
 
 def _broadcast_parts(size: Dim) -> Shape:
@@ -109,5 +71,5 @@ def _highest(indices: Value, depth: int) -> Dim | None:
     if op.name in ("add", "mul"):
         a, b = (_highest(operand, depth - 1) for operand in node.args)
         return None if a is None or b is None else a + b if op.name == "add" else a * b
-    keeps_all = op.name in ("cast", "identity", "reshape", "unsqueeze", "squeeze", "expand")
+    keeps_all = op.cost is Cost.VIEW or Trait.CONVERTS in op.traits or op.name == "expand"
     return _highest(node.args[0], depth - 1) if keeps_all else None

@@ -16,6 +16,8 @@ from rewritelang.check.verify.sizes import SizeChooser, Sizes, evaluated
 from rewritelang.errors import InputError, suggestion
 from rewritelang.ir import Dim, Value, dims, dtypes
 from rewritelang.ir.ops.analysis import uniform_value, value_range
+from rewritelang.ir.ops.indexing import INDICES
+from rewritelang.ir.traits import Trait
 
 Arrays = list[np.ndarray]
 Given = str | os.PathLike | Mapping[str, Any]
@@ -158,10 +160,10 @@ def _indexed_sizes(value: Value) -> Iterator[Dim]:
         for node in carrier.users:
             if (op := node.op) is None or len(carriers) > _MOST_USERS_FOLLOWED:
                 continue
-            if op.name in ("take", "take_along_axis") and node.args[1].current() is carrier:
-                table, _, axis = node.args
+            if INDICES in op.params and node.args[1].current() is carrier:
+                table, axis = node.args[0], node.args[2]
                 yield from table.shape[axis : axis + 1] if table.shape else ()
-            elif op.rearranges or op.name in ("cast", "identity", "where"):
+            elif Trait.SELECTS in op.traits:
                 carriers += node.outputs
 
 

@@ -34,14 +34,11 @@ from rewritelang.ir.backend import Backend
 from rewritelang.ir.builder import Builder
 from rewritelang.ir.index import exists
 from rewritelang.ir.semantics import CannotRun
+from rewritelang.ir.traits import Trait
 from rewritelang.rewrite.sites import Site, all_nodes
 
 _NOISE_ALLOWED = 4  # times what nudging does to the original
 _NUDGES = 3  # runs: at random, all up, and all down
-_DISCONTINUOUS = {
-    "floor", "ceil", "round", "argmax", "argmin", "lt", "le", "gt", "ge", "eq", "ne",
-    "floor_divide", "remainder", "fmod",
-}  # fmt: skip
 
 
 class Explanation(NamedTuple):
@@ -200,9 +197,9 @@ def _is_discontinuous(node: Node) -> bool:
     """Any node may be, of which nothing is known."""
     if node.op is None or (node.outputs[1:] and not node.op.multiple):  # or it gives indices too
         return True
-    if node.op.name == "cast":
+    if Trait.CONVERTS in node.op.traits:
         return not dtypes.holds(node.args[1], node.args[0].dtype or "")
-    return node.op.name in _DISCONTINUOUS
+    return Trait.DISCONTINUOUS in node.op.traits
 
 
 def _scale(backend: Backend, graph: Graph, value: Value, factor: float) -> None:

@@ -17,7 +17,7 @@ from rewritelang.check.verify.inputs import Arrays, CannotGuess, generated
 from rewritelang.check.verify.sizes import SizeChooser, Sizes, evaluated, recorded_sizes
 from rewritelang.ir import Node, Value, dims, dtypes
 from rewritelang.ir.semantics import CannotRun
-from rewritelang.rewrite.quantizers import rounds_its_own_way
+from rewritelang.ir.traits import Trait
 
 # A site may deviate this many times as much as a last-place change of its inputs moves it.
 _ROUNDINGS_ALLOWED = 16
@@ -161,7 +161,8 @@ def last_place(dtype: str) -> float:
 def _is_inexact(node: Node) -> bool:
     """onnxruntime computes neighbouring half-precision nodes in float32, without rounding."""
     is_half = any(value.dtype in ("f16", "bf16") for value in node.outputs)
-    return node.op is None or is_half or rounds_its_own_way(node)
+    is_float = node.outputs[0].dtype in dtypes.FLOATS
+    return node.op is None or is_half or (is_float and Trait.STEADY not in node.op.traits)
 
 
 def _is_as_recorded(value: Value, array: np.ndarray, sizes: Sizes) -> bool:

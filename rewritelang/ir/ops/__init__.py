@@ -2,6 +2,7 @@
 
 from rewritelang.ir.op import REQUIRED, Cost, IllTyped, Kind, Op, Param
 from rewritelang.ir.ops import elementwise, indexing, layout, products, reductions, sizes, windows
+from rewritelang.ir.traits import Trait
 
 FAMILIES: dict[str, list[Op]] = {
     "Elementwise": elementwise.OPS,
@@ -14,8 +15,6 @@ FAMILIES: dict[str, list[Op]] = {
 }
 OPS: dict[str, Op] = {op.name: op for family in FAMILIES.values() for op in family}
 
-# torch's vectorized kernels for these give NaN for huge quotients, and its scalar ones don't.
-_LAYOUT_DEPENDENT = ("floor_divide", "remainder", "fmod")
 # What an operator variable may stand for. Members start with the same parameters.
 GROUPS: dict[str, tuple[Op, ...]] = {
     "unary": tuple(
@@ -23,22 +22,13 @@ GROUPS: dict[str, tuple[Op, ...]] = {
         for op in elementwise.OPS
         if op.name != "identity" and [p.kind for p in op.params].count(Kind.TENSOR) == 1
     ),
+    # torch's vectorized kernels of `//` and `%` give NaN for huge quotients, its scalar ones don't.
     "binary": tuple(
         op
         for op in elementwise.OPS
-        if op.params[0].name == "a" and op.name not in _LAYOUT_DEPENDENT
+        if op.params[0].name == "a" and (Trait.DIVIDES | Trait.DISCONTINUOUS) not in op.traits
     ),
     "reduction": tuple(op for op in reductions.OPS if op.params[1].name == "axes"),
 }
 
-__all__ = [
-    "GROUPS",
-    "FAMILIES",
-    "OPS",
-    "REQUIRED",
-    "Cost",
-    "IllTyped",
-    "Kind",
-    "Op",
-    "Param",
-]
+__all__ = ["GROUPS", "FAMILIES", "OPS", "REQUIRED", "Cost", "IllTyped", "Kind", "Op", "Param"]

@@ -22,7 +22,8 @@ from rewritelang.ir import (
     dtypes,
     tensors_in,
 )
-from rewritelang.ir.op import Op, has_symbolic_parameter
+from rewritelang.ir.op import Op, has_symbolic_parameter, mapped
+from rewritelang.ir.traits import Trait
 
 Range = tuple[float, float]
 TRACKED_DTYPES = ("i64", "i32", "bool")
@@ -72,18 +73,16 @@ def derive_contents(op: Op, args: Sequence[Any]) -> list[np.ndarray] | None:
             return None
         if all(operand.contents is None for operand in operands) and op.name != "concat":
             return None
-        if op.elementwise and op.name != "cast" and any(v.dtype == "i32" for v in operands):
+        if (
+            op.elementwise
+            and Trait.CONVERTS not in op.traits
+            and any(v.dtype == "i32" for v in operands)
+        ):
             return None  # 32-bit arithmetic may wrap round
-        results = op.symbolic(*map(_as_contents, args))
+        results = op.symbolic(*mapped(contents_of, Value, tuple(args)))
     except (Unknown, IndexError):
         return None
     return [np.asarray(result, object) for result in (results if op.multiple else [results])]
-
-
-def _as_contents(arg: Any) -> Any:
-    if isinstance(arg, tuple):
-        return tuple(map(_as_contents, arg))
-    return contents_of(arg) if isinstance(arg, Value) else arg
 
 
 def uniform_value(value: Value) -> Number | None:
@@ -135,11 +134,11 @@ def _may_make_nan(node: Node, result: Value) -> bool:
     """From operands that hold none."""
     if (op := node.op) is None or node.effects & Effect.NO_MATCH:
         return True
-    if op.name in ("add", "sub", "mul"):  # the range is open wherever a NaN may arise
+    if Trait.WRAPS | Trait.MONOTONE in op.traits:  # the range is open wherever a NaN may arise
         return value_range(result) == (-math.inf, math.inf)
     if op.name == "full":
         return math.isnan(node.args[1])
-    return not op.rearranges and op.name not in ("cast", "where", "arange", "tril", "triu")
+    return Trait.MAKES_NO_NAN not in op.traits
 
 
 def value_range(value: Value) -> Range:
@@ -180,33 +179,17 @@ def _range(value: Value, range_of: Callable[[Value], Range] | None) -> Range:
 def _computed_range(
     op: Op, args: Sequence[Any], range_of: Callable[[Value], Range]
 ) -> Range | None:
-    name = op.name
-    if name == "full":
+    if op.name == "full":
         return args[1], args[1]
-    if name == "arange":
+    if op.name == "arange":
         ends = [*dims.bounds(args[0]), *dims.bounds(args[1])]
         return min(ends), max(ends)
-    if name in _FIXED_RANGES:
-        return _FIXED_RANGES[name]
-    if op.rearranges or name in ("cast", "where"):
-        sources = tensors_in(args[1:] if name == "where" else args[:1])
-        lows, highs = zip(*map(range_of, sources))
+    if Trait.SELECTS in op.traits:
+        lows, highs = zip(*map(range_of, op.data_operands(args)))
         return min(lows), max(highs)
-    if name in ("add", "sub", "mul", "maximum", "minimum"):
-        a, b = (np.array(range_of(arg), np.float64) for arg in args)
+    if Trait.MONOTONE in op.traits:
+        ranges = [np.array(range_of(operand), np.float64) for operand in tensors_in(args)]
         with np.errstate(all="ignore"):
-            corners = op.reference(a[:, None], b)
+            corners = op.reference(*np.ix_(*ranges), *args[len(ranges) :])
         return corners.min(), corners.max()
-    if name in ("clip", "relu"):
-        return tuple(op.reference(np.array(range_of(args[0]), np.float64), *args[1:]))
-    return None
-
-
-_FIXED_RANGES = {
-    "sigmoid": (0, 1),
-    "softmax": (0, 1),
-    "sin": (-1, 1),
-    "cos": (-1, 1),
-    "tanh": (-1, 1),
-    "exp": (0, math.inf),
-}
+    return op.bounds

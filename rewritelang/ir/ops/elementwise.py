@@ -18,12 +18,24 @@ from rewritelang.ir.op import (
     Kind,
     Op,
     Param,
+    note_demand,
     require,
     same_shape,
 )
+from rewritelang.ir.traits import Trait
 
 BOOL = ("bool",)
 X = Param("x")
+EXACT = Trait.EXACT | Trait.BIT_EXACT
+MOVES = EXACT | Trait.SELECTS | Trait.MAKES_NO_NAN
+_STEP = EXACT | Trait.DISCONTINUOUS
+_ROUNDED = Trait.CORRECTLY_ROUNDED | Trait.BIT_EXACT
+_ARITHMETIC = _ROUNDED | Trait.WRAPS | Trait.MONOTONE
+_NEGATES = EXACT | Trait.WRAPS | Trait.SCALES
+_PRODUCT = _ARITHMETIC | Trait.SCALES
+_QUOTIENT = _ROUNDED | Trait.SCALES | Trait.DIVIDES
+_CLAMP = Trait.EXACT | Trait.MONOTONE
+_WHOLE = Trait.STEADY | Trait.DIVIDES | Trait.DISCONTINUOUS
 
 
 def broadcast_shapes(shapes: Iterable[Shape]) -> Shape:
@@ -36,6 +48,9 @@ def _broadcast_pair(a: Shape, b: Shape) -> Shape:
     lead = len(a) - len(b)
     if a[lead:] == b:
         return a
+    for pair in zip(a[lead:], b):
+        if 1 not in pair:
+            note_demand(*pair)
     try:
         return (*a[:lead], *map(dims.broadcast, a[lead:], b))
     except ValueError as mismatch:
@@ -60,6 +75,10 @@ def _binary(name: str, doc: str, reference: Callable, accepts: Any = NUMERIC, **
     return Op(name, doc, params, _broadcast, reference, accepts, elementwise=True, **more)
 
 
+def _gated(name: str, doc: str, gate: Callable) -> Op:
+    return _unary(name, doc, lambda x: x * gate(x), error_scale=like_operand)
+
+
 def _each(function: Callable, count: int = 2) -> Callable:
     return np.frompyfunc(function, count, 1)
 
@@ -72,7 +91,40 @@ def _comparison(
             raise Unknown
         return answer != negated
 
-    return _binary(name, doc, reference, dtype="bool", symbolic=_each(symbolic), **more)
+    return _binary(
+        name, doc, reference, dtype="bool", symbolic=_each(symbolic), traits=_STEP, **more
+    )
+
+
+def _division(name: str, doc: str, reference: Callable, symbolic: Callable, traits: Trait) -> Op:
+    def defined(a: np.ndarray, b: np.ndarray) -> Any:
+        wraps = a.dtype.kind == "i" and (a == np.iinfo(a.dtype).min) & (b == -1)
+        return a.dtype.kind not in "iu" or (b.all() and not np.any(wraps))
+
+    scale = like_operand if symbolic is _remainder else None
+    more = {"symbolic": symbolic, "defined": defined, "error_scale": scale}
+    return _binary(name, doc, reference, traits=traits, **more)
+
+
+def absolute(*_: Any) -> int:
+    return 1
+
+
+def like_operand(x: np.ndarray, *_: Any) -> np.ndarray:
+    return abs(x)
+
+
+def _cast_fits(x: np.ndarray, dtype: str) -> Any:
+    if x.dtype.kind in "biu" or dtype not in dtypes.INTEGERS:
+        return True
+    (low, high), wide = dtypes.limits(dtype), x.astype(np.float64)
+    return ((wide >= low) & (wide < high)).all()
+
+
+def _power_fits(a: np.ndarray, b: np.ndarray) -> Any:
+    if a.dtype.kind not in "iu":
+        return True
+    return (abs(a.astype(np.float64)) ** b <= min(np.iinfo(a.dtype).max, 2**53)).all()
 
 
 def _number(name: str, default: float) -> Param:
@@ -133,21 +185,23 @@ def _where_sizes(condition: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndar
 
 
 _CHAIN = {"commutative": True, "associative": True}
+_EXTREME = {"commutative": True, "traits": _CLAMP}
 _SIGNED = FLOATS + SIGNED
+_LOGICAL: dict[str, Any] = {"accepts": BOOL, "commutative": True, "traits": EXACT}
+_truncated = _each(dims.truncating_divide)
 _remainder = _of_non_negative(lambda a, b: a % b)
 _quotient = _of_non_negative(dims.floor_divide)
 
 OPS = [
-    Op(
+    _unary(
         "identity",
         "`x` itself: also a copy, an alias or a dropout that is switched off.",
-        (X,),
-        same_shape,
         lambda x: x,
+        accepts=None,
         symbolic=lambda x: x,
         cost=Cost.VIEW,
-        elementwise=True,
         rearranges=True,
+        traits=MOVES,
     ),
     _unary(
         "cast",
@@ -157,48 +211,53 @@ OPS = [
         accepts=None,
         dtype=lambda _, dtype: dtype,
         symbolic=_cast_sizes,
+        defined=_cast_fits,
+        traits=Trait.CORRECTLY_ROUNDED | Trait.CONVERTS | Trait.SELECTS | Trait.MAKES_NO_NAN,
     ),
-    _unary("neg", "`-x`.", np.negative, accepts=_SIGNED, symbolic=np.negative),
-    _unary("abs", "The magnitude.", np.abs, accepts=NUMERIC),
-    _unary("sqrt", "The square root.", np.sqrt),
-    _unary("rsqrt", "`1 / sqrt(x)`.", lambda x: 1 / np.sqrt(x)),
-    _unary("reciprocal", "`1 / x`.", lambda x: 1 / x),
-    _unary("exp", "The exponential.", np.exp),
+    _unary("neg", "`-x`.", np.negative, accepts=_SIGNED, symbolic=np.negative, traits=_NEGATES),
+    _unary("abs", "The magnitude.", np.abs, accepts=NUMERIC, traits=EXACT | Trait.WRAPS),
+    _unary("sqrt", "The square root.", np.sqrt, traits=Trait.CORRECTLY_ROUNDED),
+    _unary("rsqrt", "`1 / sqrt(x)`.", lambda x: 1 / np.sqrt(x), traits=Trait.DIVIDES),
+    _unary("reciprocal", "`1 / x`.", lambda x: 1 / x, traits=_QUOTIENT),
+    _unary("exp", "The exponential.", np.exp, bounds=(0, math.inf)),
     _unary("log", "The natural logarithm.", np.log),
-    _unary("sin", "The sine.", np.sin),
-    _unary("cos", "The cosine.", np.cos),
-    _unary("tanh", "The hyperbolic tangent.", np.tanh),
-    _unary("erf", "The error function.", _erf),
-    _unary("floor", "Rounded down.", np.floor),
-    _unary("ceil", "Rounded up.", np.ceil),
-    _unary("round", "Rounded to the nearest integer, halves to even.", np.rint),
-    _unary("isnan", "Whether `x` is NaN.", np.isnan, dtype="bool"),
-    _unary("isinf", "Whether `x` is infinite.", np.isinf, dtype="bool"),
-    _unary("logical_not", "The opposite truth value.", np.logical_not, accepts=BOOL),
-    _unary("relu", "`maximum(x, 0)`.", lambda x: np.maximum(x, 0), accepts=NUMERIC),
-    _unary("sigmoid", "`1 / (1 + exp(-x))`.", _sigmoid),
-    _unary("silu", "`x * sigmoid(x)`.", lambda x: x * _sigmoid(x)),
-    _unary("softplus", "`log(1 + exp(x))`.", lambda x: np.logaddexp(x, 0)),
-    _unary("mish", "`x * tanh(softplus(x))`.", lambda x: x * np.tanh(np.logaddexp(x, 0))),
-    _unary("hardswish", "`x * hardsigmoid(x)`.", lambda x: x * np.clip(x / 6 + 0.5, 0, 1)),
+    _unary("sin", "The sine.", np.sin, error_scale=absolute, bounds=(-1, 1)),
+    _unary("cos", "The cosine.", np.cos, error_scale=absolute, bounds=(-1, 1)),
+    _unary("tanh", "The hyperbolic tangent.", np.tanh, error_scale=absolute, bounds=(-1, 1)),
+    _unary("erf", "The error function.", _erf, error_scale=absolute),
+    _unary("floor", "Rounded down.", np.floor, traits=_STEP),
+    _unary("ceil", "Rounded up.", np.ceil, traits=_STEP),
+    _unary("round", "Rounded to the nearest integer, halves to even.", np.rint, traits=_STEP),
+    _unary("isnan", "Whether `x` is NaN.", np.isnan, dtype="bool", traits=EXACT),
+    _unary("isinf", "Whether `x` is infinite.", np.isinf, dtype="bool", traits=EXACT),
+    _unary("logical_not", "The opposite truth value.", np.logical_not, accepts=BOOL, traits=EXACT),
+    _unary("relu", "`maximum(x, 0)`.", lambda x: np.maximum(x, 0), accepts=NUMERIC, traits=_CLAMP),
+    _unary("sigmoid", "`1 / (1 + exp(-x))`.", _sigmoid, error_scale=absolute, bounds=(0, 1)),
+    _unary("softplus", "`log(1 + exp(x))`.", lambda x: np.logaddexp(x, 0), error_scale=absolute),
+    _gated("silu", "`x * sigmoid(x)`.", _sigmoid),
+    _gated("mish", "`x * tanh(softplus(x))`.", lambda x: np.tanh(np.logaddexp(x, 0))),
+    _gated("hardswish", "`x * hardsigmoid(x)`.", lambda x: np.clip(x / 6 + 0.5, 0, 1)),
     _unary(
         "hardsigmoid",
         "`clip(slope * x + offset, 0, 1)`.",
         lambda x, slope, offset: np.clip(x * slope + offset, 0, 1),
         _number("slope", 1 / 6),
         _number("offset", 0.5),
+        error_scale=absolute,
     ),
     _unary(
         "leaky_relu",
         "`x` where it is positive, else `slope * x`.",
         lambda x, slope: np.where(x > 0, x, x * slope),
         _number("slope", 0.01),
+        traits=Trait.STEADY,
     ),
     _unary(
         "elu",
         "`x` where it is positive, else `alpha * (exp(x) - 1)`.",
         lambda x, alpha: np.where(x > 0, x, alpha * np.expm1(x)),
         _number("alpha", 1.0),
+        error_scale=absolute,
     ),
     _unary(
         "gelu",
@@ -206,6 +265,7 @@ OPS = [
         _gelu,
         Param("approximate", Kind.STRING, "none"),
         normalize=_checked_gelu,
+        error_scale=like_operand,
     ),
     _unary(
         "clip",
@@ -214,22 +274,18 @@ OPS = [
         _number("min", -math.inf),
         _number("max", math.inf),
         accepts=NUMERIC,
+        traits=_CLAMP,
     ),
-    _binary("add", "`a + b`.", np.add, symbolic=np.add, **_CHAIN),
-    _binary("sub", "`a - b`.", np.subtract, symbolic=np.subtract),
-    _binary("mul", "`a * b`.", np.multiply, symbolic=np.multiply, **_CHAIN),
-    _binary(
-        "div",
-        "`a / b`; integers are rounded toward zero.",
-        _divide,
-        symbolic=_each(dims.truncating_divide),
-    ),
-    _binary("floor_divide", "`a // b`, rounded down.", np.floor_divide, symbolic=_quotient),
-    _binary("remainder", "`a % b`, with the sign of `b`.", np.mod, symbolic=_remainder),
-    _binary("fmod", "The remainder with the sign of `a`.", np.fmod, symbolic=_remainder),
-    _binary("pow", "`a ** b`.", np.power),
-    _binary("maximum", "The larger.", np.maximum, symbolic=_each(dims.maximum), commutative=True),
-    _binary("minimum", "The smaller.", np.minimum, symbolic=_each(dims.minimum), commutative=True),
+    _binary("add", "`a + b`.", np.add, symbolic=np.add, traits=_ARITHMETIC, **_CHAIN),
+    _binary("sub", "`a - b`.", np.subtract, symbolic=np.subtract, traits=_ARITHMETIC),
+    _binary("mul", "`a * b`.", np.multiply, symbolic=np.multiply, traits=_PRODUCT, **_CHAIN),
+    _division("div", "`a / b`; integers are rounded toward zero.", _divide, _truncated, _QUOTIENT),
+    _division("floor_divide", "`a // b`, rounded down.", np.floor_divide, _quotient, _WHOLE),
+    _division("remainder", "`a % b`, with the sign of `b`.", np.mod, _remainder, _WHOLE),
+    _division("fmod", "The remainder with the sign of `a`.", np.fmod, _remainder, _WHOLE),
+    _binary("pow", "`a ** b`.", np.power, defined=_power_fits, traits=Trait.MAY_FAIL),
+    _binary("maximum", "The larger.", np.maximum, symbolic=_each(dims.maximum), **_EXTREME),
+    _binary("minimum", "The smaller.", np.minimum, symbolic=_each(dims.minimum), **_EXTREME),
     _comparison("eq", "`a == b`.", np.equal, dims.equal, accepts=COMPUTABLE, commutative=True),
     _comparison(
         "ne", "`a != b`.", np.not_equal, dims.equal, True, accepts=COMPUTABLE, commutative=True
@@ -238,9 +294,9 @@ OPS = [
     _comparison("gt", "`a > b`.", np.greater, dims.at_most, True),
     _comparison("ge", "`a >= b`.", np.greater_equal, lambda a, b: dims.at_most(b, a)),
     _comparison("lt", "`a < b`.", np.less, lambda a, b: dims.at_most(b, a), True),
-    _binary("logical_and", "`a & b`.", np.logical_and, BOOL, commutative=True),
-    _binary("logical_or", "Either is true.", np.logical_or, BOOL, commutative=True),
-    _binary("logical_xor", "Exactly one is true.", np.logical_xor, BOOL, commutative=True),
+    _binary("logical_and", "`a & b`.", np.logical_and, **_LOGICAL),
+    _binary("logical_or", "Either is true.", np.logical_or, **_LOGICAL),
+    _binary("logical_xor", "Exactly one is true.", np.logical_xor, **_LOGICAL),
     Op(
         "where",
         "`a` where `condition` holds, else `b`.",
@@ -248,6 +304,7 @@ OPS = [
         _broadcast,
         np.where,
         symbolic=_where_sizes,
+        traits=Trait.EXACT | Trait.SELECTS | Trait.MAKES_NO_NAN,
         elementwise=True,
     ),
 ]

@@ -8,7 +8,9 @@ import numpy as np
 
 from rewritelang.ir import Dim, Shape, Sym, Unknown, Value, dims
 from rewritelang.ir.op import Kind, Op, Param, normalized_axis, require
+from rewritelang.ir.ops.elementwise import EXACT, MOVES
 from rewritelang.ir.ops.layout import AXIS, Array, Ints, X, rearrangement
+from rewritelang.ir.traits import Trait
 
 INDICES = Param("indices", accepts=("i32", "i64"))
 
@@ -99,7 +101,14 @@ def _triangle(name: str, doc: str, reference: Callable) -> Op:
         require(x.rank >= 2, f"{name} needs a matrix")
         return x.dims
 
-    return Op(name, doc, (X, Param("diagonal", Kind.INTEGER, 0)), shape, reference)
+    return Op(
+        name,
+        doc,
+        (X, Param("diagonal", Kind.INTEGER, 0)),
+        shape,
+        reference,
+        traits=EXACT | Trait.MAKES_NO_NAN,
+    )
 
 
 OPS = [
@@ -124,14 +133,16 @@ OPS = [
         (X, INDICES, AXIS),
         lambda x, indices, axis: (*x.dims[:axis], *indices.dims, *x.dims[axis + 1 :]),
         _take,
+        traits=MOVES | Trait.MAY_FAIL,
     ),
-    Op(
+    rearrangement(
         "take_along_axis",
         "One element for each index: ONNX `GatherElements`, torch's `gather`.",
         (X, INDICES, AXIS),
         _along_axis_shape,
         _take_along_axis,
-        rearranges=True,
+        symbolic=None,
+        traits=MOVES | Trait.MAY_FAIL,
     ),
     _triangle("tril", "Zeros above the `diagonal` of the last two axes.", np.tril),
     _triangle("triu", "Zeros below the `diagonal` of the last two axes.", np.triu),

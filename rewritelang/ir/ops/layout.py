@@ -8,12 +8,21 @@ from typing import Any
 import numpy as np
 
 from rewritelang.ir import Dim, Shape, Sym, Unknown, Value, dims
-from rewritelang.ir.op import Cost, Kind, Op, Param, normalized_axis, require
-from rewritelang.ir.ops.elementwise import broadcast_shapes
+from rewritelang.ir.op import (
+    Cost,
+    Kind,
+    Op,
+    Param,
+    normalized_axis,
+    note_demand,
+    require,
+    require_equal,
+)
+from rewritelang.ir.ops.elementwise import MOVES, X, broadcast_shapes
+from rewritelang.ir.traits import Trait
 
 Array = np.ndarray
 Ints = tuple[int, ...]
-X = Param("x")
 SHAPE = Param("shape", Kind.SIZES)
 AXES = Param("axes", Kind.AXES)
 AXIS = Param("axis", Kind.AXIS, 0)
@@ -23,7 +32,8 @@ PAD_MODES = ("constant", "reflect", "edge", "wrap")
 def rearrangement(
     name: str, doc: str, params: tuple[Param, ...], shape: Callable, move: Callable, **more: Any
 ) -> Op:
-    return Op(name, doc, params, shape, move, symbolic=move, rearranges=True, **more)
+    usual: dict[str, Any] = {"symbolic": move, "traits": MOVES}
+    return Op(name, doc, params, shape, move, rearranges=True, **usual | more)
 
 
 def as_size(dim: Dim) -> Dim:
@@ -46,6 +56,8 @@ def _resolved_reshape(x: Value, shape: Shape) -> tuple:
 def _reshape_shape(x: Value, shape: Shape) -> Shape:
     if x.shape is not None and dims.is_static((*x.shape, *shape)):
         require(dims.product(x.shape) == dims.product(shape), "the number of elements differs")
+    elif x.shape and -1 not in shape:
+        note_demand(dims.product(x.shape), dims.product(shape))
     return tuple(dims.symbol() if size == -1 else size for size in shape)
 
 
@@ -58,7 +70,7 @@ def _checked_order(x: Value, order: Ints) -> tuple:
 
 def _squeeze_shape(x: Value, axes: Ints) -> Shape:
     for axis in axes:
-        require(dims.equal(x.dims[axis], 1), "only an axis of size 1 can be squeezed")
+        require_equal(x.dims[axis], 1, "only an axis of size 1 can be squeezed")
     return tuple(size for axis, size in enumerate(x.dims) if axis not in axes)
 
 
@@ -90,6 +102,8 @@ def _concat_shape(tensors: tuple[Value, ...], axis: int) -> Shape:
             return sum(sizes)
         static = {size for size in sizes if not isinstance(size, Sym)}
         require(len(static) <= 1, "the other sizes differ")
+        for size in sizes:
+            note_demand(sizes[0], size)
         return static.pop() if static else sizes[0]
 
     return tuple(common(*column) for column in enumerate(zip(*(t.dims for t in tensors))))
@@ -98,7 +112,7 @@ def _concat_shape(tensors: tuple[Value, ...], axis: int) -> Shape:
 def _split_shapes(x: Value, sizes: Shape, axis: int) -> list[Shape | None]:
     if x.shape is None:
         return [None] * len(sizes)
-    require(dims.equal(sum(sizes), x.shape[axis]), "the sizes don't add up")
+    require_equal(x.shape[axis], sum(sizes), "the sizes don't add up")
     return [with_size(x.shape, axis, as_size(size)) for size in sizes]
 
 
@@ -196,5 +210,6 @@ OPS = [
         ),
         _pad_shape,
         _pad,
+        traits=Trait.EXACT | Trait.PADS,
     ),
 ]

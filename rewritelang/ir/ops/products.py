@@ -8,7 +8,7 @@ import numpy as np
 
 from rewritelang.ir import Dim, Shape, Sym, Unknown, Value, dims
 from rewritelang.ir.dtypes import FLOATS
-from rewritelang.ir.op import NUMERIC, Cost, Kind, Op, Param, require
+from rewritelang.ir.op import NUMERIC, Cost, Kind, Op, Param, note_demand, require, require_equal
 from rewritelang.ir.ops.elementwise import broadcast_shapes
 from rewritelang.ir.ops.reductions import log_softmax
 
@@ -21,11 +21,13 @@ def _require_broadcast_to(value: Value | None, shape: Shape, what: str) -> None:
         for size, target in zip(reversed(value.shape), reversed(shape)):
             fits = dims.equal(size, 1) is not False or dims.equal(size, target)
             require(fits, f"{what} doesn't broadcast to the result")
+            if 1 not in (size, target):
+                note_demand(size, target)
 
 
 def _matmul_shape(a: Value, b: Value) -> Shape:
     require(a.rank and b.rank, "matmul takes no scalar")
-    require(dims.equal(a.dims[-1], b.dims[-2:][0]), "the inner sizes differ")
+    require_equal(a.dims[-1], b.dims[-2:][0], "the inner sizes differ")
     columns = b.dims[-1:] if b.rank > 1 else ()
     return (*broadcast_shapes([a.dims[:-2], b.dims[:-2]]), *a.dims[-2:-1], *columns)
 
@@ -39,7 +41,7 @@ def _addmm_shape(c: Value, a: Value, b: Value, *_: float) -> Shape:
 
 def _linear_shape(x: Value, weight: Value, bias: Value | None) -> Shape:
     require(x.rank and weight.rank == 2, "linear takes a matrix as its weight")
-    require(dims.equal(x.dims[-1], weight.dims[1]), "the inner sizes differ")
+    require_equal(x.dims[-1], weight.dims[1], "the inner sizes differ")
     _require_broadcast_to(bias, weight.dims[:1], "the bias")
     return (*x.dims[:-1], weight.dims[0])
 
@@ -79,7 +81,7 @@ def _attention_shape(q: Value, k: Value, v: Value, mask: Value | None, *rest: An
     pairs: list[tuple[Dim, Dim]] = [*zip(k.dims[:3], v.dims[:3])]
     pairs += [(q.dims[0], k.dims[0]), (q.dims[3], k.dims[3])]
     for a, b in pairs:
-        require(dims.equal(a, b), "the sizes of q, k and v don't agree")
+        require_equal(a, b, "the sizes of q, k and v don't agree")
     require(k.dims[1] != 0 and q.dims[1] % k.dims[1] == 0, "k's heads must divide q's")
     require(mask is None or mask.dtype in (None, "bool", q.dtype), "the mask has another dtype")
     require(mask is None or not rest[1], "attention takes a mask or is causal, not both")

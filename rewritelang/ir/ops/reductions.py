@@ -9,9 +9,19 @@ import numpy as np
 
 from rewritelang.ir import Shape, Value, dims
 from rewritelang.ir.dtypes import FLOATS
-from rewritelang.ir.op import NUMERIC, Kind, Op, Param, require, same_shape
+from rewritelang.ir.op import (
+    NUMERIC,
+    Kind,
+    Op,
+    Param,
+    note_demand,
+    require,
+    require_equal,
+    same_shape,
+)
+from rewritelang.ir.ops.elementwise import X, absolute
+from rewritelang.ir.traits import Trait
 
-X = Param("x")
 AXIS = Param("axis", Kind.AXIS)
 KEEPDIM = Param("keepdim", Kind.FLAG, False)
 WEIGHT, BIAS = Param("weight", default=None), Param("bias", default=None)
@@ -26,20 +36,34 @@ def _reduced(x: Value, axes: Any, keepdim: bool) -> Shape:
     return tuple(size if stays else 1 for stays, size in kept if stays or keepdim)
 
 
-def _reduction(name: str, doc: str, function: Callable, accepts: Any, **more: Any) -> Op:
+def _reduction(
+    name: str, doc: str, function: Callable, accepts: Any, on_sizes: bool = False, **more: Any
+) -> Op:
     def reference(x: Array, axes: tuple[int, ...], keepdim: bool) -> Array:
         return function(x, axis=axes, keepdims=keepdim)
 
     params = (X, Param("axes", Kind.AXES, None), KEEPDIM)
-    symbolic = reference if more.get("exact") else None
-    return Op(name, doc, params, _reduced, reference, accepts, symbolic=symbolic)
+    symbolic = reference if on_sizes else None
+    return Op(name, doc, params, _reduced, reference, accepts, symbolic=symbolic, **more)
+
+
+def _extreme(name: str, which: str, function: Callable) -> Op:
+    doc = f"The {which} element over `axes`; unspecified with NaN."
+    return _reduction(name, doc, function, NUMERIC, traits=Trait.EXACT | Trait.ORDERS)
+
+
+def _norm(name: str, doc: str, params: tuple[Param, ...], *functions: Any, **more: Any) -> Op:
+    shape, reference = functions
+    more.setdefault("traits", Trait.KEEPS_SHAPE | Trait.SUMS_SQUARES)
+    return Op(name, doc, (X, *params, EPS), shape, reference, FLOATS, **more)
 
 
 def _position(name: str, doc: str, function: Callable) -> Op:
     def reference(x: Array, axis: int, keepdim: bool) -> Array:
         return function(x, axis=axis, keepdims=keepdim)
 
-    return Op(name, doc, (X, AXIS, KEEPDIM), _reduced, reference, NUMERIC, "i64")
+    traits = Trait.ORDERS | Trait.DISCONTINUOUS
+    return Op(name, doc, (X, AXIS, KEEPDIM), _reduced, reference, NUMERIC, "i64", traits=traits)
 
 
 def mean(x: Array, axis: tuple[int, ...], keepdims: bool = True) -> Array:
@@ -79,6 +103,16 @@ def _group_norm(x: Array, groups: int, weight: Any, bias: Any, eps: float) -> Ar
     return _affine(_standardized(grouped, 2, eps).reshape(x.shape), *_per_channel(x, weight, bias))
 
 
+def _centring_error(x: Array, rows: tuple[int, ...], weight: Array | None, eps: float) -> Any:
+    """Kernels scale the mean apart from `x`."""
+    if not x.size:
+        return 0
+    each = x.reshape(*rows, -1)
+    offset = abs(each.mean(-1, keepdims=True)) / np.sqrt(each.var(-1, keepdims=True) + eps)
+    gain = 1 if weight is None else np.max(abs(weight), initial=0, where=np.isfinite(weight))
+    return np.broadcast_to(offset, each.shape).reshape(x.shape) * gain
+
+
 def _over_trailing_axes(x: Value, *rest: Any) -> Shape | None:
     *vectors, axis, _ = rest
     for vector in vectors:
@@ -89,6 +123,7 @@ def _over_trailing_axes(x: Value, *rest: Any) -> Shape | None:
                 for a, b in zip(vector.shape, spanned)
             )
             require(fits, "weight and bias span the normalized axes")
+            note_demand(spanned[-1], vector.shape[-1])
     return x.shape
 
 
@@ -97,8 +132,8 @@ def _over_channels(least_rank: int) -> Callable[..., Shape]:
         require(x.rank >= least_rank, f"needs rank {least_rank} or more")
         for vector in rest:
             if isinstance(vector, Value) and vector.shape is not None:
-                fits = vector.rank == 1 and dims.equal(vector.dims[0], x.dims[1])
-                require(fits, "needs one element for each channel")
+                require(vector.rank == 1, "needs one element for each channel")
+                require_equal(x.dims[1], vector.dims[0], "needs one element for each channel")
         return x.dims
 
     return shape
@@ -111,11 +146,11 @@ def _over_groups(x: Value, groups: int, *rest: Any) -> Shape:
 
 
 OPS = [
-    _reduction("sum", "The sum over `axes` (by default all).", np.sum, NUMERIC, exact=True),
-    _reduction("prod", "The product over `axes`.", np.prod, NUMERIC, exact=True),
+    _reduction("sum", "The sum over `axes` (by default all).", np.sum, NUMERIC, on_sizes=True),
+    _reduction("prod", "The product over `axes`.", np.prod, NUMERIC, on_sizes=True),
     _reduction("mean", "The mean over `axes`; unspecified of no elements.", mean, FLOATS),
-    _reduction("amax", "The largest element over `axes`; unspecified with NaN.", np.max, NUMERIC),
-    _reduction("amin", "The smallest element over `axes`; unspecified with NaN.", np.min, NUMERIC),
+    _extreme("amax", "largest", np.max),
+    _extreme("amin", "smallest", np.min),
     _position("argmax", "The index of the first largest element, as for `amax`.", np.argmax),
     _position("argmin", "The index of the first smallest element, as for `amin`.", np.argmin),
     Op("cumsum", "The running sum.", (X, AXIS), same_shape, np.cumsum, NUMERIC),
@@ -126,46 +161,54 @@ OPS = [
         same_shape,
         lambda x, axis: np.exp(log_softmax(x, axis)),
         FLOATS,
+        bounds=(0, 1),
     ),
-    Op("log_softmax", "`log(softmax(x, axis))`.", (X, AXIS), same_shape, log_softmax, FLOATS),
     Op(
+        "log_softmax",
+        "`log(softmax(x, axis))`.",
+        (X, AXIS),
+        same_shape,
+        log_softmax,
+        FLOATS,
+        error_scale=absolute,
+    ),
+    _norm(
         "batch_norm",
         "Normalizes axis 1 with stored statistics, as at inference.",
-        (X, WEIGHT, BIAS, Param("mean"), Param("var"), EPS),
+        (WEIGHT, BIAS, Param("mean"), Param("var")),
         _over_channels(2),
         _batch_norm,
-        FLOATS,
+        traits=Trait.KEEPS_SHAPE,
     ),
-    Op(
+    _norm(
         "layer_norm",
         "Zero mean and unit variance over the axes from `axis` on, times `weight`, plus `bias`.",
-        (X, WEIGHT, BIAS, FROM_AXIS, EPS),
+        (WEIGHT, BIAS, FROM_AXIS),
         _over_trailing_axes,
         lambda x, weight, bias, axis, eps: _affine(_standardized(x, axis, eps), weight, bias),
-        FLOATS,
+        error_scale=lambda x, weight, _, axis, eps: _centring_error(x, x.shape[:axis], weight, eps),
     ),
-    Op(
+    _norm(
         "rms_norm",
         "Unit mean square over the axes from `axis` on, times `weight`.",
-        (X, WEIGHT, FROM_AXIS, EPS),
+        (WEIGHT, FROM_AXIS),
         _over_trailing_axes,
         lambda x, weight, axis, eps: _affine(_rms(x, axis, eps), weight, None),
-        FLOATS,
     ),
-    Op(
+    _norm(
         "group_norm",
         "Zero mean and unit variance in each group of channels; `weight` and `bias` per channel.",
-        (X, Param("groups", Kind.INTEGER), WEIGHT, BIAS, EPS),
+        (Param("groups", Kind.INTEGER), WEIGHT, BIAS),
         _over_groups,
         _group_norm,
-        FLOATS,
+        error_scale=lambda x, n, weight, _, eps: _centring_error(x, (len(x), n), weight, eps),
     ),
-    Op(
+    _norm(
         "instance_norm",
         "`group_norm` with a group for each channel.",
-        (X, WEIGHT, BIAS, EPS),
+        (WEIGHT, BIAS),
         _over_channels(3),
         lambda x, *rest: _group_norm(x, x.shape[1], *rest),
-        FLOATS,
+        error_scale=lambda x, weight, _, eps: _centring_error(x, x.shape[:2], weight, eps),
     ),
 ]

@@ -8,7 +8,9 @@ import numpy as np
 
 from rewritelang.ir import Dim, Shape, Value, dims
 from rewritelang.ir.op import Cost, Kind, Op, Param, require
+from rewritelang.ir.ops.elementwise import EXACT
 from rewritelang.ir.ops.layout import SHAPE, X, as_size
+from rewritelang.ir.traits import Trait
 
 
 def _resolved_range(x: Value, start: int, stop: int | None) -> tuple:
@@ -27,35 +29,30 @@ def _full_shape(shape: Shape, *_: Any) -> Shape:
     return tuple(map(as_size, shape))
 
 
+def _measure(name: str, doc: str, params: tuple[Param, ...], *functions: Any, **more: Any) -> Op:
+    shape, reference = functions
+    return Op(
+        name, doc, params, shape, reference, None, "i64", cost=Cost.SIZES, traits=EXACT, **more
+    )
+
+
 OPS = [
-    Op(
+    _measure(
         "shape",
         "`x.shape[start:stop]` as an i64 vector.",
         (X, Param("start", Kind.INTEGER, 0), Param("stop", Kind.INTEGER, None)),
         lambda _, start, stop: (stop - start,),
         lambda x, start, stop: x.shape[start:stop],
-        dtype="i64",
         normalize=_resolved_range,
-        cost=Cost.SIZES,
     ),
-    Op(
-        "numel",
-        "The number of elements, as an i64 scalar.",
-        (X,),
-        lambda _: (),
-        np.size,
-        dtype="i64",
-        cost=Cost.SIZES,
-    ),
-    Op(
+    _measure("numel", "The number of elements, as an i64 scalar.", (X,), lambda _: (), np.size),
+    _measure(
         "sizes",
         "The given sizes as an i64 vector, or one size as a scalar, computed in the cheapest way."
         " For replacements only.",
         (Param("values", Kind.SIZES),),
         np.shape,
         lambda values: values,
-        dtype="i64",
-        cost=Cost.SIZES,
     ),
     Op(
         "full",
@@ -63,6 +60,7 @@ OPS = [
         (SHAPE, Param("value", Kind.NUMBER), Param("dtype", Kind.DTYPE)),
         _full_shape,
         lambda shape, value, _: np.full(shape, value),
+        traits=EXACT,
         dtype=lambda *args: args[-1],
     ),
     Op(
@@ -76,6 +74,7 @@ OPS = [
         ),
         _arange_shape,
         lambda start, stop, step, _: np.arange(start, stop, step),
+        traits=Trait.MAKES_NO_NAN,
         dtype=lambda *args: args[-1],
     ),
 ]

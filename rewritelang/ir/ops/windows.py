@@ -12,7 +12,8 @@ import numpy as np
 
 from rewritelang.ir import Dim, Shape, Value, dims
 from rewritelang.ir.dtypes import FLOATS
-from rewritelang.ir.op import Cost, Kind, Op, Param, require
+from rewritelang.ir.op import Cost, Kind, Op, Param, require, require_equal
+from rewritelang.ir.traits import Trait
 
 Array = np.ndarray
 Ints = tuple[int, ...]
@@ -27,7 +28,12 @@ CEIL_MODE = Param("ceil_mode", Kind.FLAG, False)
 
 
 def _window_op(
-    name: str, doc: str, params: tuple[Param, ...], shape: Callable, reference: Callable, cost: Cost
+    name: str,
+    doc: str,
+    params: tuple[Param, ...],
+    shape: Callable,
+    reference: Callable,
+    **more: Any,
 ) -> Op:
     def normalize(*args: Any) -> tuple:
         space = args[1].rank - 2 if isinstance(args[1], Value) else len(args[1])
@@ -43,7 +49,8 @@ def _window_op(
                 require(min(given) >= least, f"{param.name} must be at least {least}")
         return tuple(spelt_out)
 
-    return Op(name, doc, params, shape, reference, FLOATS, normalize=normalize, cost=cost)
+    more["traits"] = more.get("traits", Trait.NONE) | Trait.PADS
+    return Op(name, doc, params, shape, reference, FLOATS, normalize=normalize, **more)
 
 
 def _steps(
@@ -61,7 +68,7 @@ def _steps(
 
 
 def _require_channels(x: Value, wanted: Dim, bias: Value | None, made: Dim) -> None:
-    require(dims.equal(x.dims[1], wanted), "the weight is for another number of channels")
+    require_equal(x.dims[1], wanted, "the weight is for another number of channels")
     if bias is not None and bias.shape is not None:
         require(bias.rank == 1 and dims.equal(bias.dims[0], made), "the bias has another size")
 
@@ -160,7 +167,9 @@ OPS = [
         (*OPERANDS, STRIDE, PADDING, DILATION, GROUPS),
         _conv_shape,
         _conv,
-        Cost.PRODUCT,
+        cost=Cost.PRODUCT,
+        # Some kernels multiply by the padding.
+        specified=lambda x, w, bias, stride, padding, *_: not any(padding) or np.isfinite(w).all(),
     ),
     _window_op(
         "conv_transpose",
@@ -168,7 +177,8 @@ OPS = [
         (*OPERANDS, STRIDE, PADDING, OUTPUT_PADDING, DILATION, GROUPS),
         _conv_transpose_shape,
         _conv_transpose,
-        Cost.PRODUCT,
+        cost=Cost.PRODUCT,
+        specified=lambda x, w, *_: np.isfinite(w).all(),
     ),
     _window_op(
         "max_pool",
@@ -177,7 +187,7 @@ OPS = [
         _POOL,
         _pool_shape,
         lambda x, *geometry: np.max(_windows(x, -np.inf, -np.inf, *geometry), 0),
-        Cost.PASS,
+        traits=Trait.EXACT | Trait.ORDERS,
     ),
     _window_op(
         "avg_pool",
@@ -185,6 +195,5 @@ OPS = [
         (*_POOL, Param("count_padding", Kind.FLAG, True)),
         _pool_shape,
         _avg_pool,
-        Cost.PASS,
     ),
 ]

@@ -16,10 +16,11 @@ from rewritelang.ir import Number, Sym, Unknown, Value, dims
 from rewritelang.ir.constant import to_number
 from rewritelang.ir.ops import OPS, Kind, Op
 from rewritelang.ir.ops.analysis import sizes_in
+from rewritelang.ir.traits import Trait
 from rewritelang.lang.compile.scope import Scope, check_length
 
 _LARGEST_INTEGER_BITS = 4096
-_MAY_WRAP = ("abs", "neg", "add", "sub", "mul")  # in NumPy, abs(-2 ** 63) is negative
+
 
 ARITHMETIC: dict[str, tuple[str, Callable]] = {
     "+": ("add", operator.add),
@@ -59,7 +60,7 @@ def _without_tensors(scope: Scope, op: Op, given: list[Any]) -> Any:
         return reduce(partial(arithmetic, scope, symbol), given[0], start)
     if name == "cast" and isinstance(given[0], Number):
         return scope.builder.literal(*given)
-    if name in _MAY_WRAP and all(type(arg) is int for arg in operands):
+    if Trait.WRAPS in op.traits and all(type(arg) is int for arg in operands):
         exact = int(op.reference(*(np.array(arg, object) for arg in operands)))
         _check_bits(exact.bit_length())
         return exact

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from torch.export import ExportedProgram, ModuleCallSignature
 
 from rewritelang.ir import Node, Value
-
-if TYPE_CHECKING:
-    from rewritelang.ir.edit import Edit
+from rewritelang.ir.edit import Edit
 
 
 class Boundaries:

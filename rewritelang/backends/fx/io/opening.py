@@ -12,10 +12,10 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
+from rewritelang.backends import names_function
 from rewritelang.backends.fx.io.modules import module_source
 from rewritelang.backends.fx.io.programs import program_source
 from rewritelang.backends.fx.io.source import Source
-from rewritelang.backends.locations import names_function
 from rewritelang.errors import InputError
 
 

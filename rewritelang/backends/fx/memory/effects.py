@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
 
+from rewritelang.backends.fx.ops import traits
 from rewritelang.backends.fx.ops.calls import Call
 from rewritelang.ir import Effect, Value
+from rewritelang.ir.traits import Trait
 
 
 class Sharing(enum.Enum):
@@ -86,7 +88,8 @@ def effects_of(call: Call) -> Effect:
         return _SIDE_EFFECTS
     if not call.name or "empty" in call.name:
         return Effect.OPAQUE
-    return Effect.NO_FOLD if "quantize" in call.name else Effect.NONE
+    is_quantized = traits.named((schema.kind,)) & (Trait.QUANTIZES | Trait.QUANTIZED)
+    return Effect.NO_FOLD if is_quantized else Effect.NONE
 
 
 def _is_random(call: Call) -> bool:

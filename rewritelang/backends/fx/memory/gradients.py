@@ -9,28 +9,19 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from rewritelang.backends.fx.io.loading import Model
 from rewritelang.backends.fx.io.source import original_target, recorded
 from rewritelang.backends.fx.memory.effects import is_pure_python
+from rewritelang.backends.fx.ops import traits
 from rewritelang.backends.fx.ops.calls import aten_call
 from rewritelang.ir import Graph, Node, Value, dtypes, tensors_in
+from rewritelang.ir.edit import Edit
 from rewritelang.ir.ops.analysis import value_range
 
-if TYPE_CHECKING:
-    from rewritelang.ir.edit import Edit
-
-# Each has its own idea of the derivative at a tie.
-_KINKED = {
-    "relu", "relu6", "leaky_relu", "prelu", "rrelu", "elu", "celu", "selu", "threshold", "hardtanh",
-    "hardswish", "hardsigmoid", "hardshrink", "softshrink", "abs", "absolute", "clamp", "clip",
-    "clamp_min", "clamp_max", "maximum", "minimum", "fmax", "fmin", "max", "min", "amax", "amin",
-    "aminmax", "cummax", "cummin", "median", "sort", "topk", "norm", "linalg_norm",
-    "linalg_vector_norm", "std", "hypot", "cdist",
-}  # fmt: skip
 _PLAIN_EMBEDDING = (-1, False, False)  # padding_idx, scale_grad_by_freq, sparse
 # Where a mask is this low in a whole row, the fused kernel's backward pass loses the softmax's sum.
 _ABSORBING_MASK = -1e4
@@ -203,7 +194,7 @@ def _conventions(node: Node) -> Iterator[tuple[str, Hashable]]:
     """What the node's gradients depend on besides the function that it computes."""
     name, operands = node.attrs.name.rstrip("_"), node.operands()
     is_step = not _may_be_float(node.outputs[0]) and any(map(_may_be_float, operands))
-    if name in _KINKED or name == "detach" or is_step:
+    if name in traits.KINKED or name == "detach" or is_step:
         yield name, None
     elif "max_pool" in name or _is_special_embedding(node):
         yield name, node.attrs

@@ -14,28 +14,12 @@ from typing import Any, NamedTuple
 import torch
 
 from rewritelang.backends.fx.memory.effects import Sharing, sharing
+from rewritelang.backends.fx.ops import traits
 from rewritelang.backends.fx.ops.calls import Call
 from rewritelang.backends.fx.types.tensors import simplest_order
 from rewritelang.ir import Shape, Value, dims
 
 CONTIGUOUS = ()
-_ALWAYS_CONTIGUOUS = {
-    "linear", "matmul", "mm", "bmm", "addmm", "softmax", "_softmax", "log_softmax", "_log_softmax",
-    "layer_norm", "native_layer_norm", "embedding", "index_select", "repeat", "sum", "mean", "amax",
-    "amin", "arange", "full", "zeros", "ones", "new_full", "new_zeros", "new_ones", "scalar_tensor",
-}  # fmt: skip
-_LIKE_POINTWISE = {
-    "clone", "to", "_to_copy", "type_as", "full_like", "zeros_like", "ones_like", "gelu", "elu",
-    "hardswish", "hardsigmoid", "hardtanh", "leaky_relu", "relu6", "softplus", "mish", "rsub",
-    "__and__", "__or__", "floor_divide", "lift_fresh_copy", "where",
-}  # fmt: skip
-# By the start of their names: contiguous operands give a contiguous result.
-_KEEP_CONTIGUOUS = (
-    "conv", "batch_norm", "_native_batch_norm", "group_norm", "native_group_norm", "instance_norm",
-    "rms_norm", "max_pool", "avg_pool", "adaptive_avg_pool", "_adaptive_avg_pool", "cat", "stack",
-    "pad", "constant_pad", "reflection_pad", "replication_pad", "tril", "triu", "cumsum", "gather",
-    "masked_fill", "tile", "prod", "argm",
-)  # fmt: skip
 
 
 class Placement(NamedTuple):
@@ -115,7 +99,11 @@ class Placements:
         name, wanted = call.name, call.argument("memory_format")
         if name == "contiguous" and wanted == 0:  # the schema's default, which comes as a number
             wanted = torch.contiguous_format
-        if name in _ALWAYS_CONTIGUOUS or wanted == torch.contiguous_format or result.shape == ():
+        if (
+            name in traits.ALWAYS_CONTIGUOUS
+            or wanted == torch.contiguous_format
+            or result.shape == ()
+        ):
             return CONTIGUOUS
         if not name or not inputs or wanted not in (None, torch.preserve_format):
             return None
@@ -130,10 +118,10 @@ class Placements:
                 return layout
             return _permuted(call, layout, result) if isinstance(layout, tuple) else None
         assert call.schema is not None
-        if "pointwise" in call.schema.tags or name in _LIKE_POINTWISE:
+        if "pointwise" in call.schema.tags or name in traits.LIKE_POINTWISE:
             if same_shape and isinstance(layout, tuple):
                 return layout
-        elif not name.startswith(_KEEP_CONTIGUOUS):
+        elif name not in traits.KEEP_CONTIGUOUS:
             return None
         return CONTIGUOUS if all(self[each].layout == CONTIGUOUS for each in inputs) else None
 

@@ -8,18 +8,10 @@ import torch
 
 from rewritelang.backends.fx.memory import effects
 from rewritelang.backends.fx.memory.effects import Sharing
+from rewritelang.backends.fx.ops import traits
 from rewritelang.backends.fx.ops.calls import Call, overloads
 from rewritelang.ir import Effect, Graph, Node, Value
 
-# In-place operators whose functional form gives the same dtype, if the operands share one.
-_HAVE_FUNCTIONAL_FORM = {
-    "add", "sub", "mul", "div", "pow", "neg", "abs", "sqrt", "rsqrt", "reciprocal", "exp", "log",
-    "sin", "cos", "tanh", "erf", "floor", "ceil", "relu", "relu6", "sigmoid", "silu", "mish",
-    "gelu", "elu", "leaky_relu", "hardswish", "hardsigmoid", "hardtanh", "clamp", "clip",
-    "clamp_min", "clamp_max", "masked_fill", "tril", "triu", "addmm", "detach",
-}  # fmt: skip
-# These see memory beyond their operand's elements.
-_READ_STORAGE = ("as_strided", "as_strided_copy", "as_strided_scatter", "sym_storage_offset")
 # Calls between these run in another mode, so they must stay there.
 _MODE_SWITCHES = ("set_grad_enabled", "_autocast", "_nesting", "_dual_level")
 
@@ -68,7 +60,7 @@ def freeze_mutation(
         inputs = node.operands()
         if node in writers:
             writes[node] = inputs
-        elif node.attrs.name in _READ_STORAGE:
+        elif node.attrs.name in traits.READ_STORAGE:
             writes[node] = inputs[:1]
         elif found := effects.written(node.attrs, inputs):
             writes[node] = found
@@ -136,7 +128,7 @@ def _follow(node: Node, targets: list[Value], memories: _Memories) -> None:
 def _make_functional(node: Node) -> bool:
     call: Call = node.attrs
     name = call.name.removesuffix("_")
-    if call.schema is None or name == call.name or name not in _HAVE_FUNCTIONAL_FORM:
+    if call.schema is None or name == call.name or name not in traits.HAVE_FUNCTIONAL_FORM:
         return False
     dtypes = [value.dtype for value in node.operands() if value.is_tensor]
     if name != "masked_fill" and len(dtypes) > 1 and (None in dtypes or len(set(dtypes)) > 1):

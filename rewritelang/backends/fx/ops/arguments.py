@@ -12,6 +12,7 @@ from rewritelang.backends.fx.ops.calls import Call
 from rewritelang.backends.fx.types.tensors import dtype_name
 from rewritelang.ir import Constant, Dim, Graph, Node, Number, Shape, Unknown, Value, dtypes
 from rewritelang.ir.constant import HALVES
+from rewritelang.ir.types import need
 
 # Arguments that don't bear on the result, with the values for which that is so.
 _ANY = None
@@ -49,9 +50,9 @@ class Arguments:
         takes_tensors = name in self._schema.tensor_names
         for item in value if isinstance(value, list) else (value,):
             if isinstance(item, Value):
-                require(takes_tensors and item.is_tensor)
+                need(takes_tensors and item.is_tensor)
             elif item is not None:
-                require(not takes_tensors and not isinstance(item, complex))
+                need(not takes_tensors and not isinstance(item, complex))
         return value
 
     def raw(self, name: str) -> Any:
@@ -100,7 +101,7 @@ class Arguments:
         given = [self.raw(name) for name in names]
         tensors = [each for each in given if isinstance(each, Value)]
         for each in tensors:
-            require(each.is_tensor)
+            need(each.is_tensor)
         if len(tensors) == len(given):
             return tensors
         dtype = tensors[0].dtype if tensors else self.result.dtype
@@ -128,12 +129,7 @@ class Arguments:
         ends = recorded(first_inputs(self.node)[0]), recorded(self.result)
         if not self.source.exact or any(end is None for end in ends):
             raise Unknown
-        require(ends[0].device == ends[1].device)
-
-
-def require(condition: object) -> None:
-    if not condition:
-        raise Unknown
+        need(ends[0].device == ends[1].device)
 
 
 def number(given: Any, dtype: str | None) -> Number:
@@ -142,9 +138,9 @@ def number(given: Any, dtype: str | None) -> Number:
         raise Unknown
     low, high = dtypes.limits(dtype)
     if dtype in dtypes.FLOATS:
-        require(low <= given <= high or not math.isfinite(given))
+        need(low <= given <= high or not math.isfinite(given))
         return float(given)
-    require(isinstance(given, bool if dtype == "bool" else int) and low <= given <= high)
+    need(isinstance(given, bool if dtype == "bool" else int) and low <= given <= high)
     return given if dtype == "bool" else int(given)
 
 
@@ -159,5 +155,5 @@ def _size(given: Any) -> Dim:
         if given.is_tensor or given.contents is None or given.contents.ndim:
             raise Unknown
         return given.contents.item()
-    require(type(given) is int)
+    need(type(given) is int)
     return given

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -13,10 +13,8 @@ from rewritelang.backends.fx.ops.calls import Call, aten_call, make_call
 from rewritelang.backends.fx.ops.names import kind_of
 from rewritelang.backends.fx.types.symbols import build_size
 from rewritelang.ir import Dim, Refused, Sym, Unknown, Value
+from rewritelang.ir.builder import Builder
 from rewritelang.ir.constant import to_number
-
-if TYPE_CHECKING:
-    from rewritelang.ir.builder import Builder
 
 
 class Emission:

@@ -87,6 +87,6 @@ def known_operators() -> list[str]:
     return sorted({name.replace("::", ".") for name in names})
 
 
-def parameter_names(name: str) -> list[list[str]]:
-    """Those of each overload that the name stands for; empty if there is no such operator."""
-    return [schema.names for schema in operators_named(name)]
+def parameter_names(name: str) -> tuple[str, ...]:
+    """Those of all overloads that the name stands for."""
+    return tuple(dict.fromkeys(each for schema in operators_named(name) for each in schema.names))

@@ -107,18 +107,8 @@ def _conv(name: str) -> Callable[..., Spelling]:
 def _batch_norm(m: Any, x: Any) -> Spelling:
     if m.running_mean is None:
         return None
-    return (
-        "batch_norm",
-        x,
-        m.weight,
-        m.bias,
-        m.running_mean,
-        m.running_var,
-        False,
-        0.1,
-        m.eps,
-        True,
-    )
+    statistics = m.running_mean, m.running_var
+    return _norm_with_statistics("batch_norm")(x, *statistics, m.weight, m.bias, False, 0.1, m.eps)
 
 
 def _by_attributes(spell: Callable[..., Spelling], *names: str) -> Callable[..., Spelling]:

@@ -13,7 +13,8 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 from rewritelang.backends.onnx.io import protos
 from rewritelang.backends.onnx.io.naming import FreshNames
 from rewritelang.backends.onnx.io.protos import domain_of, kind_of
-from rewritelang.backends.onnx.model import COPY_MARK, RANDOM, Model
+from rewritelang.backends.onnx.model import COPY_MARK, Model
+from rewritelang.backends.onnx.ops.traits import RANDOM
 from rewritelang.errors import InputError
 
 MOST_NODES = 2_000_000

@@ -15,7 +15,8 @@ from onnx import ModelProto, TensorProto, helper
 from rewritelang.backends.onnx.io.protos import all_graphs, kind_of, tensors_of
 from rewritelang.backends.onnx.io.storage import Store, Stored, set_external
 from rewritelang.backends.onnx.io.wire import LARGE
-from rewritelang.backends.onnx.model import COPY_MARK, RANDOM
+from rewritelang.backends.onnx.model import COPY_MARK
+from rewritelang.backends.onnx.ops.traits import RANDOM
 from rewritelang.ir import dtypes
 from rewritelang.ir.semantics import CannotRun, Runner
 

@@ -1,4 +1,4 @@
-"""Where ONNX operators and neutral ones agree. Reading and emitting both go by this."""
+"""When an ONNX operator and a neutral one agree. Lifters and emitters both go by this."""
 
 from __future__ import annotations
 
@@ -7,39 +7,14 @@ from typing import Any
 
 from rewritelang.backends.forms import OPEN_END
 from rewritelang.backends.onnx.io.protos import CODES
-from rewritelang.ir import Shape, Unknown, Value, dims, dtypes, tensors_in
+from rewritelang.ir import Shape, Value, dims, dtypes
 from rewritelang.ir.ops.analysis import uniform_value, value_range
+from rewritelang.ir.traits import Trait
+from rewritelang.ir.types import need
 
-# Operators whose parameters are their inputs, in order.
-PLAIN = {
-    name: name.capitalize()
-    for name in (
-        "abs", "add", "ceil", "cos", "div", "erf", "exp", "floor", "identity", "log", "mish", "mul",
-        "neg", "reciprocal", "relu", "round", "sigmoid", "sin", "softplus", "sqrt", "sub", "tanh",
-        "where",
-    )
-} | {
-    "eq": "Equal", "ge": "GreaterOrEqual", "gt": "Greater", "le": "LessOrEqual", "lt": "Less",
-    "logical_and": "And", "logical_not": "Not", "logical_or": "Or", "logical_xor": "Xor",
-    "hardswish": "HardSwish", "isinf": "IsInf", "isnan": "IsNaN", "matmul": "MatMul",
-    "maximum": "Max", "minimum": "Min", "numel": "Size", "silu": "Swish",
-}  # fmt: skip
-REDUCTIONS = {
-    "amax": "ReduceMax",
-    "amin": "ReduceMin",
-    "mean": "ReduceMean",
-    "prod": "ReduceProd",
-    "sum": "ReduceSum",
-}
-REDUCTION_NAMES = {op_type: name for name, op_type in REDUCTIONS.items()}
 WIDE_INTEGERS = ("i64", "u64")  # the runtime's fmod goes through float64, which can't hold them
 OPEN_ENDS = (2**31 - 1, OPEN_END)  # to onnxruntime's Slice, in either direction
 _MASK_DEPTH = 8
-
-
-def need(condition: object) -> None:
-    if not condition:
-        raise Unknown("ONNX's operator isn't known to mean the neutral one here")
 
 
 def clip_defaults(dtype: Any) -> tuple[float, float]:
@@ -92,7 +67,7 @@ def may_hold_minimum(mask: Value, depth: int = _MASK_DEPTH) -> bool:
         return True
     if node.op.name == "mul":
         return not any((n := uniform_value(v)) is not None and abs(n) < 1 for v in node.args)
-    if node.op.rearranges or node.op.name == "where":
-        sources = [v for v in tensors_in(node.args) if v.dtype == mask.dtype]
+    if Trait.SELECTS in node.op.traits and Trait.CONVERTS not in node.op.traits:
+        sources = node.op.data_operands(node.args)
         return any(may_hold_minimum(v, (depth - 1) // len(sources)) for v in sources)
     return True

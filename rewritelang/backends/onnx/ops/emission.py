@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from ctypes import c_float
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -24,9 +24,7 @@ from rewritelang.backends.onnx.ops.schemas import (
 )
 from rewritelang.ir import Refused, Value, dtypes
 from rewritelang.ir.backend import NeedsOpset
-
-if TYPE_CHECKING:
-    from rewritelang.ir.builder import Builder
+from rewritelang.ir.builder import Builder
 
 Inputs = Sequence[Value | None]
 Dtypes = tuple[str | None, ...]

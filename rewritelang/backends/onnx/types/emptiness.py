@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator, MutableMapping
 
+from rewritelang.backends.onnx.ops.traits import NEVER_EMPTY
 from rewritelang.ir import Dim, Graph, Node, Sym, dims
 from rewritelang.ir.dims import Atom
 
@@ -13,22 +14,12 @@ from rewritelang.ir.dims import Atom
 Least = MutableMapping[Dim, int]
 Case = dict[Atom, Dim]
 _MOST_SPLITS = 6
-# These fail on onnxruntime if an input in these places is empty, unlike the steps that they fuse.
-_NEVER_EMPTY = {
-    "onnx.Attention": slice(0, 3),
-    "onnx.GroupNormalization": slice(0, 1),
-    "onnx.LayerNormalization": slice(1, 2),
-    "onnx.RMSNormalization": slice(1, 2),
-    "onnx.SimplifiedLayerNormalization": slice(1, 2),
-    "com.microsoft.SkipLayerNormalization": slice(2, 3),
-    "com.microsoft.SkipSimplifiedLayerNormalization": slice(2, 3),
-}
 
 
 def required_sizes(node: Node) -> list[Dim]:
     if node.kind == "com.microsoft.MultiHeadAttention":  # it crashes without features
         return [size for value in node.operands()[:3] for size in (value.shape or ())[-1:]]
-    operands = node.inputs[_NEVER_EMPTY[node.kind]] if node.kind in _NEVER_EMPTY else ()
+    operands = node.inputs[NEVER_EMPTY[node.kind]] if node.kind in NEVER_EMPTY else ()
     # An unknown rank hides sizes that nothing is known of.
     shapes = ((dims.symbol(),) if v.shape is None else v.shape for v in operands if v)
     return [size for shape in shapes for size in shape]

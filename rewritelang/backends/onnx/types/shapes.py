@@ -14,14 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from rewritelang.backends.onnx.ops.dialect import need
-from rewritelang.backends.onnx.ops.lifters.registry import ints, number_in, result_shape, sizes
-from rewritelang.backends.onnx.ops.lifters.windows import explicit_padding, pooled_shape
+from rewritelang.backends.onnx.ops.neutral.registry import ints, number_in, result_shape, sizes
+from rewritelang.backends.onnx.ops.neutral.windows import explicit_padding, pooled_shape
 from rewritelang.backends.onnx.ops.schemas import Signature
 from rewritelang.ir import Dim, Node, Shape, Sym, TensorType, Unknown, Value, dims
 from rewritelang.ir.ops import IllTyped
 from rewritelang.ir.ops.elementwise import broadcast_shapes
 from rewritelang.ir.ops.layout import as_size, with_size
+from rewritelang.ir.types import need
 
 Types = Sequence[TensorType]
 Attributes = dict[str, Any]

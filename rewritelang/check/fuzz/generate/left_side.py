@@ -214,7 +214,7 @@ class LeftSide:
     def _operand_dtype(self, call: p.Call, wish: Wish, key: str) -> str:
         if not any(param.kind in (Kind.TENSOR, Kind.TENSORS) for param in call.op.params):
             return wish.dtype
-        wanted = None if call.op.dtype else wish.dtype
+        wanted = None if call.op.own_dtype(call.output or 0) else wish.dtype
         return self._among(_operand_dtypes(self.rule, call), wanted, key)
 
     def _among(self, possible: frozenset[str], wanted: str | None, key: str) -> str:
@@ -330,9 +330,9 @@ def _possible_dtypes(rule: Rule, pattern: p.Pattern | None) -> frozenset[str]:
             return frozenset().union(*(_possible_dtypes(rule, each) for each in pattern.options))
         case p.Listing():
             return _ANY.intersection(*(_possible_dtypes(rule, each) for each in pattern.items))
-        case p.Call() if isinstance(pattern.op.dtype, str):
-            return frozenset([pattern.op.dtype])
-        case p.Call() if pattern.op.dtype is None:
+        case p.Call() if isinstance(own := pattern.op.own_dtype(pattern.output or 0), str):
+            return frozenset([own])
+        case p.Call() if pattern.op.own_dtype(pattern.output or 0) is None:
             return _operand_dtypes(rule, pattern)
     return _ANY
 

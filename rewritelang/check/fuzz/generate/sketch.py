@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from rewritelang.backends import BackendEntry
 from rewritelang.check.fuzz.custom import Operators
-from rewritelang.check.fuzz.targets import Target, scratch_backend
 from rewritelang.ir import (
     Constant,
     Graph,
@@ -55,7 +55,7 @@ class Sketch:
     Dynamic sizes are known to be at least `least_size`.
     """
 
-    def __init__(self, target: Target, variant: Any, operators: Operators | None) -> None:
+    def __init__(self, target: BackendEntry, variant: Any, operators: Operators | None) -> None:
         self.target = target
         self.variant = variant
         self.operators = operators
@@ -65,7 +65,7 @@ class Sketch:
         self.settings_read = 0
         self.negative_axes = False
         self.least_size = 1
-        self._real = scratch_backend(target, variant)
+        self._real = _scratch_backend(target, variant)
         self._index = Index()
         self.builder = Builder(self.backend, self.graph, self._index, fold=False)
 
@@ -145,7 +145,14 @@ class Sketch:
         return backend.export()
 
     def open(self, model: Any) -> Backend:
-        return self.target.open(model, self.graph.inputs)
+        """An ONNX model doesn't record the bounds of its inputs' sizes, so they are given."""
+        sizes = {
+            f"{value.name}:{axis}": (int(size.low), None)
+            for value in (self.graph.inputs if self.target.name == "onnx" else ())
+            for axis, size in enumerate(value.dims)
+            if isinstance(size, Sym)
+        }
+        return self.target.backend_class().open(model, sizes=sizes)
 
     # What builders, guards and the matcher ask of a backend
 
@@ -174,7 +181,7 @@ class Sketch:
         keywords: Mapping[str, Any],
         count: int,
     ) -> Sequence[Value]:
-        if name.startswith(self.target.foreign):
+        if self.target.lacks(name):
             raise Inexpressible(f"{self.target.runtime} has no {name}")
         # ONNX would take any name for a custom operator.
         given = self.operators is None or name in self.operators
@@ -204,7 +211,13 @@ class Sketch:
 
 
 @cache
-def _known(target: Target) -> frozenset[str]:
+def _scratch_backend(target: BackendEntry, variant: Any) -> Backend:
+    """An empty model that only serves to spell and type native calls."""
+    return target.blank({}, variant)
+
+
+@cache
+def _known(target: BackendEntry) -> frozenset[str]:
     return frozenset(target.module().known_operators())
 
 

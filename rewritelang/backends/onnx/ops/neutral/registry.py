@@ -1,22 +1,22 @@
-"""Finds a node's lifter, and helps lifters to the values of their operands."""
-
-from __future__ import annotations
+"""Finds a node's lifter and an operator's emitter, and helps both to their operands."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 from rewritelang.backends.forms import registrar
 from rewritelang.backends.onnx.model import Model
-from rewritelang.backends.onnx.ops.dialect import need
+from rewritelang.backends.onnx.ops.emission import Emission
 from rewritelang.backends.onnx.ops.schemas import Signature
 from rewritelang.backends.onnx.types.emptiness import Least, least_in, note_least
-from rewritelang.ir import Dim, Graph, Node, Number, Shape, TensorType, Value, dims, dtypes
+from rewritelang.ir import Dim, Graph, Node, Number, Refused, Shape, TensorType, Value, dims, dtypes
 from rewritelang.ir.constant import to_number
-from rewritelang.ir.ops import OPS, Op
+from rewritelang.ir.op import listed
+from rewritelang.ir.ops import OPS, Kind, Op
 from rewritelang.ir.ops.analysis import sizes_in
+from rewritelang.ir.types import need
 
 
 @dataclass(slots=True)
@@ -42,9 +42,11 @@ class NodeView:
 
 Ints = tuple[int, ...]
 _LIFTERS: dict[str, Callable[..., tuple]] = {}
+_EMITTERS: dict[str, Callable[..., Any]] = {}
+emits = registrar(_EMITTERS)
 
 
-def lift(model: Model, graph: Graph, node: Node) -> tuple[Op, tuple] | None:
+def lift(model: Model, graph: Graph, node: Node) -> tuple[Op, list] | None:
     known, attrs, outputs = model.signature(node.kind), node.attrs, node.outputs
     if known is None or (found := _lifter_of(known)) is None:
         return None
@@ -55,10 +57,18 @@ def lift(model: Model, graph: Graph, node: Node) -> tuple[Op, tuple] | None:
             return None
     if not known.fits(node.inputs, attrs, len(outputs)):
         return None
-    if len(outputs) > 1 and node.kind != "onnx.Split" and any(v.users for v in outputs[1:]):
-        return None
-    lifted = lifter(NodeView(model, graph, node, known.since), *node.inputs, **keywords)
-    return OPS[lifted[0]], lifted[1:]
+    name, *args = lifter(NodeView(model, graph, node, known.since), *node.inputs, **keywords)
+    is_whole = OPS[name].multiple or not any(value.users for value in outputs[1:])
+    return (OPS[name], args) if is_whole else None
+
+
+def emit(b: Emission, op: Op, args: tuple[Any, ...]) -> Sequence[Value]:
+    refuse_if(op.name not in _EMITTERS, f"ONNX has no operator for {op.name}")
+    for param, arg in zip(op.params, args) if b.opset < 11 else ():
+        if param.kind in (Kind.AXIS, Kind.AXES) and arg and min(listed(arg)) < 0:
+            b.needs(11, "a negative axis")
+    result = _EMITTERS[op.name](b, op.name, *args)
+    return result if op.multiple else [result]
 
 
 @cache
@@ -66,12 +76,42 @@ def _lifter_of(known: Signature) -> tuple[Callable[..., tuple], set[str], dict[s
     """With the names that it takes, and the defaults of those."""
     if (lifter := _LIFTERS.get(known.kind)) is None:
         return None
-    parameters = set(inspect.signature(lifter).parameters)
+    parameters = set(getattr(lifter, "attributes", None) or inspect.signature(lifter).parameters)
     return lifter, parameters, {n: v for n, v in known.defaults.items() if n in parameters}
 
 
 def lifts(*op_types: str) -> Callable[[Any], Any]:
     return registrar(_LIFTERS)(*(f"onnx.{op_type}" for op_type in op_types))
+
+
+def direct(name: str, op_type: str, *attributes: str) -> None:
+    """Spells an operator whose tensors are the inputs, and other parameters these attributes."""
+    params = OPS[name].params
+    count = len(params) - len(attributes)
+
+    def lifter(_: NodeView, *inputs: Value, **given: Any) -> tuple:
+        flags = (param.kind is Kind.FLAG for param in params[count:])
+        return (
+            name,
+            *inputs,
+            *(bool(given[a]) if f else given[a] for a, f in zip(attributes, flags)),
+        )
+
+    def emitter(b: Emission, _: str, *args: Any) -> Value:
+        return b.node(op_type, *args[:count], **dict(zip(attributes, args[count:])))
+
+    lifts(op_type)(lifter).attributes = attributes
+    emits(name)(emitter)
+
+
+def refuse_if(condition: object, reason: str) -> None:
+    if condition:
+        raise Refused(reason)
+
+
+def unless(value: Any, default: int) -> Any:
+    """None for a list that holds only its default."""
+    return None if all(each == default for each in value) else value
 
 
 def sizes(given: Value | Ints) -> Shape:

@@ -1,19 +1,22 @@
-"""Lifters of convolutions and pools."""
-
-from __future__ import annotations
+"""Convolutions and pools."""
 
 from typing import Any
 
-from rewritelang.backends.onnx.ops.dialect import need
-from rewritelang.backends.onnx.ops.lifters.registry import (
+from rewritelang.backends.onnx.ops.emission import Emission
+from rewritelang.backends.onnx.ops.neutral.registry import (
     Ints,
     NodeView,
+    emits,
     lifts,
     op_type_at,
+    refuse_if,
     result_shape,
+    unless,
 )
+from rewritelang.backends.onnx.types.emptiness import least_in, lowest
 from rewritelang.ir import Shape, Sym, Value, dims
 from rewritelang.ir.ops import OPS
+from rewritelang.ir.types import need
 
 
 def explicit_padding(
@@ -74,6 +77,27 @@ def _conv(
     return "conv_transpose", x, w, bias, strides or 1, padding, extra, dilations or 1, group
 
 
+def _window(stride: Ints, padding: Ints, dilation: Ints) -> dict[str, Any]:
+    return {
+        "strides": unless(stride, 1),
+        "pads": unless(padding, 0),
+        "dilations": unless(dilation, 1),
+    }
+
+
+@emits("conv", "conv_transpose")
+def _emit_conv(b: Emission, name: str, x: Value, w: Value, bias: Any, *geometry: Any) -> Value:
+    stride, padding, *extra, dilation, groups = geometry
+    # Optional in ONNX, but many converters can't do without the kernel's shape.
+    kernel = w.dims[2:] if dims.is_static(w.dims[2:]) else None
+    window = {"kernel_shape": kernel, "group": groups, **_window(stride, padding, dilation)}
+    if name == "conv":
+        return b.node("Conv", x, w, bias, **window)
+    beyond = any(more >= step for more, step in zip(extra[0], stride))
+    refuse_if(beyond, "ConvTranspose needs its output padding below its stride")
+    return b.node("ConvTranspose", x, w, bias, output_padding=unless(extra[0], 0), **window)
+
+
 @lifts("MaxPool", "AveragePool")
 def _pool(
     at: NodeView,
@@ -95,3 +119,27 @@ def _pool(
         return "max_pool", x, *geometry
     # Without padding there is nothing to count, so both settings read as the default.
     return "avg_pool", x, *geometry, bool(count_include_pad) or not any(padding or ())
+
+
+@emits("max_pool", "avg_pool")
+def _emit_pool(b: Emission, name: str, x: Value, kernel: Ints, *rest: Any) -> Value:
+    stride, padding, dilation, ceil_mode, *count_padding = rest
+    too_wide = any(amount >= width for amount, width in zip(padding, kernel * 2))
+    refuse_if(too_wide, "onnxruntime's pools need less padding than the kernel is wide")
+    refuse_if(len(kernel) > 3, "onnxruntime pools over three axes at most")
+    spans = [gap * (width - 1) + 1 for gap, width in zip(dilation, kernel)]
+    overhangs = (a + step > span for a, step, span in zip(padding[len(kernel) :], stride, spans))
+    if ceil_mode and any(overhangs):  # earlier opsets count a window that starts in the padding
+        b.needs(22, "this pool's ceil mode")
+    window = {"kernel_shape": kernel, "ceil_mode": ceil_mode or None}
+    window |= _window(stride, padding, dilation)
+    if name == "max_pool":
+        return b.node("MaxPool", x, **window)
+    if (
+        b.opset < 19 and b.builder.roots and not ceil_mode
+    ):  # its divisor then depends on the spelling
+        lows = [lowest(least_in(b.builder.graph), size) for size in x.dims[2:]]
+        axes = zip(lows, padding, padding[len(kernel) :], stride, spans)
+        is_short = any(step > 1 and n + one + other < span for n, one, other, step, span in axes)
+        refuse_if(is_short, "the input may be smaller than the window")
+    return b.node("AveragePool", x, count_include_pad=count_padding[0] and any(padding), **window)

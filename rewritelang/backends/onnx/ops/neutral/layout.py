@@ -1,29 +1,32 @@
-"""Lifters of operators that rearrange or pick elements, or turn sizes into tensors."""
+"""Operators that rearrange or pick elements, or turn sizes into tensors."""
 
-from __future__ import annotations
-
+import math
+from collections.abc import Sequence
 from typing import Any
 
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 from rewritelang.backends.onnx.io.protos import DTYPES, Packed
-from rewritelang.backends.onnx.ops import dialect
-from rewritelang.backends.onnx.ops.dialect import need
-from rewritelang.backends.onnx.ops.lifters.registry import (
+from rewritelang.backends.onnx.ops import dialect, spelling
+from rewritelang.backends.onnx.ops.emission import Emission
+from rewritelang.backends.onnx.ops.neutral.registry import (
     Ints,
     NodeView,
+    direct,
+    emits,
     ints,
     lifts,
     number_in,
     only,
+    refuse_if,
     sizes,
+    unless,
 )
 from rewritelang.backends.onnx.types.emptiness import may_be_zero
-from rewritelang.ir import Dim, Unknown, Value, dims, dtypes
+from rewritelang.ir import Dim, Number, Shape, Sym, Unknown, Value, dims, dtypes
 from rewritelang.ir.constant import to_number
 from rewritelang.ir.ops import OPS
-
-# Layout
+from rewritelang.ir.types import need
 
 
 @lifts("Flatten")
@@ -35,6 +38,9 @@ def _flatten(_: NodeView, x: Value, axis: int) -> tuple:
 @lifts("Transpose")
 def _transpose(_: NodeView, x: Value, perm: Ints | None = None) -> tuple:
     return "permute", x, perm or tuple(reversed(range(x.rank)))
+
+
+emits("permute")(lambda b, _, x, order: b.node("Transpose", x, perm=order or None))
 
 
 @lifts("Squeeze")
@@ -67,6 +73,11 @@ def _concat(at: NodeView, *tensors: Value, axis: int) -> tuple:
     return "concat", tensors, axis
 
 
+@emits("concat")
+def _emit_concat(b: Emission, _: str, tensors: tuple[Value, ...], axis: int) -> Value:
+    return b.node("Concat", *tensors, axis=axis)
+
+
 @lifts("Split")
 def _split(at: NodeView, x: Value, split: Any = None, *, axis: int, num_outputs: int = 0) -> tuple:
     count = len(at.node.outputs)
@@ -77,6 +88,15 @@ def _split(at: NodeView, x: Value, split: Any = None, *, axis: int, num_outputs:
     whole: Dim = x.dims[axis]
     piece = (whole + count - 1) // count if num_outputs else whole // count
     return "split", x, (*[piece] * (count - 1), whole - piece * (count - 1)), axis
+
+
+@emits("split")
+def _emit_split(b: Emission, _: str, x: Value, sizes: Shape, axis: int) -> Sequence[Value]:
+    if not dims.is_static(sizes):
+        b.needs(13, "a Split into dynamic sizes")
+    if b.opset < 13:
+        return b.add("onnx.Split", [x], {"axis": axis, "split": sizes}, len(sizes))
+    return b.add("onnx.Split", [x, spelling.vector(b, sizes)], {"axis": axis}, len(sizes))
 
 
 @lifts("Pad")
@@ -94,12 +114,33 @@ def _pad(
     return "pad", x, padding, mode, 0 if value is None or mode != "constant" else number_in(value)
 
 
+@emits("pad")
+def _emit_pad(b: Emission, _: str, x: Value, padding: Shape, mode: str, value: Number) -> Value:
+    refuse_if(not padding, "onnxruntime can't pad a scalar")
+    value = value if mode == "constant" else 0
+    if mode == "wrap":
+        b.needs(19, "wrapping padding")
+    if not dims.is_static(padding) or (x.dtype == "f64" and value):
+        b.needs(11, "this Pad")
+    if b.opset < 11:
+        return b.node("Pad", x, pads=padding, mode=mode, value=value)
+    is_zero = value == 0 and math.copysign(1, value) > 0
+    fill = None if is_zero else b.builder.literal(value, x.dtype)
+    return b.node("Pad", x, spelling.vector(b, padding), fill, mode=mode)
+
+
 lifts("Unsqueeze")(lambda _, x, axes: ("unsqueeze", x, ints(axes)))
+
+
+@emits("squeeze", "unsqueeze")
+def _emit_axes_of_size_one(b: Emission, name: str, x: Value, axes: Ints) -> Value:
+    return b.with_list(name.capitalize(), x, "axes", axes) if axes else b.node("Identity", x)
+
+
 lifts("Expand")(lambda _, x, shape: ("expand", x, sizes(shape)))
+emits("expand")(lambda b, _, x, shape: b.node("Expand", x, spelling.expansion(b, x, shape)))
 lifts("Tile")(lambda _, x, repeats: ("tile", x, sizes(repeats)))
-
-
-# Indexing and sizes
+emits("tile")(lambda b, _, x, repeats: b.node("Tile", x, spelling.vector(b, repeats)))
 
 
 @lifts("Slice")
@@ -113,9 +154,31 @@ def _slice(
     return "slice", x, starts, ends, axes, steps
 
 
+@emits("slice")
+def _emit_slice(
+    b: Emission, _: str, x: Value, starts: Any, stops: Any, axes: Ints, steps: Ints
+) -> Value:
+    b.needs(11 if min(axes) < 0 else 0, "a negative axis")
+    lengths = [x.shape[axis] if x.shape else None for axis in axes]
+    starts, stops = (list(map(spelling.slice_bound, each, lengths)) for each in (starts, stops))
+    alike = dialect.slices_as_python(x, starts, stops, axes, steps)
+    refuse_if(not alike, "ONNX may clamp these backward bounds differently")
+    if not dims.is_static([*starts, *stops]) or unless(steps, 1):
+        b.needs(10, "a Slice with steps or dynamic bounds")
+    if b.opset < 10:
+        return b.node("Slice", x, starts=starts, ends=stops, axes=axes)
+    bounds = spelling.vector(b, starts), spelling.vector(b, stops)
+    return b.node("Slice", x, *bounds, b.ints(axes), b.ints(steps) if unless(steps, 1) else None)
+
+
 @lifts("Trilu")
 def _trilu(_: NodeView, x: Value, k: Value | None = None, *, upper: int) -> tuple:
     return "triu" if upper else "tril", x, 0 if k is None else only(ints(k))
+
+
+@emits("tril", "triu")
+def _emit_triangle(b: Emission, name: str, x: Value, diagonal: int) -> Value:
+    return b.node("Trilu", x, b.ints(diagonal) if diagonal else None, upper=name == "triu")
 
 
 @lifts("ConstantOfShape")
@@ -132,11 +195,26 @@ def _full(_: NodeView, shape: Value, value: Packed | None = None) -> tuple:
     return "full", sizes(shape), to_number(fill[()]), dtype
 
 
+@emits("full")
+def _emit_full(b: Emission, _: str, shape: Shape, value: Number, dtype: str) -> Value:
+    if dtype == "bf16":
+        b.needs(21, "a ConstantOfShape of bf16")
+    fill: Any = b.builder.literal(value, dtype).const
+    attribute = helper.make_attribute("value", numpy_helper.from_array(fill.array().reshape(1)))
+    packed = Packed(attribute.SerializeToString())
+    return b.node("ConstantOfShape", spelling.vector(b, shape), value=packed)
+
+
 @lifts("Shape")
 def _shape(at: NodeView, x: Value, start: int = 0, end: int | None = None) -> tuple:
     for size in x.dims:  # whatever its formula allows
         at.note_least(size, 0)
     return "shape", x, start, end
+
+
+@emits("shape")
+def _emit_shape(b: Emission, _: str, x: Value, start: int, stop: int) -> Value:
+    return b.node("Shape", x, start=start or None, end=stop if stop < x.rank else None)
 
 
 @lifts("Range")
@@ -157,5 +235,23 @@ def _range(_: NodeView, *bounds: Value) -> tuple:
     return "arange", start, stop, step, bounds[0].dtype
 
 
-lifts("Gather")(lambda _, x, indices, axis: ("take", x, indices, axis))
-lifts("GatherElements")(lambda _, x, indices, axis: ("take_along_axis", x, indices, axis))
+@emits("arange")
+def _emit_arange(b: Emission, _: str, start: Dim, stop: Dim, step: int, dtype: str) -> Value:
+    def bound(size: Dim) -> Value:
+        if not isinstance(size, Sym):
+            return b.builder.literal(size, dtype)
+        value = spelling.scalar(b, size)
+        return value if dtype == "i64" else b.builder.apply("cast", value, dtype)
+
+    refuse_if(dtype in ("f16", "bf16"), f"{dtype} is too coarse to count in")
+    return b.node("Range", bound(start), bound(stop), bound(step))
+
+
+direct("take", "Gather", "axis")
+direct("take_along_axis", "GatherElements", "axis")
+direct("numel", "Size")
+
+
+@emits("sizes")
+def _emit_sizes(b: Emission, _: str, values: Shape | Dim) -> Value:
+    return spelling.vector(b, values) if isinstance(values, tuple) else spelling.scalar(b, values)

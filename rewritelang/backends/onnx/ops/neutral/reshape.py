@@ -1,16 +1,17 @@
-"""The lifter of Reshape. In its target, 0 copies a size and -1 takes the rest, also when computed.
+"""Reshape. In its target, 0 copies a size and -1 takes the rest, also when computed.
 
 A dynamic size is taken as it stands only if that is right in every run that doesn't fail.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 
-from rewritelang.backends.onnx.ops.lifters.registry import NodeView, lifts, sizes
+from rewritelang.backends.onnx.ops import spelling
+from rewritelang.backends.onnx.ops.neutral.registry import NodeView, emits, lifts, sizes
 from rewritelang.backends.onnx.types.emptiness import cases, lowest, may_be_zero
 from rewritelang.ir import Dim, Shape, Unknown, Value, dims
+
+emits("reshape")(lambda b, _, x, shape: spelling.reshape(b, x, shape))
 
 
 @lifts("Reshape")
