@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from rewritelang.ir import Graph, Node
+from rewritelang.ir import Graph, Node, Refused, Unknown
 from rewritelang.ir.backend import Backend
 from rewritelang.ir.builder import Builder
 from rewritelang.lang.compile.rule import Rule
+from rewritelang.rewrite.change import Change
 from rewritelang.rewrite.driver import rewrite
+from rewritelang.rewrite.legality import legal_change
 from rewritelang.rewrite.match.matcher import Match, matches
 from rewritelang.rewrite.match.siblings import Siblings
 from rewritelang.rewrite.wording import node_name, printable
@@ -55,3 +57,12 @@ def first_match(
     """Raises `TooManyWays`."""
     new_builder = partial(Builder, backend, graph, None)
     return next(matches(backend, graph, rule, node, new_builder, siblings=siblings), None)
+
+
+def rival_change(backend: Backend, rule: Rule, change: Change) -> Change | None:
+    """What the rule would do at the root of another's change, which is about to be made."""
+    try:
+        match = first_match(backend, change.graph, rule, change.root)
+        return match and legal_change(backend, match)
+    except (Refused, Unknown):
+        return None

@@ -18,6 +18,7 @@ from rewritelang.rewrite.driver import Attempt
 from rewritelang.rewrite.legality import OtherUser, Unchanged
 from rewritelang.rewrite.match.matcher import Match
 from rewritelang.rewrite.match.search import Miss
+from rewritelang.rewrite.match.steps import is_call_of
 from rewritelang.rewrite.match.transparency import is_matchable
 from rewritelang.rewrite.wording import (
     constant_literal,
@@ -47,15 +48,11 @@ def cause_of(backend: Backend, rule: Rule, attempt: Attempt) -> Cause | None:
     if attempt.match:
         return _refusal(backend, attempt.match, attempt.refusal) if attempt.refusal else None
     miss = attempt.miss
-    if miss is None or (miss.found is attempt.node and not _is(backend, miss.pattern, miss.found)):
+    if miss is None:
+        return None
+    if miss.found is attempt.node and not is_call_of(miss.pattern, miss.found, backend):
         return None
     return Cause(miss.progress, miss.span, miss.cause, _message(backend, miss))
-
-
-def _is(backend: Backend, pattern: Any, node: Node) -> bool:
-    if isinstance(pattern, p.Native):
-        return pattern.name in backend.native_names(node.kind)
-    return isinstance(pattern, p.Call) and pattern.op is node.op
 
 
 def _message(backend: Backend, miss: Miss) -> str:
@@ -85,7 +82,7 @@ def _other_operator(backend: Backend, pattern: p.Call | p.Native, found: Any) ->
     if not isinstance(found, Node):
         return f"the graph has {_operand(found)} here, not an operator"
     name = operator_name(found)
-    if _is(backend, pattern, found):
+    if is_call_of(pattern, found, backend):
         if not is_matchable(found):
             return f"this {name} has subgraphs or touches mutated memory, so no rule may match it"
         return f"the graph reads another result of this {name}, or matching took too many steps"
@@ -177,7 +174,7 @@ def _part_read_elsewhere(backend: Backend, match: Match) -> Span | None:
         inner = [value for value in node.outputs if value not in match.outputs]
         if any(user not in match.nodes for value in inner for user in value.users):
             # A match lists its nodes in the order of the pattern's parts.
-            spans = [part.span for part in parts if _is(backend, part, node)]
+            spans = [part.span for part in parts if is_call_of(part, node, backend)]
             alike = [
                 other for other in match.nodes if (other.op or other.kind) == (node.op or node.kind)
             ]

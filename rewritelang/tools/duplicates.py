@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
-from rewritelang.errors import Source, Span
+from rewritelang.errors import Span
 from rewritelang.lang.compile import patterns as p
 from rewritelang.lang.compile.rule import Rule
 from rewritelang.lang.syntax import tree
-from rewritelang.lang.syntax.parser import parse_file
 
 
 def duplicates(rules: Iterable[Rule]) -> Iterator[tuple[Rule, Rule]]:
@@ -21,9 +20,6 @@ def duplicates(rules: Iterable[Rule]) -> Iterator[tuple[Rule, Rule]]:
 
 
 def _fingerprint(rule: Rule) -> Hashable:
-    assert rule.definition is not None
-    (definition,) = parse_file(Source(rule.name, rule.definition.text))[0].items
-    assert isinstance(definition, tree.RuleDefinition)
     shapes = [variable.shape for variable in rule.variables.values() if variable.shape]
     own = p.names_in(*rule.written_roots, *shapes) | rule.lazy.keys()
     numbers: dict[str, int] = {}
@@ -38,10 +34,10 @@ def _fingerprint(rule: Rule) -> Hashable:
         return type(syntax), *(plain(part) for part in syntax if not isinstance(part, Span))
 
     def clauses(kind: type) -> list[Hashable]:
-        return [plain(clause) for clause in definition.clauses if isinstance(clause, kind)]
+        return [plain(clause) for clause in rule.syntax.clauses if isinstance(clause, kind)]
 
     rewrite = clauses(tree.Rewrite)
-    header = sorted(definition.header, key=lambda each: numbers.get(each.name.id, -1))
+    header = sorted(rule.syntax.header, key=lambda each: numbers.get(each.name.id, -1))
     written = [*rewrite, *map(plain, header), *clauses(tree.Let), frozenset(clauses(tree.Where))]
     parts = p.walk(*rule.written_roots)
     # Two files may give one name to different patterns.

@@ -12,15 +12,14 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from rewritelang.errors import InputError, Span, suggestion
-from rewritelang.ir import Node, Refused, Unknown
+from rewritelang.ir import Node
 from rewritelang.ir.backend import Backend
 from rewritelang.lang.compile.regroup import regrouped
 from rewritelang.lang.compile.rule import DEFAULT_PHASE, PHASES, Rule
 from rewritelang.rewrite.change import Change
 from rewritelang.rewrite.driver import rewrite, survey
-from rewritelang.rewrite.legality import legal_change
 from rewritelang.rewrite.run import Options
-from rewritelang.rewrite.sites import Site, first_match
+from rewritelang.rewrite.sites import Site, rival_change
 from rewritelang.rewrite.wording import Result, counted
 from rewritelang.tools.absence import absence, missing_types
 from rewritelang.tools.causes import WHOLE_MATCH, Cause, cause_of
@@ -178,17 +177,10 @@ class _Observer:
                 self.missed.pop(node.origin, None)
             return
         roots = [root for node in change.dying for root in self._waiting.pop(node, ())]
-        if change.rule and self._would_fire(change):
+        if change.rule and rival_change(self._backend, self._rule, change):
             roots.append(change.root)
         for root in roots:
             self._note_match(root, "taken", _precedence(self._rule, change))
-
-    def _would_fire(self, change: Change) -> bool:
-        try:
-            match = first_match(self._backend, change.graph, self._rule, change.root)
-            return bool(match and legal_change(self._backend, match))
-        except (Refused, Unknown):
-            return False
 
     def _note_match(self, node: Node, kind: str, message: str) -> None:
         known = self.missed.get(node.origin)

@@ -5,14 +5,17 @@ from __future__ import annotations
 import re
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 
 from rewritelang.check.fuzz import sample_models
+from rewritelang.ir import Value
 from rewritelang.ir.backend import Backend
 from rewritelang.lang.compile.rule import Rule
+from rewritelang.rewrite.change import Change
 from rewritelang.rewrite.driver import rewrite
-from rewritelang.rewrite.run import RewriteLoop
+from rewritelang.rewrite.run import Options, RewriteLoop
+from rewritelang.rewrite.sites import rival_change
 
 SAMPLES = 3  # on the first backend that a rule serves; on a further one, a single model
 # A rule is called shadowed only when it loses this many more cases, on each backend.
@@ -21,7 +24,10 @@ _MAY_END = re.compile(r"\b(opset|onnx)\b")
 
 
 class Interplay:
-    """How `rule` fares among `rules`. `rivals` counts the cases in which each came first."""
+    """How `rule` fares among `rules`. `rivals` counts the cases in which each came first.
+
+    `ties` are the pairs of a winner and a loser between which only the names decided.
+    """
 
     def __init__(self, rule: Rule, rules: Sequence[Rule], backends: Sequence[str]) -> None:
         self._rule = rule
@@ -31,6 +37,7 @@ class Interplay:
         self.cases = 0
         self.rivals: Counter[str] = Counter()
         self.loops: list[list[str]] = []
+        self.ties: dict[tuple[str, str], None] = {}
         self.backends: list[str] = []
         for backend in backends:
             cases = self.cases
@@ -49,12 +56,21 @@ class Interplay:
         if opset := getattr(model, "opset", None):
             self._opsets.append(opset)
         try:
-            fired = list(rewrite(model, self._rules).counts)
+            options = Options(observe=partial(self._note_ties, model))
+            fired = list(rewrite(model, self._rules, options).counts)
         except RewriteLoop as loop:
             self.loops.append(loop.rules)
             fired = [self._rule.name]  # whether it is shadowed can't be told
         self.fires |= self._rule.name in fired
         self.rivals.update(fired[:1])
+
+    def _note_ties(self, model: Backend, change: Change) -> None:
+        if winner := change.rule:
+            for other in self._rules:
+                is_peer = other.rank == winner.rank and other is not winner
+                rival = is_peer and rival_change(model, other, change)
+                if rival and _effect(rival) != _effect(change):
+                    self.ties[winner.name, other.name] = None
 
     def opsets(self) -> tuple[int | None, int | None]:
         """The lowest and highest at which it fires; the highest is None if nothing limits it."""
@@ -65,7 +81,7 @@ class Interplay:
 
         lowest = self._furthest(range(OLDEST_OPSET, min(self._opsets) + 1))
         # Neutral operators outlast any opset, so only a guard or a native name sets an end.
-        if not _MAY_END.search((self._rule.definition or self._rule.span).text):
+        if not _MAY_END.search(self._rule.definition.text):
             return lowest, None
         highest = self._furthest(range(BLANK_OPSET, min(max(self._opsets), BLANK_OPSET) - 1, -1))
         return lowest, None if highest == BLANK_OPSET else highest
@@ -85,3 +101,14 @@ class Interplay:
 
 def _fires_at(rule: Rule, opset: int) -> bool:
     return any(sample_models(rule, "onnx", 1, opset=opset))
+
+
+def _effect(change: Change) -> dict[Value, Hashable]:
+    """What takes each value's place, in a form that is equal for equal replacements."""
+    forms: dict[Value | None, Hashable] = {
+        value: (value.type, value.const.array().tobytes()) for value in change.used if value.const
+    }
+    for node in change.added:
+        call = node.kind, node.attrs, *(forms.get(value, value) for value in node.inputs)
+        forms |= {value: (call, index) for index, value in enumerate(node.outputs)}
+    return {old: forms.get(new, new) for old, new in zip(change.old, change.new)}

@@ -26,14 +26,14 @@ from rewritelang.tools.interplay import Interplay
 from rewritelang.tools.natives import misspelt_natives
 from rewritelang.tools.pointer import Pointer
 
-_WARNINGS = ("duplicate", "shadowed", "idle")
+_WARNINGS = ("duplicate", "shadowed", "tie", "idle")
 _RULES_PER_WORKER = 8  # fewer aren't worth a process
 _LONGEST_COUNTEREXAMPLE = 1500  # characters; of a longer one, only the reason is given
 
 
 @dataclass(frozen=True)
 class Problem:
-    """`kind` is native, loop or example, which fail the check, or duplicate, shadowed or idle."""
+    """`kind` is native, loop or example, which fail the check, or one of the warnings."""
 
     kind: str
     fails: bool
@@ -150,8 +150,8 @@ def _static_problems(rules: Sequence[Rule], backends: list[str]) -> Iterator[Pro
         yield _problem("duplicate", [rule.name, original.name], message, rule.span)
 
 
-def _contains(outer: Span | None, inner: Span) -> bool:
-    return bool(outer and outer.source is inner.source and outer.start <= inner.start < outer.end)
+def _contains(outer: Span, inner: Span) -> bool:
+    return outer.source is inner.source and outer.start <= inner.start < outer.end
 
 
 class _RuleCheck:
@@ -168,6 +168,10 @@ class _RuleCheck:
             _problem("loop", names, loop_message(names), spans[names[0]])
             for names in interplay.loops
         ]
+        for winner, loser in interplay.ties:
+            both = f"'{winner}' and '{loser}' ({spans[loser]}) match at the same node"
+            message = f"{both}, and only its name makes '{winner}' win; give one a `priority`"
+            self.problems.append(_problem("tie", [loser, winner], message, spans[winner]))
         is_thorough = len(backends) == len(BACKENDS)
         if interplay.cases and not interplay.fires:
             rivals = [name for name, _ in interplay.rivals.most_common()]

@@ -6,35 +6,20 @@ from collections.abc import Collection, Iterator
 from functools import cache
 
 from rewritelang.backends import backend_named, backend_of
-from rewritelang.errors import Diagnostic, Span, suggestion
-from rewritelang.lang.compile import patterns as p
-from rewritelang.lang.compile.names import is_native, parts_of
+from rewritelang.errors import Diagnostic, suggestion
 from rewritelang.lang.compile.rule import Rule
 from rewritelang.lang.syntax import tree
-from rewritelang.lang.syntax.parser import parse_file
 
 
 def misspelt_natives(rules: Collection[Rule], backends: Collection[str]) -> Iterator[Diagnostic]:
     """In the rules' own text, and in the named patterns that they use."""
-    definitions = [rule.definition for rule in rules if rule.definition]
-    used = {part.span for rule in rules for part in p.walk(*rule.written_roots)}
-    used |= {span for rule in rules for span in rule.emits.values()}
-    for source in dict.fromkeys(span.source for span in (*definitions, *sorted(used, key=str))):
-        for item in parse_file(source)[0].items:
-            calls = [c for c in parts_of(item) if isinstance(c, tree.Call) and is_native(c)]
-            if item.span in definitions or any(_is_used(call, used) for call in calls):
-                for call in calls:
-                    yield from _mistakes(call, backends)
+    calls = {call: name for rule in rules for call, name in rule.native_calls.items()}
+    for call in sorted(calls, key=lambda call: (call.span.source.name, call.span.start)):
+        yield from _mistakes(call, calls[call], backends)
 
 
-def _is_used(call: tree.Call, used: Collection[Span]) -> bool:
-    """A pattern's span takes in a `[0]` after the call."""
-    return any(span[:2] == call.span[:2] for span in used)
-
-
-def _mistakes(call: tree.Call, backends: Collection[str]) -> Iterator[Diagnostic]:
+def _mistakes(call: tree.Call, name: str, backends: Collection[str]) -> Iterator[Diagnostic]:
     spelt = call.arguments[0] if isinstance(call.function, tree.Name) else call.function
-    name = str(spelt.value) if isinstance(spelt, tree.Literal) else "".join(spelt.span.text.split())
     backend = backend_of(name)
     if backend not in backends:
         return

@@ -75,6 +75,15 @@ def test_a_rule_is_shadowed_only_if_it_always_loses():
     assert not checked(general + special + "    priority 1\n", "onnx").problems
 
 
+def test_a_winner_that_only_its_name_makes_is_a_tie():
+    a = "rule a(x: f32):\n    abs(-x) -> abs(x)\n    where x.rank > 0\n"
+    b = "rule b(x: f32):\n    abs(-x) -> maximum(x, -x)\n    where x.rank < 2\n"
+    result = checked(a + b, "onnx")
+    assert result.ok and kinds(result) == [("tie", ["b", "a"])]
+    assert "only its name makes 'a' win" in str(result)
+    assert not checked(a + b + "    priority 1\n", "onnx").problems
+
+
 def test_rules_that_undo_each_other_fail_unless_their_phases_differ():
     result = checked(FUSE + LOWER, "onnx")
     assert not result.ok and kinds(result) == [("loop", ["fuse", "split"])]

@@ -87,6 +87,7 @@ class Names:
 class Context:
     diagnostics: list[Diagnostic]
     emits: dict[str, Span] = field(default_factory=dict)
+    native_calls: dict[tree.Call, str] = field(default_factory=dict)
     reads: dict[str, Span] = field(default_factory=dict)
     operators: dict[str, tuple[Op, ...]] = field(default_factory=dict)  # by operator variable
     literals: list[Any] = field(default_factory=list)
@@ -186,10 +187,10 @@ class Context:
         elif not parts:
             first = call.arguments[0] if call.arguments else None
             if isinstance(first, tree.Literal) and isinstance(first.value, str):
-                return first.value, call.arguments[1:]
+                return self.native_calls.setdefault(call, first.value), call.arguments[1:]
             self.error(call.span, 'call takes the name first, in quotes: call("domain.Name", x)')
         elif head.id in NATIVE_PREFIXES:
-            return ".".join([head.id, *parts]), call.arguments
+            return self.native_calls.setdefault(call, ".".join([head.id, *parts])), call.arguments
         else:
             hint = suggestion(head.id, NATIVE_PREFIXES)
             if "aten" in parts[:-1]:

@@ -14,7 +14,7 @@ from rewritelang.lang.compile.builtins import CONSTANTS, FUNCTIONS
 from rewritelang.lang.compile.expression_compiler import ExpressionCompiler
 from rewritelang.lang.compile.names import Argument, Context, Names, is_native, parameters_key
 from rewritelang.lang.compile.rule import Variable
-from rewritelang.lang.compile.values import ARITHMETIC, COMPARISONS
+from rewritelang.lang.compile.values import ARITHMETIC, COMPARISONS, ITEM_KINDS
 from rewritelang.lang.syntax import tree
 
 LOOSEST_TOLERANCE = 1e-3
@@ -22,12 +22,6 @@ LOOSEST_TOLERANCE = 1e-3
 TWO_STEP_SPELLINGS = {"rsqrt": ("reciprocal", "sqrt"), "ne": ("logical_not", "eq")}
 _INTEGER_LISTS = {Kind.INTS, Kind.AXES, Kind.SIZES}
 _INTEGERS = {Kind.INTEGER, Kind.AXIS, Kind.SIZE}
-_ITEM_KINDS = {
-    Kind.TENSORS: Kind.TENSOR,
-    Kind.INTS: Kind.INTEGER,
-    Kind.AXES: Kind.AXIS,
-    Kind.SIZES: Kind.SIZE,
-}
 # The variables that may stand in each kind of place, beside those of that very kind.
 _ALSO_FITS = {
     Kind.TENSOR: {Kind.NUMBER, Kind.INTEGER, Kind.INTS},
@@ -99,7 +93,7 @@ class PatternCompiler:
         self, span: Span, items: Sequence[tree.Expr], names: Names, place: Kind | None
     ) -> p.Listing:
         place = Kind.INTS if place is Kind.TENSOR else place
-        if place is not None and place not in _ITEM_KINDS:
+        if place is not None and place not in ITEM_KINDS:
             self.context.error(span, f"a list can't stand here; expected {place.value}")
         parts: list[p.Pattern] = []
         for item in items:
@@ -108,7 +102,7 @@ class PatternCompiler:
             elif isinstance(item, tree.Starred):
                 parts.append(p.Star(item.span, self.compile(item.value, names, place)))
             else:
-                parts.append(self.compile(item, names, place and _ITEM_KINDS.get(place)))
+                parts.append(self.compile(item, names, place and ITEM_KINDS.get(place)))
         return p.Listing(span, tuple(parts))
 
     def _is_named_size(self, name: tree.Name, names: Names) -> bool:

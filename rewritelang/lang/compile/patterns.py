@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rewritelang.errors import Span
 from rewritelang.ir.ops import Op
-
-if TYPE_CHECKING:
-    from rewritelang.lang.compile.scope import Expression
+from rewritelang.lang.compile.scope import Expression
 
 
 @dataclass(eq=False, slots=True)

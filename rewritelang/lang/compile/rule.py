@@ -9,6 +9,7 @@ from rewritelang.errors import Span
 from rewritelang.ir.ops import Kind, Op
 from rewritelang.lang.compile.patterns import Listing, Pattern
 from rewritelang.lang.compile.scope import Expression
+from rewritelang.lang.syntax import tree
 
 # Each runs until none of its rules applies. Rules of the default phase stay on in all later ones.
 PHASES = ("first", "simplify", "fuse", "tune", "target", "lower")
@@ -54,7 +55,7 @@ class Example(NamedTuple):
 
 @dataclass(eq=False)
 class Rule:
-    span: Span  # of the name
+    syntax: tree.RuleDefinition
     name: str
     variables: dict[str, Variable]
     roots: tuple[Pattern, ...]
@@ -71,11 +72,24 @@ class Rule:
     depth: int = 1
     emits: dict[str, Span] = field(default_factory=dict)  # operators outside the pattern
     literals: tuple[Any, ...] = ()  # the numbers, strings and dtypes that it names
-    definition: Span | None = None
+    native_calls: dict[tree.Call, str] = field(default_factory=dict)  # each with its name
+
+    @property
+    def span(self) -> Span:
+        return self.syntax.name.span
+
+    @property
+    def definition(self) -> Span:
+        return self.syntax.span
+
+    @property
+    def rank(self) -> tuple[int, int, int]:
+        """Of two rules that match at a node, the lower rank wins, and else the earlier name."""
+        return PHASES.index(self.phase), -self.priority, -self.size
 
     @property
     def precedence(self) -> tuple[int, int, int, str]:
-        return PHASES.index(self.phase), -self.priority, -self.size, self.name
+        return *self.rank, self.name
 
     @property
     def regroups(self) -> bool:

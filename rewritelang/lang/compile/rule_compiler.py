@@ -91,7 +91,7 @@ class _RuleCompiler:
         roots = tuple(self.patterns.compile(e, self.names, Kind.TENSOR) for e in rewrite.patterns)
         if len(self.context.diagnostics) == errors_before:
             self._check_roots(roots)
-        rule = Rule(name.span, name.id, self.variables, roots, roots, phase=phase)
+        rule = Rule(self.definition, name.id, self.variables, roots, roots, phase=phase)
         self._read_options(rule)
         rule.lazy = {v.name: v.default for v in self.variables.values() if v.default}
         for index, let in enumerate(lets):
@@ -115,7 +115,7 @@ class _RuleCompiler:
         if rule.regroups and len(self.context.diagnostics) == errors_before:
             rule.roots = tuple(map(regrouped, roots))
         rule.size, rule.depth = sum(map(p.size, roots)), max(map(p.depth, roots))
-        rule.emits, rule.definition = self.context.emits, self.definition.span
+        rule.emits, rule.native_calls = self.context.emits, self.context.native_calls
         return rule
 
     def _clauses(self, kind: type[Clause]) -> list[Clause]:

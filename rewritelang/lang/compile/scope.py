@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from rewritelang.errors import Span
 from rewritelang.ir import Refused, Sym
-
-if TYPE_CHECKING:
-    from rewritelang.ir.builder import Builder
+from rewritelang.ir.builder import Builder
 
 Code = Callable[["Scope"], Any]
 MOST_ITEMS = 1_000_000

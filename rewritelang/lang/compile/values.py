@@ -188,27 +188,34 @@ def _operand(scope: Scope, arg: Any, neighbours: Sequence[Any]) -> Any:
     return tensor if dtype == tensor.dtype else scope.builder.apply("cast", tensor, dtype)
 
 
+def is_of_kind(arg: Any, kind: Kind) -> bool:
+    if kind in ITEM_KINDS:
+        item_type = _TYPES[ITEM_KINDS[kind]]
+        return isinstance(arg, tuple) and all(isinstance(item, item_type) for item in arg)
+    return isinstance(arg, _TYPES[kind])
+
+
 def _fits(arg: Any, kind: Kind) -> bool:
-    if isinstance(arg, tuple):
-        return kind in _ITEM_TYPES and all(isinstance(item, _ITEM_TYPES[kind]) for item in arg)
-    return isinstance(arg, _SCALAR_TYPES.get(kind, ()))
+    """An integer may stand for a flag, or for a list of itself."""
+    if kind is Kind.FLAG:
+        return isinstance(arg, int)
+    is_lone = kind in ITEM_KINDS and isinstance(arg, int | Sym)
+    return is_of_kind((arg,) if is_lone else arg, kind)
 
 
-_ITEM_TYPES: dict[Kind, Any] = {
-    Kind.TENSORS: Value,
-    Kind.INTS: int,
-    Kind.AXES: int,
-    Kind.SIZES: int | Sym,
+ITEM_KINDS = {
+    Kind.TENSORS: Kind.TENSOR,
+    Kind.INTS: Kind.INTEGER,
+    Kind.AXES: Kind.AXIS,
+    Kind.SIZES: Kind.SIZE,
 }
-_SCALAR_TYPES: dict[Kind, Any] = {
+_TYPES: dict[Kind, Any] = {
+    Kind.TENSOR: Value,
     Kind.NUMBER: Number,
     Kind.INTEGER: int,
-    Kind.INTS: int,
     Kind.AXIS: int,
-    Kind.AXES: int,
     Kind.SIZE: int | Sym,
-    Kind.SIZES: int | Sym,
-    Kind.FLAG: int,
+    Kind.FLAG: bool,
     Kind.STRING: str,
     Kind.DTYPE: str,
 }

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rewritelang.ir import Graph, Node, Refused, Unknown, Value
+from rewritelang.ir.backend import Backend
+from rewritelang.ir.builder import Builder
 from rewritelang.lang.compile.rule import Rule
 from rewritelang.lang.compile.scope import Scope
 from rewritelang.rewrite.match.places import equals
-from rewritelang.rewrite.match.roots import goals_at
-from rewritelang.rewrite.match.search import Miss, Search
+from rewritelang.rewrite.match.roots import goal_at
+from rewritelang.rewrite.match.search import Miss, Next, Search
 from rewritelang.rewrite.match.siblings import Siblings
-
-if TYPE_CHECKING:
-    from rewritelang.ir.backend import Backend
-    from rewritelang.ir.builder import Builder
 
 
 class TooManyWays(Refused):
@@ -47,11 +45,11 @@ def matches(
     Ends with `TooManyWays` if there may be more. The searches in one graph share `siblings`.
     """
     search = Search(backend, graph, rule, on_miss, siblings or Siblings())
-    goals = goals_at(rule, node)
+    goal: Next = goal_at(rule, node)
     if rule.roots[1:]:
         search.siblings.begin(rule)
-    while search.meet(goals):
-        goals, nodes, outputs = None, dict.fromkeys(search.nodes), tuple(search.outputs)
+    while search.meet(goal):
+        goal, nodes, outputs = None, dict.fromkeys(search.nodes), tuple(search.outputs)
         roots = list({value.producer: None for value in outputs if value.producer})
         bindings = {name: found for name, found in search.bindings.items() if found is not None}
         scope = Scope(bindings, rule.lazy, new_builder(roots, nodes))

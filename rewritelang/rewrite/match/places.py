@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from itertools import repeat
 from typing import Any
 
 from rewritelang.ir import Node, Number, Sym, Unknown, Value, dtypes, tensors_in
@@ -12,6 +11,7 @@ from rewritelang.ir.ops import Kind, Param
 from rewritelang.ir.ops.analysis import uniform_value
 from rewritelang.ir.ops.elementwise import broadcast_shapes
 from rewritelang.lang.compile.rule import Variable
+from rewritelang.lang.compile.values import ITEM_KINDS, is_of_kind
 from rewritelang.rewrite.match.literals import matches_element, matches_parameter, precision_of
 
 _AXIS = Param("axis", Kind.AXIS)
@@ -121,18 +121,15 @@ def as_kind(found: Any, variable: Variable, place: Place) -> Any:
     if kind is Kind.TENSORS:
         fits = isinstance(found, tuple) and all(_is_tensor_of(item, variable) for item in found)
         return found if fits else None
-    if kind in _ITEM_TYPES:
+    if kind in ITEM_KINDS:
         found = items_of(found)
-        fits = found is not None and all(map(isinstance, found, repeat(_ITEM_TYPES[kind])))
-    else:
-        if isinstance(found, Value):
-            found = place.number_in(found)
-        elif isinstance(found, tuple) and len(found) == 1 and place.holds_axes:
-            found = found[0]
-        if kind is Kind.FLAG and found in (0, 1):
-            found = bool(found)
-        fits = kind is not None and isinstance(found, _SCALAR_TYPES[kind])
-    return found if fits and place.is_settled(found) else None
+    elif isinstance(found, Value):
+        found = place.number_in(found)
+    elif isinstance(found, tuple) and len(found) == 1 and place.holds_axes:
+        found = found[0]
+    if kind is Kind.FLAG and found in (0, 1):
+        found = bool(found)
+    return found if kind and is_of_kind(found, kind) and place.is_settled(found) else None
 
 
 def _is_tensor_of(found: Any, variable: Variable) -> bool:
@@ -148,15 +145,3 @@ def _without_letters(equation: str) -> list[int | str]:
     """An einsum means the same under any choice of letters."""
     equation = equation.replace(" ", "")
     return [equation.index(sign) if sign.isalpha() else sign for sign in equation]
-
-
-_ITEM_TYPES: dict[Kind | None, Any] = {Kind.INTS: int, Kind.AXES: int, Kind.SIZES: int | Sym}
-_SCALAR_TYPES: dict[Kind, Any] = {
-    Kind.NUMBER: Number,
-    Kind.INTEGER: int,
-    Kind.AXIS: int,
-    Kind.SIZE: int | Sym,
-    Kind.FLAG: bool,
-    Kind.STRING: str,
-    Kind.DTYPE: str,
-}

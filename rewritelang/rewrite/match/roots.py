@@ -10,19 +10,19 @@ from rewritelang.ir.ops import Op
 from rewritelang.lang.compile import patterns as p
 from rewritelang.lang.compile.rule import Rule
 from rewritelang.rewrite.match.places import NOWHERE
-from rewritelang.rewrite.match.search import DONE, Goals, Search
-from rewritelang.rewrite.match.steps import bind, operator
+from rewritelang.rewrite.match.search import Goal, Next, Search, done
+from rewritelang.rewrite.match.steps import bind, is_call_of, operator
 
 
-def goals_at(rule: Rule, node: Node) -> Goals:
+def goal_at(rule: Rule, node: Node) -> Goal:
     """All the rule's roots, the first at this node."""
-    later = DONE
+    later: Goal = done
     for pattern in rule.roots[:0:-1]:
-        later = _further_root, pattern, None, None, (_distinct, None, None, None, later)
-    return _root, rule.roots[0], node, None, later
+        later = partial(_further_root, pattern, partial(_distinct, later))
+    return partial(_root, rule.roots[0], node, later)
 
 
-def _root(search: Search, pattern: p.Pattern, node: Node, _: None, later: Goals) -> Goals:
+def _root(pattern: p.Pattern, node: Node, later: Goal, search: Search) -> Next:
     """Adds the values that the pattern stands for to the outputs."""
     if isinstance(pattern, (p.Call, p.Native)):
         outputs = node.outputs
@@ -31,32 +31,32 @@ def _root(search: Search, pattern: p.Pattern, node: Node, _: None, later: Goals)
         elif len(search.rule.roots) > 1 and not (node.op and node.op.multiple):
             outputs = outputs[:1]
         search.outputs += outputs
-        return operator(search, pattern, node, later) if outputs else None
+        return operator(pattern, node, later, search) if outputs else None
     if isinstance(pattern, p.Either):
         search.refresh(node)
         # An operator variable has dozens of options, of which one can fit.
         options = pattern.options if search.on_miss else _options_for(pattern, node.op)
-        return search.choose([(_root, each, node, None, later) for each in options])
+        return search.choose([partial(_root, each, node, later) for each in options])
     if isinstance(pattern, p.Named):
-        naming = _name_root, pattern, node, len(search.outputs), later
-        return _root, pattern.inner, node, None, naming
+        naming = partial(_name_root, pattern, node, len(search.outputs), later)
+        return _root(pattern.inner, node, naming, search)
     assert isinstance(pattern, p.Capture)
     search.outputs.append(search.bindings[pattern.name])
     return later
 
 
-def _name_root(search: Search, pattern: p.Named, node: Node, earlier: int, later: Goals) -> Goals:
+def _name_root(pattern: p.Named, node: Node, earlier: int, later: Goal, search: Search) -> Next:
     outputs = tuple(search.outputs[earlier:])
     several = node.op and node.op.multiple and outputs[1:]
-    return bind(search, pattern, outputs if several else outputs[0], NOWHERE, later)
+    return bind(pattern, outputs if several else outputs[0], NOWHERE, later, search)
 
 
-def _further_root(search: Search, pattern: p.Pattern, _: None, __: None, later: Goals) -> Goals:
+def _further_root(pattern: p.Pattern, later: Goal, search: Search) -> Next:
     siblings = _siblings(search, pattern)
-    return search.choose((_root, pattern, node, None, later) for node in siblings)
+    return search.choose(partial(_root, pattern, node, later) for node in siblings)
 
 
-def _distinct(search: Search, _: None, __: None, ___: None, later: Goals) -> Goals:
+def _distinct(later: Goal, search: Search) -> Next:
     return later if len(set(search.outputs)) == len(search.outputs) else None
 
 
@@ -78,12 +78,7 @@ def _siblings(search: Search, pattern: p.Pattern) -> Iterator[Node]:
 
 def _may_head(search: Search, pattern: p.Pattern, node: Node) -> bool:
     search.refresh(node)
-    return any(
-        head.op is node.op
-        if isinstance(head, p.Call)
-        else not isinstance(head, p.Native) or head.name in search.backend.native_names(node.kind)
-        for head in p.heads(pattern)
-    )
+    return any(is_call_of(head, node, search.backend) for head in p.heads(pattern))
 
 
 @lru_cache(maxsize=1 << 12)

@@ -1,16 +1,18 @@
 """Backtracking over goals, with the state of one match in the making.
 
-A goal is a step with its three arguments, and links to the goals that come after it. A step gives
-the goals that are left, so a choice keeps them at no cost, and nothing recurses.
+A goal is a step with all its arguments but the search, among them the goal that comes after it.
+A step gives the next goal, or None at a dead end, so a choice costs nothing and nothing recurses.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from rewritelang.errors import Span
 from rewritelang.ir import Graph, Node, Value
+from rewritelang.ir.backend import Backend
 from rewritelang.ir.lifting import lift
 from rewritelang.lang.compile import patterns as p
 from rewritelang.lang.compile.rule import Rule
@@ -19,15 +21,15 @@ from rewritelang.rewrite.match.places import Place
 from rewritelang.rewrite.match.siblings import Siblings
 from rewritelang.rewrite.match.transparency import is_no_op
 
-if TYPE_CHECKING:
-    from rewritelang.ir.backend import Backend
-
 # Choices that one search may go back on. Keeps a node's cost constant, whatever the rule.
 MOST_STEPS = 200_000
-# (step, what is wanted, what the graph has, where, later goals), `DONE`, or None for a dead end.
-# Each step's signature says what the three are for it; mostly a pattern, an argument and a `Place`.
-Goals = tuple | None
-DONE: Goals = ()
+Goal = Callable[["Search"], "Goal | None"]
+Next = Goal | None
+
+
+def done(_: Search) -> Next:
+    """The goal after the last."""
+    return None
 
 
 class Miss(NamedTuple):
@@ -46,45 +48,32 @@ class Miss(NamedTuple):
     scope: Scope | None = None
 
 
+@dataclass(slots=True)
 class Search:
     """`nodes` are those covered so far, and `outputs` the values that the roots stand for.
 
     `computed` are the expressions in the pattern, which wait until all variables are bound.
     """
 
-    __slots__ = (
-        "_choices", "_steps", "backend", "bindings", "computed", "gave_up", "graph", "nodes",
-        "on_miss", "outputs", "rule", "siblings",
-    )  # fmt: skip
+    backend: Backend
+    graph: Graph
+    rule: Rule
+    on_miss: Callable[[Miss], None] | None
+    siblings: Siblings
+    bindings: dict[str, Any] = field(default_factory=dict)
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    computed: list[tuple[p.Computed, Any, Place]] = field(default_factory=list)
+    gave_up: bool = False
+    _steps: int = 0
+    _choices: list[tuple[Iterator[Goal], int, int, int, int]] = field(default_factory=list)
 
-    def __init__(
-        self,
-        backend: Backend,
-        graph: Graph,
-        rule: Rule,
-        on_miss: Callable[[Miss], None] | None,
-        siblings: Siblings,
-    ) -> None:
-        self.backend = backend
-        self.graph = graph
-        self.rule = rule
-        self.on_miss = on_miss
-        self.bindings: dict[str, Any] = {}
-        self.nodes: list[Node] = []
-        self.outputs: list[Value] = []
-        self.computed: list[tuple[p.Computed, Any, Place]] = []
-        self.siblings = siblings
-        self.gave_up = False
-        self._steps = 0
-        self._choices: list[tuple[Iterator[Goals], int, int, int, int]] = []
-
-    def meet(self, goals: Goals) -> bool:
+    def meet(self, goal: Next) -> bool:
         """Work until no goal is left, or no choice. With None, find the next way of doing so."""
         while True:
-            while goals:
-                step, pattern, found, place, later = goals
-                goals = step(self, pattern, found, place, later)
-            if goals is DONE:
+            while goal is not None and goal is not done:
+                goal = goal(self)
+            if goal is done:
                 return True
             self._steps += 1
             if not self._choices:
@@ -92,30 +81,30 @@ class Search:
             if self._steps > MOST_STEPS:
                 self.gave_up = True
                 return False
-            goals = self._next_option()
+            goal = self._next_option()
 
-    def otherwise(self, options: Iterable[Goals]) -> None:
+    def otherwise(self, options: Iterable[Goal]) -> None:
         """Ways to go on from here, once the present one has ended."""
         counts = len(self.bindings), len(self.nodes), len(self.outputs), len(self.computed)
         self._choices.append((iter(options), *counts))
 
-    def choose(self, options: Iterable[Goals]) -> Goals:
+    def choose(self, options: Iterable[Goal]) -> Next:
         self.otherwise(options)
         return None
 
-    def _next_option(self) -> Goals:
+    def _next_option(self) -> Next:
         options, bound, nodes, outputs, computed = self._choices[-1]
-        if (goals := next(options, None)) is None:
+        if (goal := next(options, None)) is None:
             self._choices.pop()
             return None
         while len(self.bindings) > bound:
             self.bindings.popitem()
         del self.nodes[nodes:], self.outputs[outputs:], self.computed[computed:]
-        return goals
+        return goal
 
     def miss(
         self, pattern: Any, cause: str, found: Any, extra: int = 0, scope: Scope | None = None
-    ) -> Goals:
+    ) -> Next:
         if self.on_miss:
             operators = sum(not is_no_op(node) for node in self.nodes)
             progress = 4 * operators + len(self.bindings) + extra

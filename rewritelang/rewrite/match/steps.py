@@ -3,81 +3,83 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain, repeat
 from typing import Any
 
 from rewritelang.ir import Node, Value
+from rewritelang.ir.backend import Backend, NativeCall
 from rewritelang.ir.ops import Param
 from rewritelang.lang.compile import patterns as p
 from rewritelang.rewrite.match.places import NOWHERE, Place, as_kind, equals, items_of
-from rewritelang.rewrite.match.search import Goals, Search
+from rewritelang.rewrite.match.search import Goal, Next, Search
 from rewritelang.rewrite.match.transparency import TRANSPARENT_OPS, behind, beneath, is_matchable
 
-Step = Callable[[Search, Any, Any, Any, Goals], Goals]
+Step = Callable[[Any, Any, Place, Goal, Search], Next]  # for one kind of pattern
 Argument = tuple[int, Step, p.Pattern, Param | None]
 _remembered = lru_cache(maxsize=1 << 12)
 
 
-def _one(search: Search, pattern: p.Pattern, found: Any, place: Place, later: Goals) -> Goals:
+def _one(pattern: p.Pattern, found: Any, place: Place, later: Goal, search: Search) -> Next:
     """Any pattern. It sees through a no-op, though one that asks for it is first tried on it."""
     kind = type(pattern)
     if type(found) is Value and kind is not p.Either and behind(found):
-        through = _past_no_op, pattern, found, place, later
+        through = partial(_past_no_op, pattern, found, place, later)
         if not _asks_for_no_op(pattern):
             return through
         if kind is not p.Named:
             search.otherwise([through])
-    return _STEPS[kind](search, pattern, found, place, later)
+    return _STEPS[kind](pattern, found, place, later, search)
 
 
-def _past_no_op(
-    search: Search, pattern: p.Pattern, found: Any, place: Place, later: Goals
-) -> Goals:
+def _past_no_op(pattern: p.Pattern, found: Any, place: Place, later: Goal, search: Search) -> Next:
     search.nodes.append(found.producer)
-    return _one, pattern, behind(found), place, later
+    return partial(_one, pattern, behind(found), place, later)
 
 
-def _in_turn(work: Iterable[tuple[p.Pattern, Any, Place]], later: Goals) -> Goals:
+def _in_turn(work: Iterable[tuple[p.Pattern, Any, Place]], later: Goal) -> Goal:
     for pattern, found, place in reversed(list(work)):
-        later = _one, pattern, found, place, later
+        later = partial(_one, pattern, found, place, later)
     return later
 
 
-def _either(search: Search, pattern: p.Either, found: Any, place: Place, later: Goals) -> Goals:
-    return search.choose((_one, option, found, place, later) for option in pattern.options)
+def _either(pattern: p.Either, found: Any, place: Place, later: Goal, search: Search) -> Next:
+    return search.choose(partial(_one, option, found, place, later) for option in pattern.options)
 
 
 # Operators
 
 
-def _operand(
-    search: Search, pattern: p.Call | p.Native, found: Any, _: Place, later: Goals
-) -> Goals:
+def _operand(pattern: p.Call | p.Native, found: Any, _: Place, later: Goal, search: Search) -> Next:
     wanted = found if isinstance(found, tuple) else (found,)
     node = wanted[0].producer if wanted and isinstance(wanted[0], Value) else None
     if node is not None:
         index = pattern.output or 0
         whole = pattern.output is None and (wanted is found or (node.op and node.op.multiple))
         if wanted == (node.outputs if whole else node.outputs[index : index + 1]):
-            return operator(search, pattern, node, later)
+            return operator(pattern, node, later, search)
     return search.miss(pattern, "operator", node or found)
 
 
-def operator(search: Search, pattern: p.Call | p.Native, node: Node, later: Goals) -> Goals:
+def operator(pattern: p.Call | p.Native, node: Node, later: Goal, search: Search) -> Next:
     if node.stale:
         search.refresh(node)
-    if isinstance(pattern, p.Call):
-        fits, arguments = node.op is pattern.op, _neutral_call
-    else:
-        fits, arguments = pattern.name in search.backend.native_names(node.kind), _native_call
-    if not fits or not is_matchable(node):
+    if not is_call_of(pattern, node, search.backend) or not is_matchable(node):
         return search.miss(pattern, "operator", node)
     search.nodes.append(node)
-    return arguments(search, pattern, node, later)
+    if isinstance(pattern, p.Call):
+        return _neutral_call(pattern, node, later, search)
+    return _native_call(pattern, node, later, search)
 
 
-def _neutral_call(search: Search, pattern: Any, node: Node, later: Goals) -> Goals:
+def is_call_of(pattern: object, node: Node, backend: Backend) -> bool:
+    """Whether the node has the operator that stands at the top of the pattern."""
+    if isinstance(pattern, p.Call):
+        return pattern.op is node.op
+    return isinstance(pattern, p.Native) and pattern.name in backend.native_names(node.kind)
+
+
+def _neutral_call(pattern: p.Call, node: Node, later: Goal, search: Search) -> Next:
     op, args = pattern.op, node.args
     given, left_out = _arguments_of(pattern)
     if pattern.rest:
@@ -90,35 +92,33 @@ def _neutral_call(search: Search, pattern: Any, node: Node, later: Goals) -> Goa
     if pattern.variable:
         later = _capture(pattern, pattern.variable, op.name, later)
     if op.commutative and not left_out and args[0] is not args[1]:
-        search.otherwise([(_arguments, given, args[::-1], node, later)])
-    return _arguments(search, given, args, node, later)
+        search.otherwise([partial(_arguments, given, args[::-1], node, later)])
+    return _arguments(given, args, node, later, search)
 
 
-def _arguments(
-    _: Search, given: Sequence[Argument], args: tuple, node: Node, later: Goals
-) -> Goals:
+def _arguments(given: Sequence[Argument], args: tuple, node: Node, later: Goal, _: Search) -> Next:
     for index, step, pattern, param in given:
         found = args[index]
         if type(found) is Value and found.producer and found.producer.op in TRANSPARENT_OPS:
             step = _one
-        later = step, pattern, found, Place(node, param) if param else NOWHERE, later
+        later = partial(step, pattern, found, Place(node, param) if param else NOWHERE, later)
     return later
 
 
-def _native_call(search: Search, pattern: Any, node: Node, later: Goals) -> Goals:
+def _native_call(pattern: p.Native, node: Node, later: Goal, search: Search) -> Next:
     values, optional = call = search.backend.native_call(node)
     if node.op and node.op.commutative and node.args[0] is not node.args[1]:
         a, b = node.args
         names = [name for name, value in values.items() if value is a or value is b]
         if len(names) == 2:
-            swapped = values | dict(zip(names, map(values.get, names[::-1])))
-            search.otherwise([(_named_arguments, pattern, (swapped, optional), node, later)])
-    return _named_arguments(search, pattern, call, node, later)
+            swapped = NativeCall(values | dict(zip(names, map(values.get, names[::-1]))), optional)
+            search.otherwise([partial(_named_arguments, pattern, swapped, node, later)])
+    return _named_arguments(pattern, call, node, later, search)
 
 
 def _named_arguments(
-    search: Search, pattern: p.Native, call: tuple, node: Node, later: Goals
-) -> Goals:
+    pattern: p.Native, call: NativeCall, node: Node, later: Goal, search: Search
+) -> Next:
     values, optional = call
     if missing := pattern.keywords.keys() - values.keys():
         return search.miss(pattern, "parameter", dict.fromkeys(missing))
@@ -145,18 +145,18 @@ def _named_arguments(
 # Literals and lists
 
 
-def _exact(search: Search, pattern: p.Exact, found: Any, place: Place, later: Goals) -> Goals:
+def _exact(pattern: p.Exact, found: Any, place: Place, later: Goal, search: Search) -> Next:
     if equals(pattern.value, pattern.tolerance, found, place):
         return later
     return search.miss(pattern, "constant" if isinstance(found, Value) else "parameter", found)
 
 
-def _computed(search: Search, pattern: p.Computed, found: Any, place: Place, later: Goals) -> Goals:
+def _computed(pattern: p.Computed, found: Any, place: Place, later: Goal, search: Search) -> Next:
     search.computed.append((pattern, found, place))
     return later
 
 
-def _swap(search: Search, pattern: p.Swap, order: tuple, place: Place, later: Goals) -> Goals:
+def _swap(pattern: p.Swap, order: tuple, place: Place, later: Goal, search: Search) -> Next:
     moved = [axis for axis, source in enumerate(order) if axis != source]
     if len(moved) != 2:
         return search.miss(pattern, "parameter", order)
@@ -164,15 +164,15 @@ def _swap(search: Search, pattern: p.Swap, order: tuple, place: Place, later: Go
     return search.choose(_in_turn(zip(parts, axes, places), later) for axes in (moved, moved[::-1]))
 
 
-def _listing(search: Search, pattern: p.Listing, found: Any, place: Place, later: Goals) -> Goals:
+def _listing(pattern: p.Listing, found: Any, place: Place, later: Goal, search: Search) -> Next:
     items, stars = items_of(found), _star_places(pattern)
     fixed = len(pattern.items) - len(stars)
     if items is None or len(items) < fixed or (not stars and len(items) > fixed):
         return search.miss(pattern, "parameter", found)
     if len(stars) < 2:
-        return _placed(search, pattern, (items, [len(items) - fixed]), place, later)
+        return _placed(pattern, items, [len(items) - fixed], place, later, search)
     sharings = _sharings(len(items) - fixed, len(stars))
-    return search.choose((_placed, pattern, (items, each), place, later) for each in sharings)
+    return search.choose(partial(_placed, pattern, items, each, place, later) for each in sharings)
 
 
 def _sharings(spare: int, stars: int) -> Iterator[list[int]]:
@@ -184,10 +184,11 @@ def _sharings(spare: int, stars: int) -> Iterator[list[int]]:
         yield from ([length, *others] for others in _sharings(spare - length, stars - 1))
 
 
-def _placed(_: Search, pattern: p.Listing, found: tuple, place: Place, later: Goals) -> Goals:
-    """`found` has the items and the stars' lengths. With several stars, the single items go first,
-    so that a wrong sharing fails without a look at the whole list."""
-    items, lengths = found
+def _placed(
+    pattern: p.Listing, items: tuple, lengths: list[int], place: Place, later: Goal, _: Search
+) -> Next:
+    """`lengths` are the stars'. With several stars, the single items go first, so that a wrong
+    sharing fails without a look at the whole list."""
     inner, end, star = place.of_item(), len(items), len(lengths)
     singles = []
     for part in reversed(pattern.items):
@@ -195,40 +196,41 @@ def _placed(_: Search, pattern: p.Listing, found: tuple, place: Place, later: Go
             star -= 1
             start = end - lengths[star]
             if type(part.inner) is not p.Wildcard:
-                later = _stretch, part.inner, (items, start, end), place, later
+                later = partial(_stretch, part.inner, items, slice(start, end), place, later)
             end = start
         else:
             end -= 1
             if lengths[1:]:
                 singles.append((part, items[end], inner))
             else:
-                later = _one, part, items[end], inner, later
+                later = partial(_one, part, items[end], inner, later)
     return _in_turn(singles[::-1], later) if singles else later
 
 
-def _stretch(search: Search, pattern: p.Pattern, found: tuple, place: Place, later: Goals) -> Goals:
-    items, start, end = found
-    return _one(search, pattern, items[start:end], place, later)
+def _stretch(
+    pattern: p.Pattern, items: tuple, part: slice, place: Place, later: Goal, search: Search
+) -> Next:
+    return _one(pattern, items[part], place, later, search)
 
 
 # Variables
 
 
-def _wildcard(_: Search, pattern: p.Wildcard, found: Any, place: Place, later: Goals) -> Goals:
+def _wildcard(pattern: p.Wildcard, found: Any, place: Place, later: Goal, _: Search) -> Next:
     return later
 
 
-def _named(_: Search, pattern: p.Named, found: Any, place: Place, later: Goals) -> Goals:
-    return _one, pattern.inner, found, place, (bind, pattern, found, place, later)
+def _named(pattern: p.Named, found: Any, place: Place, later: Goal, search: Search) -> Next:
+    return _one(pattern.inner, found, place, partial(bind, pattern, found, place, later), search)
 
 
-def _capture(call: p.Call | p.Native, name: str, found: Any, later: Goals) -> Goals:
-    return bind, p.Capture(call.span, name), found, NOWHERE, later
+def _capture(call: p.Call | p.Native, name: str, found: Any, later: Goal) -> Goal:
+    return partial(bind, p.Capture(call.span, name), found, NOWHERE, later)
 
 
 def bind(
-    search: Search, pattern: p.Capture | p.Named, found: Any, place: Place, later: Goals
-) -> Goals:
+    pattern: p.Capture | p.Named, found: Any, place: Place, later: Goal, search: Search
+) -> Next:
     name, bindings = pattern.name, search.bindings
     variable = search.rule.variables.get(name)
     if found is None:
@@ -248,7 +250,7 @@ def bind(
     bindings[name] = found
     if variable is None or variable.shape is None or found is None:
         return later
-    return _listing(search, variable.shape, found.shape, NOWHERE, later)
+    return _listing(variable.shape, found.shape, NOWHERE, later, search)
 
 
 def _same(bound: Any, found: Any) -> bool:

@@ -65,7 +65,7 @@ class Recorder:
             self._cleanups[change.name] += 1
             return
         if rule not in self._rules:
-            text = (rule.definition or rule.span).text
+            text = rule.definition.text
             about = rule.name, rule.description, sorted(rule.assumptions), text
             self._rules[rule] = RuleRecord(*about, *sketches(change))
         record = self._rules[rule]
