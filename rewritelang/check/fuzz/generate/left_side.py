@@ -232,7 +232,7 @@ class LeftSide:
             return self.bindings[name]
         variable, given = self.rule.variables.get(name), self._pinned.get(name)
         named = pattern if isinstance(pattern, p.Named) else _definitions(self.rule).get(name)
-        if isinstance(given, ExampleTensor) and not (named and p.depth(named)):
+        if isinstance(given, ExampleTensor) and (given.const or not (named and p.depth(named))):
             value: Any = self._leaves.from_example(name, given, wish.indices)
         elif named is not None:
             if isinstance(given, ExampleTensor):
