@@ -6,6 +6,7 @@ import re
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from rewritelang.check.fuzz import sample_models
@@ -33,6 +34,7 @@ class Interplay:
         self._rule = rule
         self._rules = rules
         self._opsets: list[int] = []
+        self._is_contested = False  # by a rule of its rank whose pattern fits the same node
         self.fires = False
         self.cases = 0
         self.rivals: Counter[str] = Counter()
@@ -41,15 +43,18 @@ class Interplay:
         self.backends: list[str] = []
         for backend in backends:
             cases = self.cases
-            for model in sample_models(rule, backend, 1 if cases else SAMPLES):
-                self._run(model)
+            for sample in sample_models(rule, backend, 1 if cases else SAMPLES):
+                self._run(sample)
             if self.cases > cases:
                 self.backends.append(backend)
-        for backend in () if self.fires else self.backends:
-            for model in sample_models(rule, backend, CONFIRMING_SAMPLES, seed=1):
+        for backend in self.backends:
+            more = sample_models(rule, backend, CONFIRMING_SAMPLES, seed=1)
+            while self._is_in_doubt() and (model := next(more, None)):
                 self._run(model)
-                if self.fires:
-                    return
+
+    def _is_in_doubt(self) -> bool:
+        may_tie = self._is_contested and not self.ties and self.cases < CONFIRMING_SAMPLES
+        return may_tie or not self.fires
 
     def _run(self, model: Backend) -> None:
         self.cases += 1
@@ -65,12 +70,15 @@ class Interplay:
         self.rivals.update(fired[:1])
 
     def _note_ties(self, model: Backend, change: Change) -> None:
-        if winner := change.rule:
-            for other in self._rules:
-                is_peer = other.rank == winner.rank and other is not winner
-                rival = is_peer and rival_change(model, other, change)
-                if rival and _effect(rival) != _effect(change):
-                    self.ties[winner.name, other.name] = None
+        if (winner := change.rule) is None:
+            return
+        for peer in (r for r in self._rules if r is not winner and r.rank == winner.rank):
+            if rival_change(model, replace(peer, guards=()), change):
+                self._is_contested |= self._rule in (winner, peer)
+                if (rival := rival_change(model, peer, change)) and _effect(rival) != _effect(
+                    change
+                ):
+                    self.ties[winner.name, peer.name] = None
 
     def opsets(self) -> tuple[int | None, int | None]:
         """The lowest and highest at which it fires; the highest is None if nothing limits it."""

@@ -1,4 +1,4 @@
-"""Rule files as the library had them at commit f7e04f5. They must go on loading: never edit them."""
+"""Rule files as the library had them at commit f7e04f5. They go on loading, unedited."""
 
 import re
 from pathlib import Path

@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from rewritelang.ir import Dim, Shape, Sym, Unknown, Value, dims, dtypes
+from rewritelang.ir.op import listed
 from rewritelang.ir.ops import analysis
 from rewritelang.ir.ops.elementwise import broadcast_shapes
 from rewritelang.lang.compile.scope import Scope, check_length
-from rewritelang.lang.compile.values import call_operator, data_of, equal, every, some
+from rewritelang.lang.compile.values import call_operator, data_of, equal, every, some, truth
 
 DTYPE_CLASSES = {
     "float": dtypes.FLOATS,
@@ -154,21 +155,19 @@ def _max(_: Scope, *items: Any) -> Any:
 @function
 def _all(_: Scope, items: Any) -> bool:
     """Whether every item of a list, or every element of a constant, is true."""
-    if isinstance(items, tuple):
-        return every(partial(_itself, item) for item in items)
-    return bool(data_of(items).all() if isinstance(items, Value) else items)
+    return not _has(items, False)
 
 
 @function
 def _any(_: Scope, items: Any) -> bool:
     """Whether some item of a list, or some element of a constant, is true."""
-    if isinstance(items, tuple):
-        return some(partial(_itself, item) for item in items)
-    return bool(data_of(items).any() if isinstance(items, Value) else items)
+    return _has(items, True)
 
 
-def _itself(item: Any) -> Any:
-    return item
+def _has(items: Any, wanted: bool) -> bool:
+    if isinstance(items, Value):
+        return bool(data_of(items).any() if wanted else not data_of(items).all())
+    return some((partial(truth, item) for item in listed(items)), wanted)
 
 
 @function

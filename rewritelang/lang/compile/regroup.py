@@ -7,15 +7,7 @@ from dataclasses import replace
 from functools import cache, lru_cache
 
 from rewritelang.ir.ops import Op
-from rewritelang.lang.compile.patterns import (
-    Call,
-    Either,
-    Listing,
-    Named,
-    Native,
-    Pattern,
-    children,
-)
+from rewritelang.lang.compile import patterns as p
 
 # Five operands have 1,680 groupings and orders. A longer chain matches as it is written.
 LONGEST_CHAIN = 5
@@ -23,39 +15,39 @@ _MOST_SPELLINGS = 32
 
 
 @lru_cache(maxsize=1 << 12)  # alternatives share their parts, and go on sharing them
-def regrouped(pattern: Pattern) -> Pattern:
+def regrouped(pattern: p.Pattern) -> p.Pattern:
     match pattern:
-        case Call() if pattern.op.associative and pattern.rest is None:
+        case p.Call() if pattern.op.associative and pattern.rest is None:
             chains = _chains(pattern, pattern.op)
             if chains and max(map(len, chains)) > 2:
-                return Either(pattern.span, tuple(_groupings(pattern, each) for each in chains))
+                return p.Either(pattern.span, tuple(_groupings(pattern, each) for each in chains))
     return _with_regrouped_parts(pattern)
 
 
-def _with_regrouped_parts(pattern: Pattern) -> Pattern:
-    parts = children(pattern)
+def _with_regrouped_parts(pattern: p.Pattern) -> p.Pattern:
+    parts = p.children(pattern)
     if tuple(map(regrouped, parts)) == parts:
         return pattern
     match pattern:
-        case Call():
+        case p.Call():
             return replace(pattern, args=tuple(arg and regrouped(arg) for arg in pattern.args))
-        case Native():
+        case p.Native():
             return replace(pattern, args=tuple(map(regrouped, pattern.args)))
-        case Named():
+        case p.Named():
             return replace(pattern, inner=regrouped(pattern.inner))
-        case Either():
+        case p.Either():
             return replace(pattern, options=tuple(map(regrouped, pattern.options)))
-        case Listing():
+        case p.Listing():
             return replace(pattern, items=tuple(map(regrouped, pattern.items)))
     return pattern
 
 
-def _chains(pattern: Pattern, op: Op) -> list[tuple[Pattern, ...]]:
+def _chains(pattern: p.Pattern, op: Op) -> list[tuple[p.Pattern, ...]]:
     """The operands for each choice among alternatives; none if that is too long or too many."""
-    if isinstance(pattern, Call) and pattern.op is op and pattern.rest is None:
+    if isinstance(pattern, p.Call) and pattern.op is op and pattern.rest is None:
         left, right = (_chains(arg, op) for arg in pattern.args if arg)
         chains = [a + b for a in left for b in right]
-    elif isinstance(pattern, Either):
+    elif isinstance(pattern, p.Either):
         options = [_chains(option, op) for option in pattern.options]
         chains = [chain for option in options for chain in option] if all(options) else []
         if chains and all(len(chain) == 1 for chain in chains):
@@ -66,9 +58,9 @@ def _chains(pattern: Pattern, op: Op) -> list[tuple[Pattern, ...]]:
     return chains if fits else []
 
 
-def _groupings(call: Call, operands: tuple[Pattern, ...]) -> Pattern:
+def _groupings(call: p.Call, operands: tuple[p.Pattern, ...]) -> p.Pattern:
     @cache
-    def over(places: tuple[int, ...]) -> Pattern:
+    def over(places: tuple[int, ...]) -> p.Pattern:
         if len(places) == 1:
             return regrouped(operands[places[0]])
         # The first operand stays on the left, since the matcher tries both orders.
@@ -79,10 +71,10 @@ def _groupings(call: Call, operands: tuple[Pattern, ...]) -> Pattern:
         ]
         options = tuple(
             replace(
-                call, args=(over(tuple(p for p in places if p not in right)), over(right[::-1]))
+                call, args=(over(tuple(n for n in places if n not in right)), over(right[::-1]))
             )
             for right in rights
         )
-        return options[0] if len(options) == 1 else Either(call.span, options)
+        return options[0] if len(options) == 1 else p.Either(call.span, options)
 
     return over(tuple(range(len(operands))))

@@ -73,6 +73,7 @@ class TreeBuilder:
     starred = _made_of_nodes(tree.Starred)
     conditional = _made_of_nodes(tree.Conditional)
     subscript = _made_of_nodes(tree.Subscript)
+    listed_tensor = _made_of_nodes(tree.ListedTensor)
     rest = _made_of_nodes(_Rest)
     names = roots = declarations = shape = _made_of_list(_Several)
     tensor_list = _made_of_list(tree.TensorList)
@@ -111,9 +112,6 @@ class TreeBuilder:
 
     def declaration(self, parts: Parts) -> tree.Declaration:
         return tree.Declaration(_span(parts), parts[0], _after(":", parts), _after("=", parts))
-
-    def listed_tensor(self, parts: Parts) -> tree.ListedTensor:
-        return tree.ListedTensor(_span(parts), parts[0], _after("=", parts))
 
     def annotation(self, parts: Parts) -> tree.Annotation:
         const = parts[0].text == "const"

@@ -146,7 +146,7 @@ class Annotation(NamedTuple):
 class ListedTensor(NamedTuple):
     span: Span
     annotation: Annotation
-    value: Expr | None
+    value: Expr | None = None
 
 
 class TensorList(NamedTuple):

@@ -70,12 +70,8 @@ def _check(uri: str) -> None:
 
 
 @server.feature(types.TEXT_DOCUMENT_DID_OPEN)
-def _opened(params: types.DidOpenTextDocumentParams) -> None:
-    _check(params.text_document.uri)
-
-
 @server.feature(types.TEXT_DOCUMENT_DID_CHANGE)
-def _changed(params: types.DidChangeTextDocumentParams) -> None:
+def _edited(params: types.DidOpenTextDocumentParams | types.DidChangeTextDocumentParams) -> None:
     _check(params.text_document.uri)
 
 
