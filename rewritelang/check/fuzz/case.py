@@ -78,7 +78,7 @@ class Case:
     """Built and matched at once; `write` then gives it its `model`.
 
     On failure, `reason` says why, `blamed` has the choices most worth changing, and `solutions`
-    has values worth forcing.
+    has values worth forcing. `misfits` says that the replacement has another type, or none.
     """
 
     def __init__(self, problem: Problem, choices: Choices) -> None:
@@ -97,6 +97,7 @@ class Case:
         self.blamed: list[str] = []
         self.solutions: list[tuple[str, Any]] = []
         self.backend_at_fault = False
+        self.misfits = False
         self._replacement: list[Node] = []
         with self._noting_failure():
             self._build()
@@ -183,9 +184,8 @@ class Case:
             except (Refused, Unknown) as reason:
                 refusal = refusal or reason
         if refusal is not None:
-            # Other sizes may give the replacement the right shape with the same parameters.
-            self.blamed = amounts_among(self.choices.asked) if type(refusal) is Refused else []
-            self.blamed = ["shared"] if "shared.value" in self.choices.asked else self.blamed
+            self.blamed = ["shared"] if "shared.value" in self.choices.asked else []
+            self.misfits = type(refusal) is Refused and not self.blamed
             raise refusal
         if not misses:
             raise Refused("two roots are the same node")
@@ -214,16 +214,16 @@ def _varied_example(rule: Rule, choices: Choices) -> dict[str, Any]:
         choices.made.setdefault(f"example.{key}", 0)
         return choices.pick(f"example.{key}", options)
 
-    def varied(given: Any) -> Any:
+    def varied(name: str, given: Any) -> Any:
         if not isinstance(given, ExampleTensor):
-            return tuple(map(varied, given)) if isinstance(given, tuple) else given
+            return tuple(varied(name, t) for t in given) if isinstance(given, tuple) else given
         shape = tuple(
-            changed(f"size{n}", (n, n + 1, 2 * n, max(n // 2, 1))) if isinstance(n, int) else n
+            changed(f"from{n}", (n, n + 1, 2 * n, max(n // 2, 1))) if isinstance(n, int) else n
             for n in given.shape
         )
         dtype = changed("dtype", (None, "f16", "f64")) if given.dtype in dtypes.FLOATS else None
-        data = given.data if given.const else None
+        data = given.data if given.const and changed(f"{name}.data", (True, False)) else None
         return ExampleTensor(given.const, dtype or given.dtype, shape, data)
 
     values = rule.examples[choices.forced[EXAMPLE] % len(rule.examples)].values
-    return {name: varied(given) for name, given in values.items() if changed(name, (True, False))}
+    return {n: varied(n, given) for n, given in values.items() if changed(n, (True, False))}

@@ -151,5 +151,5 @@ def _is_sequence(value: Value) -> bool:
 def reference_errors() -> Iterator[None]:
     try:
         yield
-    except (ValueError, IndexError, OverflowError, ZeroDivisionError, Unknown) as error:
+    except (ValueError, TypeError, IndexError, OverflowError, ZeroDivisionError, Unknown) as error:
         raise Undefined(str(error)) from None

@@ -5,12 +5,13 @@ from __future__ import annotations
 import random
 
 from rewritelang.check.fuzz.case import EXAMPLE, OPSET, Case, Problem, Stage
-from rewritelang.check.fuzz.generate.choices import SEED_KEYS, Choices
+from rewritelang.check.fuzz.generate.choices import SEED_KEYS, Choices, amounts_among
 from rewritelang.check.fuzz.trial import Trial
 
 ATTEMPTS = 50
 _ATTEMPTS_WITH_ANCESTORS = 10
 _MOST_REFUSALS = 8
+_RESIZINGS = 20
 _STEPS = 4
 _ATTEMPTS_PER_STEP = 2
 
@@ -65,11 +66,14 @@ class Explorer:
 def repaired(case: Case, rng: random.Random, attempts: int, write: bool = True) -> Case:
     """The case that came furthest, climbing from this one."""
     best = current = case.write() if write else case
-    refusals = 0
+    refusals, may_resize = 0, not case.problem.pinned
     for _ in range(attempts):
         if not current.reason or refusals > _MOST_REFUSALS:
             break
-        case = Case(case.problem, _changed(current, rng))
+        if current.misfits and may_resize:
+            case, may_resize = _resized(current, rng), False
+        else:
+            case = Case(case.problem, _changed(current, rng))
         case = case.write() if write else case
         refusals += case.backend_at_fault and case.stage >= Stage.REPLACING
         if case.score >= current.score or rng.random() < 0.1:
@@ -77,6 +81,21 @@ def repaired(case: Case, rng: random.Random, attempts: int, write: bool = True) 
         if case.score >= best.score:
             best = case
     return best
+
+
+def _resized(case: Case, rng: random.Random) -> Case:
+    """A replacement that misfits is likely wrong, and at other sizes the engine may not notice."""
+    for _ in range(_RESIZINGS):
+        asked = case.choices.asked
+        keys = amounts_among(asked) + [key for key in asked if ".stride" in key]
+        choices = Choices(rng.randrange, case.choices.made, case.choices.forced)
+        for key in rng.choices(keys, k=rng.choice((1, 2, 3))) if keys else ():
+            choices.made.pop(key, None)
+        other = Case(case.problem, choices)
+        if not other.reason:
+            return other
+        case = other if other.misfits else case
+    return case
 
 
 def _changed(case: Case, rng: random.Random) -> Choices:

@@ -60,13 +60,14 @@ class GuardTrace(Scope):
 
     def _amounts(self) -> list[tuple[str, int]]:
         """A few sizes, ranks or lengths beyond those that are drawn, which the guard asks for."""
-        choices = self._left.choices
+        choices, literals = self._left.choices, self._left.rule.literals
         keys = amounts_among(self.blamed()) or amounts_among(choices.asked)
         drawn = {key: n for key in keys if type(n := choices.picked.get(key)) is int}
         found = []
         for symbol, a, b in self._comparisons[-_MOST_COMPARISONS:]:
             for own, other in ((a, b), (b, a)):
-                for wanted in _satisfying(symbol, other) if type(own) is int else ():
+                is_fixed = type(own) is not int or (own in literals and other not in literals)
+                for wanted in () if is_fixed else _satisfying(symbol, other):
                     if type(wanted) is int and wanted > max(own, _MOST_DRAWN):
                         found += [(key, n + wanted - own) for key, n in drawn.items()]
                         found += [(key, -(-n * wanted // (own or 1))) for key, n in drawn.items()]

@@ -41,10 +41,7 @@ class Leaves:
     def drawn(self, name: str, wish: Wish, key: str, const: bool = False) -> Value:
         """Unless it has to be `const`, it is so by chance."""
         shape = self.possible_shape(wish.shape, key, const)
-        static = [size for size in shape if isinstance(size, int)]
-        most = min(_ELEMENTS_PER_PLACE * max([8, *static]), MOST_ELEMENTS)
-        if math.prod(static) > most or min(static, default=0) < 0:
-            raise Refused(f"'{name}' would have the shape {list(shape)}")
+        _require_small(shape)
         const = const or (dims.is_static(shape) and self._choices.one_in(f"{key}.const", 5))
         return self._tensor(name, wish._replace(shape=shape), key, const, None)
 
@@ -75,6 +72,7 @@ class Leaves:
             static = tuple(1 if isinstance(size, Sym) else size for size in wish.shape)
             forms = (None, None, None, (), (1,) * len(static), static) if scalar else (static,)
             if (shape := self._choices.pick(f"{key}.form", forms)) is not None:
+                _require_small(shape)
                 value = builder.constant(data.shaped(given, wish.dtype, shape))
             if given in slack:
                 self._sketch.slack[value] = slack[given]
@@ -113,3 +111,17 @@ class Leaves:
             return self._palette.tensor(rng, dtype, shape, style, rng.random())
         number = choices.pick(f"{key}.number", self._palette.numbers(dtype))
         return data.shaped(number, dtype, shape)
+
+
+def require_sizes(shape: Shape) -> None:
+    """What a pattern computes for a size may be any number."""
+    if not all(isinstance(n, Sym) or (isinstance(n, int) and n >= 0) for n in shape):
+        raise Refused(f"a tensor would have the shape {list(shape)}")
+
+
+def _require_small(shape: Shape) -> None:
+    require_sizes(shape)
+    static = [size for size in shape if isinstance(size, int)]
+    most = min(_ELEMENTS_PER_PLACE * max([8, *static]), MOST_ELEMENTS)
+    if math.prod(static) > most:
+        raise Refused(f"a tensor would have the shape {list(shape)}")

@@ -12,7 +12,7 @@ from typing import Any
 
 from rewritelang.check.fuzz.generate import data, layout_recipes  # noqa: F401  (registers its recipes)
 from rewritelang.check.fuzz.generate.choices import Choices
-from rewritelang.check.fuzz.generate.leaves import Leaves
+from rewritelang.check.fuzz.generate.leaves import Leaves, require_sizes
 from rewritelang.check.fuzz.generate.natives import native_call
 from rewritelang.check.fuzz.generate.parameters import Parameters, as_list
 from rewritelang.check.fuzz.generate.recipes import recipe_for
@@ -200,8 +200,7 @@ class LeftSide:
             self.sketch.hold([n for arg in args for n in (arg if type(arg) is tuple else [arg])])
             results = self.sketch.builder.apply(call.op.name, *args)
             first = results[0] if call.op.multiple else results
-            if any(isinstance(size, int) and size < 0 for size in first.shape or ()):
-                raise Refused(f"{call.span}: this would have the shape {list(first.dims)}")
+            require_sizes(first.shape or ())
             if _is_folded(first.producer):
                 raise Refused(f"{call.span}: this is constant, so it is folded before rules run")
             if not call.op.multiple:

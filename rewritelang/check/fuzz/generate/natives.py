@@ -257,7 +257,9 @@ class _Arguments:
             return pick(key, known or palette.strings or [None])
         if kind is Kind.NUMBER:
             usual = SUGGESTIONS.get(name.removesuffix("ilon"), ()) * 3
-            return pick(key, (*usual, *palette.numbers(pick(f"{key}.dtype", (like.dtype, "f32")))))
+            return pick(
+                key, (*usual, *palette.numbers(pick(f"{key}.dtype", (like.dtype, "f32", "i64"))))
+            )
         if kind is Kind.AXIS or (
             kind in (Kind.INTEGER, Kind.SIZE) and _AXIS.fullmatch(name.rstrip("01"))
         ):

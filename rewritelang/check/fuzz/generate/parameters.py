@@ -74,13 +74,15 @@ class Parameters:
             self._static_sizes[-3:] = 0, 0, 0
         self._sizes: list[Dim] = [*self._static_sizes]
         self._long_key: str | None = None
-        if not pinned and choices.one_in("unbounded", 3):
+        if not pinned and choices.one_in("unbounded", 2):
             sketch.least_size = 0
         self.symbols = tuple(map(sketch.symbol, "nmk"))
         if _counts_to_a_size(rule) and not choices.one_in("static", 8):
             self._sizes = [*self.symbols[:2]] * (len(_SIZES) // 2)
         elif choices.one_in("dynamic", 3):
             self._sizes[4:8] = *self.symbols, self.symbols[0]
+            if not sketch.least_size:  # each axis should be empty in some run
+                self._sizes[8:11] = self.symbols
 
     def size(self, key: str, static: bool = False) -> Dim:
         size = self.choices.pick(key, self._static_sizes if static else self._sizes)

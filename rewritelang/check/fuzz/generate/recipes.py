@@ -210,8 +210,9 @@ def _image(site: PendingCall, channels: int) -> Value:
     space = site.pick("space", (1, 2, 2, 2, 3)) if len(site.wanted) < 3 else len(site.wanted) - 2
     space = site.length(["kernel"] if "pool" in site.op.name else [], min(space, 3))
     extent = extents(site.pick, space)
-    if site.wanted and not dims.at_most(site.wanted[-1], 8):
-        extent[-1] = site.wanted[-1]
+    for axis, size in zip(reversed(range(space)), reversed(site.wanted)):
+        if isinstance(size, Sym) or not 0 < size <= 8:  # dynamic, empty or long
+            extent[axis] = size
     return site.tensor("x", (site.ranked(1)[0], channels, *extent))
 
 
