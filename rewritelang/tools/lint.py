@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,8 +16,8 @@ from rewritelang.check.fuzz import (
     check_example,
     installed_backends,
 )
-from rewritelang.check.fuzz.workers import run_tasks, worker_count
-from rewritelang.errors import CheckError, Span
+from rewritelang.check.fuzz.workers import run_tasks
+from rewritelang.errors import Span
 from rewritelang.lang.compile.rule import Example, Rule
 from rewritelang.rewrite.run import loop_message
 from rewritelang.rewrite.wording import Result, counted
@@ -27,7 +27,7 @@ from rewritelang.tools.natives import misspelt_natives
 from rewritelang.tools.pointer import Pointer
 
 _WARNINGS = ("duplicate", "shadowed", "tie", "idle")
-_RULES_PER_WORKER = 8  # fewer aren't worth a process
+_LEAST_FOR_WORKERS = 16  # fewer rules aren't worth a process
 _LONGEST_COUNTEREXAMPLE = 1500  # characters; of a longer one, only the reason is given
 
 
@@ -114,16 +114,12 @@ def check(
     for target in targets:
         target.module()  # once, for all workers
     tasks = [partial(_RuleCheck, rule, rules, names, operators) for rule in rules]
-    checks: dict[int, _RuleCheck] = {}
-    try:
-        for index, done in run_tasks(tasks, worker_count(len(tasks) // _RULES_PER_WORKER)):
-            checks[index] = done
-            if progress:
-                progress(len(checks), len(rules))
-    except BrokenProcessPool:
-        name = next(rule.name for index, rule in enumerate(rules) if index not in checks)
-        raise CheckError(f"the runtime crashed while checking '{name}' or a later rule") from None
-    in_order = [checks[index] for index in sorted(checks)]
+    finished = itertools.count(1)
+    jobs = None if len(rules) >= _LEAST_FOR_WORKERS else 1
+    labels = [rule.name for rule in rules]
+    in_order = run_tasks(
+        tasks, labels, jobs, lambda _: progress and progress(next(finished), len(rules))
+    )
     for problem in (problem for done in in_order for problem in done.problems):
         if problem not in problems and (problem.fails or problem.rules[0] not in explained):
             problems.append(problem)

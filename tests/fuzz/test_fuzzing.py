@@ -7,7 +7,7 @@ import pytest
 from hypothesis.database import InMemoryExampleDatabase
 
 from rewritelang.check.fuzz import Status, campaign, check_example, fuzz_rules, sample_models
-from rewritelang.check.fuzz.generate.recipes import RECIPES
+from rewritelang.check.fuzz.generate.generators import GENERATORS
 from rewritelang.errors import CheckError, InputError
 from rewritelang.ir.ops import OPS, Kind
 from rewritelang.lang.compile.loader import load_rules, rules_from_text
@@ -41,10 +41,10 @@ def test_sound_rules_pass_without_an_example_line():
     assert sum(r.fired for r in passed) > 0.8 * sum(r.generated for r in passed)
 
 
-def test_every_operator_that_changes_shapes_has_a_recipe():
-    plain = {"softmax", "log_softmax", "cumsum", "sizes"}
+def test_every_operator_that_changes_shapes_has_a_generator():
+    plain = {"softmax", "log_softmax", "cumsum"}
     shaped = {name for name, op in OPS.items() if not op.elementwise}
-    assert shaped - plain == RECIPES.keys()
+    assert shaped - plain == GENERATORS.keys()
 
 
 def test_every_operator_is_generated():

@@ -29,7 +29,7 @@ def grow(sketch, rng, values):
     """Add one pattern that reads an earlier value, most often the last."""
     rule, count = rng.choice(RULES), len(sketch.graph.inputs)
     # Without long axes, whose constants use up the growth that each run allows afresh.
-    left = LeftSide(rule, data.Palette(rule), {}, sketch, Choices(rng.randrange, {"long": 0}))
+    left = LeftSide(rule, {}, sketch, Choices(rng.randrange, {"long": 0}))
     free = [v for v in rule.variables.values() if v.kind in (None, Kind.TENSOR) and not v.const]
     try:
         if values and free:

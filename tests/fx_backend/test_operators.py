@@ -15,6 +15,7 @@ ABSENT = ("rotary", "shape", "numel", "sizes")
 PRESENT = [name for name in OPS if name not in ABSENT]
 # Torch has these for some parameters only.
 PARTLY = ("hardsigmoid", "conv", "conv_transpose", "max_pool", "avg_pool", "pad", "slice", "einsum")
+PARTLY += ("attention",)
 # These take a call for each axis, or have their arguments brought into torch's range.
 RESPELT = ("prod", "unsqueeze", "slice", "take_along_axis", "attention", "arange")
 

@@ -14,12 +14,13 @@ from rewritelang.backends.fx import FxBackend
 from rewritelang.backends.onnx import OnnxBackend
 from rewritelang.ir import Constant, Refused, Unknown, Value, dtypes
 from rewritelang.ir.builder import Builder
+from rewritelang.ir.op import mapped
 from rewritelang.ir.ops import OPS
 from rewritelang.ir.semantics import CannotRun
 from rewritelang.rewrite.driver import rewrite
 from tests.fx_backend.helpers import Model, calls, exported, rewritten
 from tests.onnx_backend.helpers import parsed, run
-from tests.operator_cases import Case, cases, mapped
+from tests.operator_cases import as_constants, cases, described
 
 STD = rewritelang.load("std")
 FLOAT_EDGES = (
@@ -66,15 +67,14 @@ def edge_calls(name, dtype):
     if op.elementwise and name != "clip":
         return [(values, *(param.default for param in op.params[1:]))]
     found = []
-    for case in cases(name, 4)[::2]:
+    for case in cases(name, 8)[::2]:
         first = case.arrays[0].dtype
 
         def redrawn(array, first=first):
             pool = values if len(found) % 2 else values[np.isfinite(values.astype(float))]
             return np.asarray(rng.choice(pool, array.shape)) if array.dtype == first else array
 
-        shape = case.arrays[0].shape
-        args = mapped(case.args, redrawn, lambda n, s=shape: s[n.axis] * n.times + n.plus)
+        args = mapped(redrawn, np.ndarray, case.static_args)
         found.append((*args[:-1], dtype) if name in ("full", "arange") else args)
     return found
 
@@ -82,7 +82,7 @@ def edge_calls(name, dtype):
 def built(backend_class, name, args, fold):
     backend = backend_class.blank({})
     builder = Builder(backend, backend.graphs[0], fold=fold)
-    results = builder.apply(name, *mapped(args, lambda a: Value.of(Constant.of(a)), None))
+    results = builder.apply(name, *as_constants(args))
     builder.finish(results if isinstance(results, list) else [results])
     return backend
 
@@ -109,7 +109,7 @@ def test_a_fold_gives_what_the_runtime_does(name, backend_class):
             for each in (backend, built(backend_class, name, args, fold=True)):
                 if all(value.const for value in each.graphs[0].outputs):
                     found = [bits(value.const.array()) for value in each.graphs[0].outputs]
-                    assert found == wanted, str(Case(name, args))
+                    assert found == wanted, described(name, args)
                     compared += 1
     assert compared or (
         backend_class is FxBackend and name in ("rotary", "shape", "numel", "sizes")

@@ -5,20 +5,13 @@
 """
 
 from rewritelang.backends import installed_backends
-from rewritelang.check.fuzz.custom import Operators
 from rewritelang.check.fuzz.examples import check_example, sample_models
-from rewritelang.check.fuzz.report import (
-    Counterexample,
-    ExampleResult,
-    FuzzReport,
-    RuleResult,
-    Status,
-)
+from rewritelang.check.fuzz.interpreter import Operators
+from rewritelang.check.fuzz.report import ExampleResult, FuzzReport, RuleResult, Status
 from rewritelang.check.fuzz.run import DEFAULT_EXAMPLES, fuzz_rules
 
 __all__ = [
     "DEFAULT_EXAMPLES",
-    "Counterexample",
     "ExampleResult",
     "FuzzReport",
     "Operators",

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import time
 import zlib
 from collections import Counter
 from collections.abc import Callable
-from random import Random
 from typing import Any, NamedTuple
 
-from rewritelang.check.fuzz.case import Case, Problem, Stage
-from rewritelang.check.fuzz.generate.choices import SEED_KEYS, Choices, Draw
-from rewritelang.check.fuzz.inputs import input_sets
+import hypothesis
+from hypothesis import strategies
+
+from rewritelang.check.fuzz.case import Problem, Stage
+from rewritelang.check.fuzz.generate.choices import SEED_KEYS, Choices
 from rewritelang.check.fuzz.report import RuleResult, Status
 from rewritelang.check.fuzz.search import Explorer
 from rewritelang.check.fuzz.shrink import shrunk
+from rewritelang.check.fuzz.trial import Trial
 from rewritelang.check.fuzz.writing import is_literal
-from rewritelang.lang.compile import patterns as p
 
 _CASES_PER_EXAMPLE = 2
 _LEAST_CASES = 48
@@ -26,6 +28,14 @@ _DRAWS_PER_CASE = 2
 _LEAST_SHARE = 0.25
 _LEAST_FIRED = 10
 _REFUSALS_TO_GIVE_UP = 12
+_SETTINGS = hypothesis.settings(
+    hypothesis.settings.get_profile("default"),
+    deadline=None,
+    database=None,
+    phases=[hypothesis.Phase.generate],
+    suppress_health_check=list(hypothesis.HealthCheck),
+    verbosity=hypothesis.Verbosity.quiet,
+)
 
 
 class _Obstacle(NamedTuple):
@@ -41,28 +51,23 @@ class _Finished(BaseException):
 def fuzz_rule(problem: Problem, examples: int, seed: int, remember: bool) -> RuleResult:
     rule, start = problem.rule, time.perf_counter()
     result = RuleResult(rule.name, problem.target.name, Status.TRUSTED, str(rule.span))
-    if "trusted" in rule.assumptions:
-        return result
-    if name := _foreign_root(problem):
-        result.status, result.reason = Status.UNSUPPORTED, f"{problem.target.runtime} has no {name}"
-    else:
+    if "trusted" not in rule.assumptions:
         _Campaign(problem, result, examples).run(seed, remember)
-    result.seconds = time.perf_counter() - start
+        result.seconds = time.perf_counter() - start
     return result
 
 
-def _foreign_root(problem: Problem) -> str | None:
-    """The other backend's operator, if a pattern can start with nothing else."""
-    for root in problem.rule.roots:
-        names = [head.name if isinstance(head, p.Native) else "" for head in p.heads(root)]
-        if all(map(problem.target.lacks, names)):
-            return names[0]
-    return None
+@strategies.composite
+def trials(draw: strategies.DrawFn, new_explorer: Callable[[], Explorer]) -> Trial:
+    """Hypothesis draws the choices, and an explorer changes those that keep a rule from firing."""
+    choices = Choices(draw(strategies.randoms(use_true_random=False)).randrange)
+    # Hypothesis starts with many examples that are all zeros after their first draw.
+    hypothesis.assume(not choices.seed or any(choices.made[key] for key in SEED_KEYS[1:]))
+    return new_explorer().attempt(choices)
 
 
 class _Campaign:
     def __init__(self, problem: Problem, result: RuleResult, examples: int) -> None:
-        self._problem = problem
         self._explorer = Explorer(problem)
         self._result = result
         self._examples = examples
@@ -74,41 +79,35 @@ class _Campaign:
         database: Any = _database() if remember else None
         key = f"rewritelang {result.rule} {result.backend}".encode()
         for entry in list(database.fetch(key)) if database else ():
-            if self._refuting_case(Case(self._problem, _decoded(entry))):
+            if self._is_refuted_by(self._explorer.attempt(_decoded(entry))):
                 return
             database.delete(key, entry)
 
-        def test(draw: Draw) -> None:
-            choices = Choices(draw)
-            # Hypothesis starts with many examples that are all zeros after their first draw.
-            if choices.seed and not any(choices.made[key] for key in SEED_KEYS[1:]):
-                return
-            case = Case(self._problem, choices)
-            if (refuting := self._refuting_case(case)) and database:
-                database.save(key, _encoded(refuting.choices))
+        # Shrinking is ours: it has to know which choice is which, and each step builds a model.
+        @hypothesis.seed(zlib.crc32(key) + (seed << 32))
+        @hypothesis.settings(_SETTINGS, max_examples=self._most_cases * _DRAWS_PER_CASE)
+        @hypothesis.given(trials(lambda: self._explorer))
+        def explore(trial: Trial) -> None:
+            if self._is_refuted_by(trial) and database:
+                database.save(key, _encoded(trial.case.choices))
             if self._is_finished():
                 raise _Finished
 
-        _explore(test, self._most_cases * _DRAWS_PER_CASE, zlib.crc32(key) + (seed << 32))
+        with contextlib.suppress(_Finished):
+            explore()
         if result.counterexample is None:
             self._conclude()
 
-    def _refuting_case(self, drawn: Case) -> Case | None:
-        result = self._result
+    def _is_refuted_by(self, trial: Trial) -> bool:
+        result, case, failure = self._result, trial.case, trial.first_failure()
         result.generated += 1
-        case, trial = self._explorer.attempt(drawn)
-        if trial is None:
-            self._obstacles.append(_Obstacle(case.stage, case.backend_at_fault, case.reason))
-            return None
-        failure = trial.first_failure(input_sets(case)) if trial.fired else None
         if trial.elements or failure:
             result.fired += 1
         else:
-            self._obstacles.append(_Obstacle(case.stage, False, trial.obstacle or trial.refusal()))
-        if failure is None:
-            return None
-        result.status, result.counterexample = Status.REFUTED, shrunk(trial, failure)
-        return case
+            self._obstacles.append(_Obstacle(case.stage, case.backend_at_fault, trial.obstacle()))
+        if failure:
+            result.status, result.counterexample = Status.REFUTED, shrunk(trial, failure)
+        return failure is not None
 
     def _is_finished(self) -> bool:
         result = self._result
@@ -137,34 +136,7 @@ class _Campaign:
 
 
 def _database() -> Any:
-    from hypothesis import settings
-
-    return settings.get_profile("default").database
-
-
-def _explore(test: Callable[[Draw], None], count: int, seed: int) -> None:
-    import hypothesis
-    from hypothesis import strategies
-
-    # Shrinking is ours: it has to know which choice is which, and each step builds a model.
-    @hypothesis.seed(seed)
-    @hypothesis.settings(
-        hypothesis.settings.get_profile("default"),
-        max_examples=count,
-        deadline=None,
-        database=None,
-        phases=[hypothesis.Phase.generate],
-        suppress_health_check=list(hypothesis.HealthCheck),
-        verbosity=hypothesis.Verbosity.quiet,
-    )
-    @hypothesis.given(strategies.randoms(use_true_random=False))
-    def explore(drawn: Random) -> None:
-        test(drawn.randrange)
-
-    try:
-        explore()
-    except _Finished:
-        return
+    return hypothesis.settings.get_profile("default").database
 
 
 def _encoded(choices: Choices) -> bytes:

@@ -10,18 +10,16 @@ from functools import cached_property
 from typing import Any
 
 from rewritelang.backends import BackendEntry
-from rewritelang.check.fuzz.custom import Operators
 from rewritelang.check.fuzz.generate.choices import Choices, amounts_among
-from rewritelang.check.fuzz.generate.data import Palette
 from rewritelang.check.fuzz.generate.guards import GuardTrace
+from rewritelang.check.fuzz.generate.inputs import input_sets
 from rewritelang.check.fuzz.generate.left_side import LeftSide
+from rewritelang.check.fuzz.generate.parameters import operator_names
 from rewritelang.check.fuzz.generate.sketch import Inexpressible, Sketch
-from rewritelang.check.fuzz.inputs import input_sets
-from rewritelang.check.fuzz.interpreter import Interpreter, Undefined
+from rewritelang.check.fuzz.interpreter import Interpreter, Operators, Undefined
 from rewritelang.ir import Node, Refused, Unknown, Value, dtypes
 from rewritelang.ir.backend import NeedsOpset
 from rewritelang.ir.semantics import CannotRun
-from rewritelang.lang.compile import patterns as p
 from rewritelang.lang.compile.rule import ExampleTensor, Rule
 from rewritelang.lang.compile.scope import Expression
 from rewritelang.rewrite.legality import legal_change
@@ -30,9 +28,8 @@ from rewritelang.rewrite.match.search import Miss
 
 # Keys of `Choices.forced` that no variable can have.
 OPSET, EXAMPLE = " opset", " example"
-# A recipe that is handed an operand of an unsuitable rank fails in any of these ways.
-_MISFITS = (LookupError, ValueError, TypeError, ZeroDivisionError)
-_READERS = {"unsqueeze": "squeeze", "concat": "cat"}  # with a word in the names of their like
+# A generator that is handed an operand of an unsuitable rank fails in any of these ways.
+MISFITS = (LookupError, ValueError, TypeError, ZeroDivisionError)
 
 
 class Stage(enum.IntEnum):
@@ -62,17 +59,6 @@ class Problem:
     runs: bool = True
     least_size: int = 1
 
-    @cached_property
-    def palette(self) -> Palette:
-        return Palette(self.rule)
-
-    @cached_property
-    def user(self) -> str | None:
-        """An operator that can read the roots without becoming part of a match."""
-        calls = (each for each in p.walk(*self.rule.roots) if isinstance(each, p.Call | p.Native))
-        names = " ".join(c.op.name if isinstance(c, p.Call) else c.name.lower() for c in calls)
-        return next((name for name, word in _READERS.items() if word not in names), None)
-
 
 class Case:
     """Built and matched at once; `write` then gives it its `model`.
@@ -89,7 +75,7 @@ class Case:
         self.sketch = Sketch(problem.target, variant, problem.operators if problem.runs else None)
         self.sketch.least_size = problem.least_size
         pinned = problem.pinned or _varied_example(problem.rule, choices)
-        self.left = LeftSide(problem.rule, problem.palette, pinned, self.sketch, choices)
+        self.left = LeftSide(problem.rule, pinned, self.sketch, choices)
         self.stage = Stage.BUILDING
         self.progress = 0
         self.reason = ""
@@ -118,10 +104,10 @@ class Case:
             return self
         with self._noting_failure():
             if self.problem.runs:
-                self.blamed = amounts_among(self.choices.asked) + self._choices_of("given")
-                self.interpreter.as_typed(next(input_sets(self)))
+                self.blamed = amounts_among(self.choices.asked) + self.choices.named("given")
+                self.interpreter.as_typed(next(input_sets(self.left)))
             self.stage = Stage.WRITING
-            self.blamed = self._choices_of("dtype", "option", "variant", "rank")
+            self.blamed = self.choices.named("dtype", "option", "variant", "rank")
             self.model = self.sketch.model(self._replacement)
             self.stage = Stage.DONE
         return self
@@ -138,14 +124,11 @@ class Case:
                 refused = isinstance(failure, Inexpressible | NeedsOpset | CannotRun)
                 self.backend_at_fault |= refused or self.stage is Stage.WRITING
 
-    def _choices_of(self, *kinds: str) -> list[str]:
-        return [key for key in self.choices.asked if key.endswith(kinds)]
-
     def _build(self) -> None:
         builder, choices = self.sketch.builder, self.choices
         try:
             self.left.build()
-        except _MISFITS as misfit:
+        except MISFITS as misfit:
             raise Refused(str(misfit)) from None
         finally:
             self.progress, self.blamed = len(builder.nodes), self.left.blamed
@@ -153,8 +136,8 @@ class Case:
         inner = [node.outputs[0] for node in builder.needed_for(roots)]
         inner = [value for value in inner if value not in roots and value.is_tensor and value.dtype]
         outputs = list(dict.fromkeys(roots))
-        if self.problem.user and choices.one_in("read", 2):
-            outputs = list(map(self._read, outputs))
+        if choices.one_in("read", 2):
+            outputs = list(map(self._used, outputs))
         if inner and choices.one_in("shared", 6):
             outputs.append(choices.pick("shared.value", inner))
         builder.finish(outputs)
@@ -165,10 +148,13 @@ class Case:
         if is_empty and not self.problem.pinned and not choices.one_in("empty results", 3):
             raise Refused("its results are empty")
 
-    def _read(self, value: Value) -> Value:
-        if self.problem.user == "unsqueeze":
+    def _used(self, value: Value) -> Value:
+        """By an operator that can't become part of a match."""
+        names = " ".join(operator_names(self.problem.rule)).lower()
+        if "squeeze" not in names:
             return self.sketch.builder.apply("unsqueeze", value, 0)
-        return self.sketch.builder.apply("concat", (value, value)) if value.shape else value
+        joins = "cat" not in names and value.shape
+        return self.sketch.builder.apply("concat", (value, value)) if joins else value
 
     def _match(self) -> None:
         sketch, root = self.sketch, self.left.roots[0].producer

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import random
 from collections.abc import Iterator
-from typing import Any
 
 from rewritelang.backends import backend_named
 from rewritelang.check.fuzz.case import Case, Problem, Stage
-from rewritelang.check.fuzz.custom import Operators
 from rewritelang.check.fuzz.generate.choices import Choices
 from rewritelang.check.fuzz.generate.parameters import as_list
-from rewritelang.check.fuzz.inputs import input_sets
+from rewritelang.check.fuzz.interpreter import Operators
 from rewritelang.check.fuzz.report import ExampleResult, Status
 from rewritelang.check.fuzz.search import Explorer, repaired
 from rewritelang.check.fuzz.shrink import counterexample
@@ -34,9 +32,8 @@ def check_example(
     target = backend_named(backend_name)
     if example.opset is not None and target.setting != "opset":
         return ExampleResult(Status.UNSUPPORTED, "the line names an ONNX opset")
-    problem = Problem(rule, target, operators or {}, example.values, example.opset)
-    if "trusted" in rule.assumptions:
-        problem.runs = False
+    runs = example.fires and "trusted" not in rule.assumptions
+    problem = Problem(rule, target, operators or {}, example.values, example.opset, runs)
     return _fires(problem) if example.fires else _is_rejected(problem)
 
 
@@ -50,11 +47,11 @@ def sample_models(
     for _ in range(3 * count + _SEARCHES):
         if found == count or (refusals == _COMPLETIONS and not found):
             return
-        case, trial = explorer.attempt(Case(problem, Choices(draw)))
-        refusals += case.backend_at_fault
-        if trial and trial.fired:
+        trial = explorer.attempt(Choices(draw))
+        refusals += trial.case.backend_at_fault
+        if trial.fired:
             found += 1
-            yield case.sketch.open(case.model)
+            yield trial.case.sketch.open(trial.case.model)
 
 
 def _fires(problem: Problem) -> ExampleResult:
@@ -67,16 +64,14 @@ def _fires(problem: Problem) -> ExampleResult:
     for _ in range(wanted + _SEARCHES):
         if fired == wanted or (not fired and len(verdicts) == _SEARCHES):
             break
-        case, trial = explorer.attempt(Case(problem, Choices(draw)))
-        if trial is None:
-            verdicts.append((case.score, case.backend_at_fault, case.reason))
-            continue
-        if trial.fired and problem.runs and (failure := trial.first_failure(input_sets(case))):
+        trial = explorer.attempt(Choices(draw))
+        case = trial.case
+        if problem.runs and (failure := trial.first_failure()):
             return ExampleResult(Status.REFUTED, failure.reason, counterexample(case, failure))
         if trial.compared or (trial.fired and not problem.runs):
             fired += 1
         else:
-            verdicts.append((case.score, trial.fired, trial.obstacle or trial.refusal()))
+            verdicts.append((case.score, case.backend_at_fault or trial.fired, trial.obstacle()))
     if fired:
         return ExampleResult(Status.PASSED)
     _, backend_at_fault, reason = max(verdicts)
@@ -86,26 +81,22 @@ def _fires(problem: Problem) -> ExampleResult:
 
 
 def _is_rejected(problem: Problem) -> ExampleResult:
-    problem.runs, problem.least_size = False, 0
+    problem.least_size = 0
     rng, built, reason = random.Random(0), 0, ""
     for _ in range(_SEARCHES):
         case = Case(problem, Choices(rng.randrange))
         case = repaired(case, rng, _REJECT_ATTEMPTS if built else 3 * _REJECT_ATTEMPTS)
         try:
-            model = _left_side_model(case)
+            if case.stage is Stage.BUILDING:
+                raise Refused(case.reason)
+            case.model = case.model or case.sketch.model()
         except (Refused, Unknown) as refusal:
             reason = str(refusal)
             continue
-        if Trial(case, model).fired:
+        if Trial(case).fired:
             return ExampleResult(Status.REFUTED, "the rule fires")
         if (built := built + 1) == _COMPLETIONS:
             break
     if built:
         return ExampleResult(Status.PASSED)
     return ExampleResult(Status.UNSUPPORTED, f"the pattern can't be built so: {reason}")
-
-
-def _left_side_model(case: Case) -> Any:
-    if case.stage is Stage.BUILDING:
-        raise Refused(case.reason)
-    return case.sketch.model() if case.model is None else case.model

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from rewritelang.check.fuzz.custom import Operators, call_custom, implementation
 from rewritelang.ir import Constant, Graph, Node, Sym, Unknown, Value, dims, dtypes
 from rewritelang.ir.backend import Backend
 from rewritelang.ir.op import mapped
@@ -17,6 +16,9 @@ from rewritelang.ir.traits import Trait
 
 Arrays = Sequence[np.ndarray]
 ArrayOf = Callable[[Value], np.ndarray]
+# What only the user knows how to run, by the name that rules use. Operands come by position as
+# arrays, and attributes by keyword.
+Operators = Mapping[str, Callable[..., Any]]
 Requirement = Callable[[Node, ArrayOf], None]  # raises `Undefined`
 _FROM_SEQUENCES = ("onnx.SequenceAt", "onnx.SequenceLength", "onnx.ConcatFromSequence")
 
@@ -36,7 +38,7 @@ class Interpreter:
 
     @property
     def has_custom_operator(self) -> bool:
-        return any(implementation(self.backend, node, self._operators) for node in self.nodes)
+        return any(map(self._custom, self.nodes))
 
     @property
     def may_crash(self) -> bool:
@@ -78,14 +80,11 @@ class Interpreter:
                 raise Undefined("an empty operand kills onnxruntime")
             args = self.arguments(node, lambda value: Constant.of(array_of(value)))
             if node.op is None or args is None:
-                results = self.on_backend(node, array_of)
-            else:
-                self.require(node, node.op.defined, array_of)
-                dtype = node.outputs[0].dtype
-                with reference_errors():
-                    dtype = dtype or args[0].dtype
-                    results = node.op.compute(_plain(args) if node.op.elementwise else args, dtype)
-            return results
+                return self.on_backend(node, array_of)
+            self.require(node, node.op.defined, array_of)
+            with reference_errors():
+                dtype = node.outputs[0].dtype or args[0].dtype
+                return node.op.compute(_plain(args) if node.op.elementwise else args, dtype)
 
         return self.run(inputs, step)
 
@@ -113,8 +112,8 @@ class Interpreter:
             return None
 
     def on_backend(self, node: Node, array_of: ArrayOf) -> Arrays:
-        if function := implementation(self.backend, node, self._operators):
-            return call_custom(self.backend, node, function, array_of)
+        if function := self._custom(node):
+            return self._call_custom(node, function, array_of)
         nodes = [node]
         for each in nodes:  # a sequence can't be passed in, so it is made again
             nodes += [v.producer for v in each.operands() if v.producer and _is_sequence(v)]
@@ -129,6 +128,21 @@ class Interpreter:
         if not all(isinstance(each, np.ndarray) for each in results):
             raise CannotRun(f"{node.kind} gives something other than tensors")
         return results
+
+    def _custom(self, node: Node) -> Callable | None:
+        names = self.backend.native_names(node.kind) if self._operators else ()
+        return next(filter(None, map(self._operators.get, names)), None)
+
+    def _call_custom(self, node: Node, function: Callable, array_of: ArrayOf) -> Arrays:
+        values = self.backend.native_call(node).values
+        operands = [None if value is None else array_of(value).copy() for value in node.inputs]
+        attributes = {k: v for k, v in values.items() if v is not None and not isinstance(v, Value)}
+        try:
+            with np.errstate(all="ignore"):
+                results = function(*operands, **attributes)
+        except Exception as failure:  # the user's code may raise anything
+            raise CannotRun(f"the function for {node.kind} raised {failure!r}") from None
+        return [np.asarray(each) for each in (results if isinstance(results, tuple) else [results])]
 
 
 def _plain(args: tuple) -> tuple:

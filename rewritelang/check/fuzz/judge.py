@@ -3,48 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
 from rewritelang.check.fuzz.interpreter import Arrays, Interpreter, Undefined
 from rewritelang.check.fuzz.rounding import Reference, epsilon, is_exact, same
-from rewritelang.check.fuzz.writing import number_text, type_text
+from rewritelang.check.fuzz.writing import type_text
 from rewritelang.ir import dtypes
 from rewritelang.ir.traits import Trait
 
 _DISTURBED_RUNS = 32
 
 
+@dataclass
 class Judge:
     """The tolerance comes from the original alone, so a replacement can't excuse itself."""
 
-    def __init__(
-        self,
-        original: Interpreter,
-        rewritten: Interpreter,
-        rounding: bool,
-        slack: Mapping[Hashable, float],
-    ) -> None:
-        self._original = original
-        self._rewritten = rewritten
-        self._rounding = rounding
-        self._slack = slack
+    original: Interpreter
+    rewritten: Interpreter
+    rounding: bool
+    slack: Mapping[Hashable, float]
 
     @np.errstate(all="ignore")
     def difference(self, inputs: Arrays, before: Arrays, after: Arrays) -> str | None:
         """What is wrong with `after`, if anything. May raise `Undefined` or `CannotRun`."""
         if (kinds := list(map(type_text, before))) != list(map(type_text, after)):
             return f"the result was {', '.join(kinds)} and is {', '.join(map(type_text, after))}"
-        close = _last_digit_apart if self._rounding else same
+        close = _last_digit_apart if self.rounding else same
         suspects = [~close(a, b) for a, b in zip(before, after)]
         if not any(each.any() for each in suspects):
             return None
         try:
-            typed = self._rewritten.as_typed(inputs)
+            typed = self.rewritten.as_typed(inputs)
         except Undefined as fault:
             return f"the rewritten model has no defined result: {fault}"
-        loose = self._rounding or self._differ_in_kernels_only(inputs, typed)
-        reference = Reference(self._original, inputs, self._slack)
+        loose = self.rounding or self._differ_in_kernels_only(inputs, typed)
+        reference = Reference(self.original, inputs, self.slack)
         if [each.shape for each in reference.results] != [each.shape for each in before]:
             raise Undefined("the original's shape isn't the specified one")
         for _ in range(_DISTURBED_RUNS):
@@ -53,9 +48,9 @@ class Judge:
                 suspects[index] &= ~_within_rounding(reference, index, new, old)
             if not any(each.any() for each in suspects):
                 return None
-        rewritten = Reference(self._rewritten, inputs, {})
+        rewritten = Reference(self.rewritten, inputs, {})
         regrouped = rewritten.overflows and reference.regrouping_may_overflow
-        if self._rounding and (reference.overflows or regrouped):
+        if self.rounding and (reference.overflows or regrouped):
             raise Undefined("it overflows, or would with its factors in another order")
         for index, (old, new) in enumerate(zip(before, after)):
             # Where the runtime departs from the definitions, the rule is held to those.
@@ -69,16 +64,16 @@ class Judge:
 
     def _differ_in_kernels_only(self, inputs: Arrays, typed: Arrays) -> bool:
         """The same approximate kernel may round otherwise on data that is laid out otherwise."""
-        if not _approximate(self._rewritten) <= _approximate(self._original):
+        if not _approximate(self.rewritten) <= _approximate(self.original):
             return False
-        pairs = zip(self._original.as_typed(inputs), typed)
+        pairs = zip(self.original.as_typed(inputs), typed)
         return all(a.shape == b.shape and same(a, b).all() for a, b in pairs)
 
     def _message(self, index: int, place: tuple[int, ...], old: np.ndarray, new: np.ndarray) -> str:
-        where = f"result {index}" if self._original.graph.outputs[1:] else "the result"
+        where = f"result {index}" if self.original.graph.outputs[1:] else "the result"
         where += f" at {list(place)}" if place else ""
-        message = f"{where} was {number_text(old[place])} and is {number_text(new[place])}"
-        if not self._rounding and _last_digit_apart(old, new, 64)[place]:
+        message = f"{where} was {old[place]!s} and is {new[place]!s}"
+        if not self.rounding and _last_digit_apart(old, new, 64)[place]:
             message += "; if that is only rounding, add `assume rounding`"
         return message
 

@@ -111,9 +111,5 @@ class ExampleResult:
     reason: str = ""
     counterexample: Counterexample | None = None
 
-    @property
-    def ok(self) -> bool:
-        return self.status is Status.PASSED
-
     def __str__(self) -> str:
         return str(self.counterexample or self.reason or self.status)

@@ -5,16 +5,14 @@ from __future__ import annotations
 import random
 import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 
 from rewritelang.backends import backend_named, installed_backends
-from rewritelang.check.fuzz.campaign import fuzz_rule
 from rewritelang.check.fuzz.case import Problem
-from rewritelang.check.fuzz.custom import Operators
+from rewritelang.check.fuzz.interpreter import Operators
 from rewritelang.check.fuzz.report import FuzzReport, RuleResult
-from rewritelang.check.fuzz.workers import run_tasks, worker_count
-from rewritelang.errors import CheckError, InputError
+from rewritelang.check.fuzz.workers import run_tasks
+from rewritelang.errors import InputError
 from rewritelang.lang.compile.rule import Rule
 
 DEFAULT_EXAMPLES = 60
@@ -35,24 +33,17 @@ def fuzz_rules(
     `on_result` is called as results come in. `jobs` defaults to the number of cores. With
     `remember`, cases that failed are stored in Hypothesis's database, and tried first next time.
     """
+    from rewritelang.check.fuzz.campaign import fuzz_rule  # Hypothesis is slow to import
+
     if examples < 1 or (jobs is not None and jobs < 1):
         raise InputError("the numbers of examples and of jobs must be at least 1")
     start = time.perf_counter()
     seed = random.randrange(1 << 30) if seed is None else seed
     targets = [backend_named(name) for name in dict.fromkeys(backends or installed_backends())]
+    for target in targets:
+        target.module()  # once, for all workers
     problems = [Problem(rule, target, operators or {}) for rule in rules for target in targets]
     tasks = [partial(fuzz_rule, problem, examples, seed, remember) for problem in problems]
-    jobs = worker_count(len(tasks), jobs)
-    for target in targets:
-        target.module()
-    results: dict[int, RuleResult] = {}
-    try:
-        for index, result in run_tasks(tasks, jobs):
-            results[index] = result
-            if on_result:
-                on_result(result)
-    except BrokenProcessPool:
-        waiting = [each for index, each in enumerate(problems) if index not in results][:jobs]
-        names = " or ".join(f"{each.rule.name} on {each.target.name}" for each in waiting)
-        raise CheckError(f"the runtime crashed while fuzzing {names} with seed {seed}") from None
-    return FuzzReport([results[i] for i in sorted(results)], seed, time.perf_counter() - start)
+    labels = [f"{each.rule.name} on {each.target.name} with seed {seed}" for each in problems]
+    results = run_tasks(tasks, labels, jobs, on_result)
+    return FuzzReport(results, seed, time.perf_counter() - start)

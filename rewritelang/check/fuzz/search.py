@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from typing import Any
 
 from rewritelang.check.fuzz.case import EXAMPLE, OPSET, Case, Problem, Stage
 from rewritelang.check.fuzz.generate.choices import SEED_KEYS, Choices, amounts_among
@@ -17,13 +18,13 @@ _ATTEMPTS_PER_STEP = 2
 
 
 class Explorer:
-    """Turns freshly drawn cases into trials.
+    """Turns fresh draws into trials.
 
     Where few fresh draws can be repaired, it varies a case that has fired, or an example line.
     """
 
     def __init__(self, problem: Problem) -> None:
-        self._problem = problem
+        self.problem = problem
         self._ancestors: list[Case] = []
         self._misses = 0  # of fresh draws, less their successes
         self._examples = [
@@ -33,31 +34,28 @@ class Explorer:
             if not each.opset or problem.target.setting == "opset"
         ]
 
-    def attempt(self, case: Case) -> tuple[Case, Trial | None]:
-        """There is a trial if the case became a model; the engine may still have refused it."""
-        drawn = case.choices
-        rng = random.Random(repr(drawn.made))
+    def attempt(self, drawn: Choices) -> Trial:
+        """The trial that came furthest."""
+        case, rng = Case(self.problem, drawn), random.Random(repr(drawn.made))
         is_fresh = not self._ancestors or rng.random() * self._misses < 1
         if is_fresh:
             case = repaired(case, rng, _ATTEMPTS_WITH_ANCESTORS if self._ancestors else ATTEMPTS)
-        trial = Trial(case, case.model) if case.model is not None else None
+        trial = Trial(case)
         if is_fresh:
-            self._misses = max(self._misses + (-1 if trial and trial.fired else 1), 0)
-        if not (trial and trial.fired) and (relative := self._relative(drawn, rng)):
-            if not relative.reason:
-                case, trial = relative, Trial(relative, relative.model)
-            elif trial is None and relative.stage > case.stage:
-                case = relative
-        if trial and trial.fired:
-            self._ancestors.append(case)
-        return case, trial
+            self._misses = max(self._misses + (-1 if trial.fired else 1), 0)
+        relative = None if trial.fired else self._relative(drawn, rng)
+        if relative and (not relative.reason or relative.stage > case.stage):
+            trial = Trial(relative)
+        if trial.fired:
+            self._ancestors.append(trial.case)
+        return trial
 
     def _relative(self, drawn: Choices, rng: random.Random) -> Case | None:
         if self._examples:
             example = self._examples.pop(0)
             self._examples += [] if self._ancestors else [example]
             choices = Choices(rng.randrange, forced=example)
-            return repaired(Case(self._problem, choices), rng, ATTEMPTS)
+            return repaired(Case(self.problem, choices), rng, ATTEMPTS)
         if self._ancestors:
             return repaired(_varied(rng.choice(self._ancestors), drawn, rng), rng, _STEPS)
         return None
@@ -88,10 +86,7 @@ def _resized(case: Case, rng: random.Random) -> Case:
     for _ in range(_RESIZINGS):
         asked = case.choices.asked
         keys = amounts_among(asked) + [key for key in asked if ".stride" in key]
-        choices = Choices(rng.randrange, case.choices.made, case.choices.forced)
-        for key in rng.choices(keys, k=rng.choice((1, 2, 3))) if keys else ():
-            choices.made.pop(key, None)
-        other = Case(case.problem, choices)
+        other = Case(case.problem, _redrawn(case.choices, keys, rng))
         if not other.reason:
             return other
         case = other if other.misfits else case
@@ -99,29 +94,29 @@ def _resized(case: Case, rng: random.Random) -> Case:
 
 
 def _changed(case: Case, rng: random.Random) -> Choices:
-    choices = Choices(rng.randrange, case.choices.made, case.choices.forced)
     if case.solutions and (case.solutions[0][0] == OPSET or rng.random() < 0.7):
-        name, value = rng.choice(case.solutions)
-        choices.forced[name] = value
-        return choices
-    _release(choices, rng)
+        forced = case.choices.forced | dict([rng.choice(case.solutions)])
+        return Choices(rng.randrange, case.choices.made, forced)
     keys = case.blamed if case.blamed and rng.random() < 0.7 else case.choices.asked
     # Alternatives are seldom given up, or the hard ones would never be tested.
     if not case.backend_at_fault and rng.random() < (0.7 if case.stage else 0.4):
         keys = [key for key in keys if not key.endswith("option")] or keys
-    simplest = rng.random() < 0.15
-    for key in rng.choices(keys, k=rng.choice((1, 1, 2, 3, 6))) if keys else ():
-        choices.made.pop(key, None)
-        if simplest:
-            choices.made[key] = 0
-    return choices
+    return _redrawn(case.choices, keys, rng)
 
 
-def _release(choices: Choices, rng: random.Random) -> None:
+def _redrawn(choices: Choices, keys: list[str], rng: random.Random) -> Choices:
+    """A few of the keys are drawn again, or now and then given their simplest option."""
+    chosen = rng.choices(keys, k=rng.choice((1, 1, 2, 3, 6))) if keys else []
+    made = {key: index for key, index in choices.made.items() if key not in chosen}
+    made |= dict.fromkeys(chosen, 0) if rng.random() < 0.15 else {}
+    return Choices(rng.randrange, made, _released(choices.forced, rng))
+
+
+def _released(forced: dict[str, Any], rng: random.Random) -> dict[str, Any]:
     """A value that was solved for earlier may be in the way now."""
-    names = sorted(choices.forced.keys() - {EXAMPLE})
-    if names and rng.random() < 0.3:
-        del choices.forced[rng.choice(names)]
+    names = sorted(forced.keys() - {EXAMPLE})
+    dropped = rng.choice(names) if names and rng.random() < 0.3 else None
+    return {name: value for name, value in forced.items() if name != dropped}
 
 
 def _varied(ancestor: Case, drawn: Choices, rng: random.Random) -> Case:
@@ -132,8 +127,7 @@ def _varied(ancestor: Case, drawn: Choices, rng: random.Random) -> Case:
     for _ in range(_STEPS):
         taken = rng.sample(keys, min(len(keys), rng.randint(1, 2 + len(keys) // 8)))
         changes = {key: drawn.made.get(key, rng.randrange(1 << 16)) for key in taken}
-        choices = Choices(rng.randrange, made | changes, forced)
-        _release(choices, rng)
+        choices = Choices(rng.randrange, made | changes, _released(forced, rng))
         step = repaired(Case(ancestor.problem, choices), rng, _ATTEMPTS_PER_STEP, write=False)
         if not step.reason:
             case, made, forced = step, step.choices.made, step.choices.forced

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from rewritelang.check.fuzz.case import Case
 from rewritelang.check.fuzz.generate.choices import Choices
-from rewritelang.check.fuzz.inputs import input_sets
+from rewritelang.check.fuzz.generate.inputs import input_sets
 from rewritelang.check.fuzz.interpreter import Arrays
 from rewritelang.check.fuzz.report import Counterexample
 from rewritelang.check.fuzz.trial import Failure, Trial
@@ -66,16 +66,15 @@ def _with_simpler_choices(trial: Trial, failure: Failure) -> tuple[Trial, Failur
                 continue
             if (models := models + 1) > _MOST_MODELS:
                 return trial, failure
-            simpler = Trial(case, case.model)
-            sets = itertools.chain([_carried_over(failure.inputs, case)], input_sets(case))
-            if simpler.fired and (found := simpler.first_failure(sets)):
+            simpler = Trial(case)
+            if found := simpler.first_failure(_carried_over(failure.inputs, case)):
                 trial, failure = simpler, found
     return trial, failure
 
 
 def _carried_over(inputs: Arrays, case: Case) -> Arrays:
     """The numbers that failed, from the first that isn't 0, in the shapes of another case."""
-    arrays = next(input_sets(case))
+    arrays = next(input_sets(case.left))
     for index, old in enumerate(inputs[: len(arrays)]):
         if old.size:
             numbers = np.roll(old.reshape(-1), -np.argmax(old != 0))
@@ -94,7 +93,7 @@ def _outline(case: Case) -> Any:
 
 def _bulk(case: Case) -> int:
     constants = sum(value.const.size for value in _named_constants(case) if value.const)
-    return constants + sum(array.size for array in next(input_sets(case)))
+    return constants + sum(array.size for array in next(input_sets(case.left)))
 
 
 def _with_plainer_constants(trial: Trial, failure: Failure) -> tuple[Trial, Failure]:
@@ -104,13 +103,12 @@ def _with_plainer_constants(trial: Trial, failure: Failure) -> tuple[Trial, Fail
         assert kept is not None
         for array in _plainer(kept.array()):
             value.const = Constant.of(array)
-            try:
-                plainer = Trial(case, case.sketch.model())
-            except (Refused, Unknown):
-                plainer = None
-            if plainer and plainer.fired and (found := plainer.failure(failure.inputs)):
-                trial, failure = plainer, found
-                break
+            with contextlib.suppress(Refused, Unknown):
+                case.model = case.sketch.model()
+                plainer = Trial(case)
+                if plainer.fired and (found := plainer.failure(failure.inputs)):
+                    trial, failure = plainer, found
+                    break
             value.const = kept
     return trial, failure
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from functools import partial
-from typing import Any, NamedTuple
+import contextlib
+from functools import cache, partial
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
 from rewritelang.check.fuzz.case import Case
-from rewritelang.check.fuzz.custom import Operators
 from rewritelang.check.fuzz.domain import attends_to_non_finite, require_in_domain
-from rewritelang.check.fuzz.interpreter import Arrays, Interpreter, Undefined
+from rewritelang.check.fuzz.generate.inputs import input_sets
+from rewritelang.check.fuzz.interpreter import Arrays, Interpreter, Operators, Undefined
 from rewritelang.check.fuzz.judge import Judge
 from rewritelang.ir.backend import Backend
 from rewritelang.ir.lifting import lift
@@ -30,25 +31,29 @@ class Failure(NamedTuple):
 class Trial:
     """`compared` counts the input sets that were judged, and `elements` those of their roots.
 
-    `obstacle` says why a set added nothing.
+    A case that became no model gives a trial that hasn't `fired`.
     """
 
-    def __init__(self, case: Case, model: Any) -> None:
+    def __init__(self, case: Case) -> None:
         self.case = case
+        self.fired = False
         self.compared = self.elements = 0
-        self.obstacle = ""
+        self._obstacle = case.reason
+        if case.model is None:
+            return
         problem = case.problem
-        self._backend = case.sketch.open(model)
-        outcome = rewrite(self._backend, [problem.rule], Options(rule_limit=1))
-        self.fired = bool(outcome.counts)
-        self._runners: dict[bool, Runner] = {}
+        self._backend = case.sketch.open(case.model)
+        self.fired = bool(rewrite(self._backend, [problem.rule], Options(rule_limit=1)).counts)
+        self._runner = cache(self._new_runner)
         if self.fired:
             self._rewritten = interpreter_of(self._backend, problem.operators)
             rounding = "rounding" in problem.rule.assumptions
             self._judge = Judge(case.interpreter, self._rewritten, rounding, case.sketch.slack)
 
-    def refusal(self) -> str:
-        """Why the rule didn't fire."""
+    def obstacle(self) -> str:
+        """Why the rule didn't fire, or the last set of inputs added nothing."""
+        if self._obstacle:
+            return self._obstacle
         attempts = list(survey(self._backend, self.case.problem.rule))
         if refusal := next((each.refusal for each in attempts if each.refusal), None):
             return str(refusal)
@@ -58,26 +63,33 @@ class Trial:
         span = max(misses, key=lambda miss: miss.progress).span
         return f"{span}: `{span.text}` doesn't match or hold"
 
-    def first_failure(self, input_sets: Iterable[Arrays]) -> Failure | None:
-        return next(filter(None, map(self.failure, input_sets)), None)
+    def first_failure(self, *favoured: Arrays) -> Failure | None:
+        """On the given inputs, and then on the case's own."""
+        sets = chain(favoured, input_sets(self.case.left)) if self.fired else ()
+        return next(filter(None, map(self.failure, sets)), None)
 
-    def failure(self, inputs: Arrays) -> Failure | None:
+    def original_results(self, inputs: Arrays) -> Arrays | None:
+        """None for inputs on which the rule is held to nothing."""
         try:
             require_in_domain(self.case.problem.rule, self.case.interpreter, inputs)
-            before = self._run(True, inputs)
+            return self._runner(True)(inputs)
         except (Undefined, CannotRun) as obstacle:
-            self.obstacle = f"the original doesn't run: {obstacle}"
+            self._obstacle = f"the original doesn't run: {obstacle}"
+            return None
+
+    def failure(self, inputs: Arrays) -> Failure | None:
+        if (before := self.original_results(inputs)) is None:
             return None
         try:
-            failure = self._compare(inputs, before) or self._compare_in_half(inputs, before)
+            failure = self._compare(inputs, before)
         except (Undefined, CannotRun) as obstacle:
-            self.obstacle = f"there is no reference result: {obstacle}"
+            self._obstacle = f"there is no reference result: {obstacle}"
             return None
         if failure and self._is_unspecified(failure):
             return None
         self.compared += 1
         self.elements += sum(each.size for each in before[: len({*self.case.left.roots})])
-        self.obstacle = "its results are empty"
+        self._obstacle = "its results are empty"
         return failure
 
     def _is_unspecified(self, failure: Failure) -> bool:
@@ -95,33 +107,25 @@ class Trial:
         try:
             if self._rewritten.may_crash:
                 self._rewritten.as_typed(inputs)
-            after = self._run(False, inputs)
+            after = self._runner(False)(inputs)
         except (Undefined, CannotRun) as fault:
             return Failure(f"the rewritten model doesn't run: {fault}", inputs, before, [])
         reason = self._judge.difference(inputs, before, after)
+        if not reason and (stepwise := self._each_step_in_half(inputs)):
+            after, reason = stepwise, self._judge.difference(inputs, before, stepwise)
+            reason = reason and f"with each step in f16, {reason}"
         return Failure(reason, inputs, before, after) if reason else None
 
-    def _compare_in_half(self, inputs: Arrays, before: Arrays) -> Failure | None:
+    def _each_step_in_half(self, inputs: Arrays) -> Arrays | None:
         """On the CPU onnxruntime keeps float32 between steps, which hides what a GPU would do."""
         inner = (value for node in self._rewritten.nodes[:-1] for value in node.outputs)
         hides = self._backend.widens_half and any(value.dtype == "f16" for value in inner)
-        if not hides or "rounding" not in self.case.problem.rule.assumptions:
-            return None
-        try:
-            after = self._rewritten.run(inputs, self._rewritten.on_backend)
-        except CannotRun:
-            return None
-        reason = self._judge.difference(inputs, before, after)
-        return (
-            Failure(f"with each step in f16, {reason}", inputs, before, after) if reason else None
-        )
+        with contextlib.suppress(CannotRun):
+            if hides and self._judge.rounding:
+                return self._rewritten.run(inputs, self._rewritten.on_backend)
+        return None
 
-    def _run(self, original: bool, inputs: Arrays) -> list[np.ndarray]:
-        if original not in self._runners:
-            self._runners[original] = self._runner(original)
-        return self._runners[original](inputs)
-
-    def _runner(self, original: bool) -> Runner:
+    def _new_runner(self, original: bool) -> Runner:
         interpreter = self.case.interpreter if original else self._rewritten
         if not interpreter.has_custom_operator:
             return self._backend.runner(original)

@@ -8,19 +8,37 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
+
+from rewritelang.errors import CheckError
 
 Outcome = TypeVar("Outcome")
 _inherited: Sequence[Callable[[], Any]] = ()
 
 
-def worker_count(tasks: int, jobs: int | None = None) -> int:
+def run_tasks(
+    tasks: Sequence[Callable[[], Outcome]],
+    labels: Sequence[str],
+    jobs: int | None = None,
+    on_outcome: Callable[[Outcome], Any] | None = None,
+) -> list[Outcome]:
+    """The outcomes, in order. The `labels` serve to say which task killed its process."""
     # Rules hold closures, so workers have to inherit them; only on Linux is that safe.
-    return min(jobs or len(os.sched_getaffinity(0)), tasks) if sys.platform == "linux" else 1
+    jobs = min(jobs or len(os.sched_getaffinity(0)), len(tasks)) if sys.platform == "linux" else 1
+    outcomes: dict[int, Outcome] = {}
+    try:
+        for index, outcome in _as_they_come(tasks, jobs):
+            outcomes[index] = outcome
+            if on_outcome:
+                on_outcome(outcome)
+    except BrokenProcessPool:
+        waiting = [label for index, label in enumerate(labels) if index not in outcomes][:jobs]
+        raise CheckError(f"the runtime crashed while testing {' or '.join(waiting)}") from None
+    return [outcomes[index] for index in range(len(tasks))]
 
 
-def run_tasks(tasks: Sequence[Callable[[], Outcome]], jobs: int) -> Iterator[tuple[int, Outcome]]:
-    """Each task's index and result, as they come in. Raises `BrokenProcessPool` on a crash."""
+def _as_they_come(tasks: Sequence[Callable[[], Any]], jobs: int) -> Iterator[tuple[int, Any]]:
     if jobs <= 1:
         yield from enumerate(map(_quietly, tasks))
         return

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rewritelang.ir import Graph, Number, Sym, Value, dtypes
+from rewritelang.ir import Graph, Number, Value, dtypes
 from rewritelang.ir.backend import Backend
 from rewritelang.ir.ops import REQUIRED
 from rewritelang.lang.compile.rule import Rule
@@ -18,19 +18,15 @@ _LONGEST_RESULT = 400
 _MOST_ELEMENTS = 1000
 
 
-def number_text(number: Any) -> str:
-    """The shortest text that reads back as the same number of its dtype."""
-    return str(number)
-
-
 def data_text(data: Any) -> str:
+    """Each number has the fewest digits that read back as the same one of its dtype."""
     if isinstance(data, np.ndarray) and not data.ndim:
-        return number_text(data[()])
+        return str(data[()])
     if isinstance(data, np.ndarray | tuple):
         return f"[{', '.join(map(data_text, data))}]"
     if isinstance(data, str) and data not in dtypes.COMPUTABLE:
         return json.dumps(data)
-    return number_text(data)
+    return str(data)
 
 
 def type_text(array: np.ndarray) -> str:
@@ -89,7 +85,7 @@ def graph_lines(backend: Backend, graph: Graph) -> list[str]:
         if isinstance(arg, tuple):
             return f"[{', '.join(map(text, arg))}]"
         if not isinstance(arg, Value):
-            return str(arg) if isinstance(arg, Sym) else data_text(arg)
+            return data_text(arg)
         if arg.const is not None and not arg.name:
             return data_text(arg.const.array())
         return names.get(arg, arg.name)

@@ -65,6 +65,9 @@ class Choices:
     def one_in(self, key: str, count: int) -> bool:
         return self.pick(key, range(count)) == count - 1
 
-    def generator(self, key: str) -> np.random.Generator:
+    def named(self, *endings: str) -> list[str]:
+        return [key for key in self.asked if key.endswith(endings)]
+
+    def rng(self, key: str) -> np.random.Generator:
         """For bulk data, which would be too slow to draw element by element."""
         return np.random.default_rng([self.seed, zlib.crc32(key.encode())])

@@ -117,6 +117,9 @@ class Palette:
         return data * 10 ** rng.uniform(-reach, reach, count)
 
 
+palette_of = cache(Palette)
+
+
 def _integers(rng: np.random.Generator, dtype: str, count: int, style: str) -> np.ndarray:
     low, high = map(int, dtypes.limits(dtype))
     if style == "wide":

@@ -9,14 +9,14 @@ from typing import Any
 
 from rewritelang.check.fuzz.generate.choices import amounts_among, largest_amount
 from rewritelang.check.fuzz.generate.left_side import LeftSide
-from rewritelang.ir import Number, Refused, Sym, Unknown, Value, dims
+from rewritelang.ir import Number, Refused, Sym, Unknown, Value
+from rewritelang.ir.op import listed
 from rewritelang.lang.compile.scope import Scope
 from rewritelang.rewrite.match.search import Miss
 
 _MOST_COMPARISONS = 3
 _MOST_DRAWN = 4  # larger amounts are too rare to be left to chance
 _MOST_AMOUNTS = 4
-_TYPE_CHOICES = ("dtype", "rank", "dynamic")
 
 
 class GuardTrace(Scope):
@@ -46,17 +46,21 @@ class GuardTrace(Scope):
         origins = self._left.parameters.origins
         keys = [key for name in self._read for key in origins.get(name, ())]
         if any(isinstance(self.bindings.get(name), Value) for name in self._read):
-            keys += [key for key in self._left.choices.asked if key.endswith(_TYPE_CHOICES)]
+            keys += self._left.choices.named("dtype", "rank", "dynamic")
         return keys
 
     def solutions(self) -> list[tuple[str, Any]]:
         """A variable that was one side of a comparison is given the other."""
         found = []
+        for own, _, wanted in self._wishes():
+            found += [each for name in self._read for each in self._set(name, own, wanted)]
+        return found + self._amounts()
+
+    def _wishes(self) -> Iterator[tuple[Any, Any, Any]]:
+        """Each side of the last comparisons, the other side, and what the first might become."""
         for symbol, a, b in self._comparisons[-_MOST_COMPARISONS:]:
             for own, other in ((a, b), (b, a)):
-                for wanted in _satisfying(symbol, other):
-                    found += [each for name in self._read for each in self._set(name, own, wanted)]
-        return found + self._amounts()
+                yield from ((own, other, wanted) for wanted in _satisfying(symbol, other))
 
     def _amounts(self) -> list[tuple[str, int]]:
         """A few sizes, ranks or lengths beyond those that are drawn, which the guard asks for."""
@@ -64,16 +68,14 @@ class GuardTrace(Scope):
         keys = amounts_among(self.blamed()) or amounts_among(choices.asked)
         drawn = {key: n for key in keys if type(n := choices.picked.get(key)) is int}
         found = []
-        for symbol, a, b in self._comparisons[-_MOST_COMPARISONS:]:
-            for own, other in ((a, b), (b, a)):
-                is_fixed = type(own) is not int or (own in literals and other not in literals)
-                for wanted in () if is_fixed else _satisfying(symbol, other):
-                    if type(wanted) is int and wanted > max(own, _MOST_DRAWN):
-                        found += [(key, n + wanted - own) for key, n in drawn.items()]
-                        found += [(key, -(-n * wanted // (own or 1))) for key, n in drawn.items()]
+        for own, other, wanted in self._wishes():
+            is_fixed = type(own) is not int or (own in literals and other not in literals)
+            if not is_fixed and type(wanted) is int and wanted > max(own, _MOST_DRAWN):
+                found += [(key, n + wanted - own) for key, n in drawn.items()]
+                found += [(key, -(-n * wanted // (own or 1))) for key, n in drawn.items()]
         found += itertools.product(drawn, self._left.palette.sizes)
         found = [(key, n) for key, n in found if 0 < n <= largest_amount(key)]
-        rng = choices.generator(repr(choices.picked))
+        rng = choices.rng(repr(choices.picked))
         return [found[index] for index in rng.permutation(len(found))[:_MOST_AMOUNTS]]
 
     def _set(self, name: str, own: Any, wanted: Any) -> Iterator[tuple[str, Any]]:
@@ -108,6 +110,4 @@ def _is_size(given: Any) -> bool:
 
 
 def _is_data(given: Any) -> bool:
-    if isinstance(given, tuple):
-        return dims.is_static(given) and all(isinstance(item, Number) for item in given)
-    return isinstance(given, Number)
+    return all(isinstance(item, Number) for item in listed(given))

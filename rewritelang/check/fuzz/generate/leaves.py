@@ -4,38 +4,34 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rewritelang.check.fuzz.generate import data
 from rewritelang.check.fuzz.generate.parameters import Parameters
-from rewritelang.check.fuzz.generate.site import Wish
-from rewritelang.check.fuzz.generate.sketch import MOST_ELEMENTS, Feed, Sketch
-from rewritelang.ir import (
-    Constant,
-    Dim,
-    Number,
-    Refused,
-    Shape,
-    Sym,
-    TensorType,
-    Value,
-    dims,
-    dtypes,
-)
+from rewritelang.check.fuzz.generate.sketch import MOST_ELEMENTS, Feed
+from rewritelang.ir import Constant, Number, Refused, Shape, Sym, Value, dims, dtypes
 from rewritelang.lang.compile.rule import ExampleTensor
 
 _CONSTANT_STYLES = ("plain",) * 10 + ("uniform", *data.STYLES[1:])
 _ELEMENTS_PER_PLACE = 256  # of a tensor's longest axis
 
 
+class Wish(NamedTuple):
+    """What a tensor should be like for its user. Variables that are fixed already ignore it."""
+
+    dtype: str
+    shape: Shape
+    indices: int | None = None  # its elements are places in an axis of this size
+
+
 class Leaves:
-    def __init__(self, sketch: Sketch, parameters: Parameters, palette: data.Palette) -> None:
-        self._sketch = sketch
+    def __init__(self, parameters: Parameters) -> None:
+        self._sketch = parameters.sketch
         self._parameters = parameters
         self._choices = parameters.choices
-        self._palette = palette
+        self._palette = data.palette_of(parameters.rule)
         self._names: set[str] = set()
 
     def drawn(self, name: str, wish: Wish, key: str, const: bool = False) -> Value:
@@ -48,12 +44,11 @@ class Leaves:
     def possible_shape(self, shape: Shape, key: str, const: bool) -> Shape:
         """A constant's sizes are numbers; an input's may be plain symbols too."""
 
-        def possible(axis: int, size: Dim) -> Dim:
+        possible = list(shape)
+        for axis, size in enumerate(shape):
             if isinstance(size, Sym) and (const or not size.atom or size.atom.kind != "symbol"):
-                return self._parameters.size(f"{key}.size{axis}", static=True)
-            return size
-
-        return tuple(itertools.starmap(possible, enumerate(shape)))
+                possible[axis] = self._parameters.size(f"{key}.size{axis}", static=True)
+        return tuple(possible)
 
     def from_example(self, name: str, given: ExampleTensor, indices: int | None) -> Value:
         wish = Wish(given.dtype, self.example_shape(given), indices)
@@ -66,7 +61,7 @@ class Leaves:
 
     def holding(self, given: Any, wish: Wish, key: str, scalar: bool) -> Value:
         """A tensor for a number, a size or a list. Unless `scalar`, a number fills the shape."""
-        builder, slack = self._sketch.builder, self._parameters.slack
+        builder, slack = self._sketch.builder, self._sketch.slack
         if isinstance(given, Number):
             value = builder.literal(given, wish.dtype)
             static = tuple(1 if isinstance(size, Sym) else size for size in wish.shape)
@@ -75,7 +70,7 @@ class Leaves:
                 _require_small(shape)
                 value = builder.constant(data.shaped(given, wish.dtype, shape))
             if given in slack:
-                self._sketch.slack[value] = slack[given]
+                slack[value] = slack[given]
             return value
         items = given if isinstance(given, tuple) else (given,)
         if dims.is_static(items):
@@ -90,8 +85,7 @@ class Leaves:
         if wish.dtype not in dtypes.INTEGERS:
             wish = wish._replace(indices=None)
         if not const:
-            feed = Feed(given, wish.indices)
-            return self._sketch.add_input(unique, TensorType(wish.dtype, wish.shape), feed)
+            return self._sketch.add_input(unique, wish.dtype, wish.shape, Feed(given, wish.indices))
         given = self._choices.forced.get(name) if given is None else given
         return Value.of(Constant.of(self._elements(wish, key, given)), unique)
 
@@ -100,7 +94,7 @@ class Leaves:
         shape: Any = wish.shape
         if given is not None:
             return data.shaped(given, dtype, shape)
-        style, rng = choices.pick(f"{key}.style", _CONSTANT_STYLES), choices.generator(key)
+        style, rng = choices.pick(f"{key}.style", _CONSTANT_STYLES), choices.rng(key)
         if style == "plain":
             style = choices.pick("constants", ("plain",) * 8 + self._palette.extremes(dtype))
         if style == "plain" and choices.one_in("positive", 2):

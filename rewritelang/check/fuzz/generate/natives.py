@@ -9,14 +9,16 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from rewritelang.check.fuzz.generate import data
-from rewritelang.check.fuzz.generate.recipes import divisors, extents
+from rewritelang.check.fuzz.generate.generators import WINDOWS, divisors, extents
+from rewritelang.check.fuzz.generate.leaves import Wish
+from rewritelang.check.fuzz.generate.operands import Operands
+from rewritelang.check.fuzz.generate.pending_call import SUGGESTIONS
 from rewritelang.check.fuzz.generate.signatures import Parameter, overloads
-from rewritelang.check.fuzz.generate.site import SUGGESTIONS, Wish
 from rewritelang.check.fuzz.generate.sketch import Sketch
 from rewritelang.check.fuzz.interpreter import Interpreter
 from rewritelang.ir import Dim, Graph, Refused, Sym, TensorType, Value, dtypes
@@ -24,19 +26,9 @@ from rewritelang.ir.ops import Kind
 from rewritelang.ir.ops.layout import with_size
 from rewritelang.lang.compile import patterns as p
 
-if TYPE_CHECKING:
-    from rewritelang.check.fuzz.generate.left_side import LeftSide
-
 _TELLING_SIZE = 17  # a static size is seldom this
 _TENSORS = (Kind.TENSOR, Kind.TENSORS)
 _AXIS = re.compile(r"dim|axis|axes")
-# The items of the lists that describe a window, by a word in their names.
-_WINDOW = {
-    "kernel": (2, 1, 3, 2),
-    "stride": (1, 2, 2, 3, 4),
-    "dilation": (1, 2, 2, 3),
-    "pad": (0, 1, 1, 2),
-}
 _STRINGS = {
     "approximate": "none tanh",
     "auto_pad": "NOTSET SAME_UPPER SAME_LOWER VALID",
@@ -53,11 +45,12 @@ _STRINGS = {
 }
 
 
-def native_call(left: LeftSide, call: p.Native, wish: Wish, key: str) -> Sequence[Value]:
+def native_call(left: Operands, call: p.Native, wish: Wish, key: str) -> Sequence[Value]:
+    sketch = left.sketch
+    sketch.require_native(call.name)
     arguments = _Arguments(left, call, wish, key)
     args, keywords = arguments.positional(), arguments.keywords()
-    sketch = left.sketch
-    sketch.hold([n for arg in (*args, *keywords.values()) if type(arg) is tuple for n in arg])
+    sketch.hold([*args, *keywords.values()])
     count = (call.output or 0) + 1
     results = sketch.emit_native(sketch.builder, call.name, args, keywords, count)
     if len(results) < count:
@@ -92,7 +85,7 @@ def _learn_types(sketch: Sketch, results: Sequence[Value], first: Value | None) 
 class _Arguments:
     """Later operands are modelled on the first."""
 
-    def __init__(self, left: LeftSide, call: p.Native, wish: Wish, key: str) -> None:
+    def __init__(self, left: Operands, call: p.Native, wish: Wish, key: str) -> None:
         self.first: Value | None = None
         self._left = left
         self._call = call
@@ -105,16 +98,10 @@ class _Arguments:
         lists = [each for each in self._parameters.values() if each.kind is Kind.INTS]
         if window := [each for each in lists if re.search("kernel|dilation", each.name)]:
             space = window[0].length or self._pick(f"{key}.space", (2, 1, 2))
-            lead = (
-                left.parameters.size(f"{key}.batch.size"),
-                self._pick(f"{key}.channels.size", (2, 1, 4, 3)),
-            )
-            self._wish = wish._replace(
-                shape=(
-                    *lead,
-                    *extents(lambda label, sizes: self._pick(f"{key}.{label}", sizes), space),
-                )
-            )
+            batch = left.parameters.size(f"{key}.batch.size")
+            channels = self._pick(f"{key}.channels.size", (2, 1, 4, 3))
+            extent = extents(lambda label, sizes: self._pick(f"{key}.{label}", sizes), space)
+            self._wish = wish._replace(shape=(batch, channels, *extent))
 
     def _fits(self, parameters: list[Parameter]) -> bool:
         call, names = self._call, [each.name for each in parameters]
@@ -147,9 +134,7 @@ class _Arguments:
         made = {}
         free = [name for name in [*self._parameters][len(call.args) :] if name not in call.keywords]
         bound = left.bindings.get(call.rest or "")
-        wildcards = dict.fromkeys(
-            free if call.rest and bound is None else (), p.Wildcard(call.span)
-        )
+        wildcards = {name: p.Wildcard(call.span) for name in free if call.rest and bound is None}
         for name, pattern in (call.keywords | wildcards).items():
             parameter = self._parameters.get(name, Parameter(name))
             if isinstance(pattern, p.Wildcard) and not parameter.is_required:
@@ -158,9 +143,8 @@ class _Arguments:
                     continue
             made[name] = self._make(pattern, parameter, name)
         if call.rest:
-            made |= left.parameters.variable(
-                call.rest, {n: made[n] for n in wildcards if n in made}
-            )
+            rest = {name: made[name] for name in wildcards if name in made}
+            made |= left.parameters.variable(call.rest, rest)
         return made
 
     def _listed(self, index: int, _: int, earlier: list[Value]) -> Wish:
@@ -209,9 +193,7 @@ class _Arguments:
         if not isinstance(pattern, p.Capture):
             return p.depth(pattern) > 0
         variable = self._left.rule.variables.get(pattern.name)
-        return variable is not None and (
-            variable.kind in _TENSORS or not variable.kind and if_untyped
-        )
+        return variable is not None and (variable.kind in _TENSORS if variable.kind else if_untyped)
 
     def _tensor_wish(self, pattern: p.Pattern, parameter: Parameter, key: str) -> Wish:
         left, like = self._left, self._like_first()
@@ -239,7 +221,7 @@ class _Arguments:
         """Often one value throughout."""
         is_even = self._pick(f"{key}.even", (True, False))
         keys = (f"{key}.{word}{0 if is_even else index}" for index in range(length))
-        return tuple(self._pick(each, _WINDOW.get(word, (1, 0, 2, -1, 3))) for each in keys)
+        return tuple(self._pick(each, WINDOWS.get(word, (1, 0, 2, -1, 3))) for each in keys)
 
     def _suggestion(self, kind: Kind | None, parameter: Parameter, key: str) -> Any:
         pick, palette, name = self._pick, self._left.palette, parameter.name
@@ -257,20 +239,16 @@ class _Arguments:
             return pick(key, known or palette.strings or [None])
         if kind is Kind.NUMBER:
             usual = SUGGESTIONS.get(name.removesuffix("ilon"), ()) * 3
-            return pick(
-                key, (*usual, *palette.numbers(pick(f"{key}.dtype", (like.dtype, "f32", "i64"))))
-            )
-        if kind is Kind.AXIS or (
-            kind in (Kind.INTEGER, Kind.SIZE) and _AXIS.fullmatch(name.rstrip("01"))
-        ):
-            return pick(key, axes)
-        if kind in (Kind.INTEGER, Kind.SIZE):
+            dtype = pick(f"{key}.dtype", (like.dtype, "f32", "i64"))
+            return pick(key, (*usual, *palette.numbers(dtype)))
+        if kind in (Kind.AXIS, Kind.INTEGER, Kind.SIZE):
+            if kind is Kind.AXIS or _AXIS.fullmatch(name.rstrip("01")):
+                return pick(key, axes)
             if name in ("group", "groups") and rank > 1:
                 return self._groups()
-            return pick(
-                key, (0, 1, 1, 2, 0, 1, 2, 3, 4, *axes * (not name), -1, *palette.sizes[:20])
-            )
-        word = next((word for word in _WINDOW if word in name), "")
+            small = (0, 1, 1, 2, 0, 1, 2, 3, 4, *axes * (not name), -1)
+            return pick(key, (*small, *palette.sizes[:20]))
+        word = next((word for word in WINDOWS if word in name), "")
         if word and "stride" in " ".join(self._parameters) and kind is Kind.INTS:
             return self._list(word, parameter.length or (rank - 2) * (1 + (name == "pads")), key)
         one, order = (pick(f"{key}.axis", axes),), tuple(range(rank))
@@ -278,16 +256,7 @@ class _Arguments:
             return pick(key, (one, order[-2:], order, one, order[::-1], order[1:] + order[:1]))
         lengths = (parameter.length,) if parameter.length else (rank, 1, 2 * rank, 2)
         items = self._list(word, pick(f"{key}.items", lengths), key)
-        lists: tuple = (
-            one,
-            items,
-            order,
-            order[::-1],
-            shape,
-            shape[::-1],
-            shape[-1:],
-            (-1,),
-            items,
-        )
-        lists += ((0,) * rank, (1,) * max(rank - 2, 1), (*shape, 1), (2, *shape), items)
+        shapes = (shape, shape[::-1], shape[-1:], (-1,), (*shape, 1), (2, *shape))
+        uniform = ((0,) * rank, (1,) * max(rank - 2, 1))
+        lists = (one, items, order, order[::-1], *shapes, *uniform, items, items)
         return pick(key, lists + (items,) * len(lists) * bool(word))

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from rewritelang.check.fuzz.generate.choices import Choices
-from rewritelang.check.fuzz.generate.data import LONG_SIZES, Palette
+from rewritelang.check.fuzz.generate.data import LONG_SIZES, palette_of
 from rewritelang.check.fuzz.generate.sketch import Sketch
 from rewritelang.ir import Dim, Refused, Shape
 from rewritelang.ir.ops import OPS, Kind
@@ -16,6 +16,7 @@ from rewritelang.lang.compile import patterns as p
 from rewritelang.lang.compile.rule import Rule
 from rewritelang.lang.compile.scope import Scope
 
+Demand = Callable[[str], Any]  # makes the variable of this name
 _SIZES = (1, 2, 3, 4, 2, 3, 4, 2, 3, 5, 6, 8)
 _RANKS = (1, 2, 3, 0, 2, 4, 3, 2, 4, 1, 2, 3, 4, 3, 5)
 _LONGEST_TWICE = 128  # only one axis is longer
@@ -28,7 +29,7 @@ class _DemandingScope(Scope):
     """Has a variable made when an expression reads it before the pattern binds it."""
 
     __slots__ = ("demand",)
-    demand: Callable[[str], Any]
+    demand: Demand
 
     def lookup(self, name: str) -> Any:
         if name not in self.bindings and name not in self.lazy:
@@ -42,19 +43,17 @@ class Parameters:
     def __init__(
         self,
         rule: Rule,
-        palette: Palette,
-        choices: Choices,
         pinned: Mapping[str, Any],
         sketch: Sketch,
-        demand: Callable[[str], Any],
+        choices: Choices,
+        demand: Demand,
     ) -> None:
         self.rule = rule
         self.choices = choices
         self.pinned = pinned
         self.bindings: dict[str, Any] = {}
         self.origins: dict[str, list[str]] = {}
-        self.slack: dict[float, float] = {}
-        self._builder = sketch.builder
+        self.sketch = sketch
         self._demand = demand
         # The same places hold other sizes in each mode, so changing the mode alone has an effect.
         self._static_sizes = [*_SIZES]
@@ -67,9 +66,9 @@ class Parameters:
         if self.is_long:
             long = choices.pick("long.which", LONG_SIZES)
             self._static_sizes = [1, 2, long, long, long, 3, long, 2, long, long, long, 2]
-        elif palette.sizes and choices.one_in("literal sizes", 2):
+        elif (near := palette_of(rule).sizes) and choices.one_in("literal sizes", 2):
             for place in (3, 4, 8, 9, 10, 11):
-                self._static_sizes[place] = choices.pick(f"literal size{place % 3}", palette.sizes)
+                self._static_sizes[place] = choices.pick(f"literal size{place % 3}", near)
         if choices.one_in("empty", 12):
             self._static_sizes[-3:] = 0, 0, 0
         self._sizes: list[Dim] = [*self._static_sizes]
@@ -77,7 +76,8 @@ class Parameters:
         if not pinned and choices.one_in("unbounded", 2):
             sketch.least_size = 0
         self.symbols = tuple(map(sketch.symbol, "nmk"))
-        if _counts_to_a_size(rule) and not choices.one_in("static", 8):
+        # A range is folded before rules run unless its length is dynamic.
+        if "arange" in operator_names(rule) and not choices.one_in("static", 8):
             self._sizes = [*self.symbols[:2]] * (len(_SIZES) // 2)
         elif choices.one_in("dynamic", 3):
             self._sizes[4:8] = *self.symbols, self.symbols[0]
@@ -119,7 +119,7 @@ class Parameters:
             case p.Exact():
                 return self._literal(pattern, key)
             case p.Computed():
-                scope = _DemandingScope(dict(self.bindings), self.rule.lazy, self._builder)
+                scope = _DemandingScope(dict(self.bindings), self.rule.lazy, self.sketch.builder)
                 scope.demand = self._demand
                 return pattern.expression.evaluate(scope)
             case p.Either():
@@ -162,7 +162,7 @@ class Parameters:
         if not pattern.tolerance:
             return pattern.value
         number = pattern.value + pattern.tolerance * self.choices.pick(f"{key}.off", (0, 0.9, -0.9))
-        self.slack[number] = pattern.tolerance
+        self.sketch.slack[number] = pattern.tolerance
         return number
 
     def _listing(self, pattern: p.Listing, suggested: tuple, key: str) -> tuple:
@@ -198,11 +198,10 @@ class Parameters:
 
 
 @cache
-def _counts_to_a_size(rule: Rule) -> bool:
-    """A range is folded before rules run unless its length is dynamic."""
-    return any(
-        isinstance(each, p.Call) and each.op is OPS["arange"] for each in p.walk(*rule.roots)
-    )
+def operator_names(rule: Rule) -> set[str]:
+    """Those in the rule's patterns, neutral and native."""
+    calls = (each for each in p.walk(*rule.roots) if isinstance(each, p.Call | p.Native))
+    return {call.op.name if isinstance(call, p.Call) else call.name for call in calls}
 
 
 def as_list(given: Any) -> tuple:

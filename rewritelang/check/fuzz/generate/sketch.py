@@ -5,29 +5,18 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rewritelang.backends import BackendEntry
-from rewritelang.check.fuzz.custom import Operators
-from rewritelang.ir import (
-    Constant,
-    Graph,
-    Node,
-    Refused,
-    Sym,
-    TensorType,
-    Unknown,
-    Value,
-    dims,
-    tensors_in,
-)
+from rewritelang.check.fuzz.interpreter import Operators
+from rewritelang.ir import Graph, Node, Refused, Shape, Sym, Unknown, Value, dims, tensors_in
 from rewritelang.ir.backend import Backend, NeedsOpset
 from rewritelang.ir.builder import Builder
 from rewritelang.ir.index import Index
+from rewritelang.ir.op import mapped
 from rewritelang.ir.ops import Cost, Op
 
 MOST_ELEMENTS = 1 << 18
@@ -39,8 +28,7 @@ class Inexpressible(Refused):
     """The backend has no way to write or run some call."""
 
 
-@dataclass
-class Feed:
+class Feed(NamedTuple):
     """An input takes the given `data`, or places in an axis of size `indices`, or anything."""
 
     data: Any = None
@@ -73,8 +61,8 @@ class Sketch:
     def backend(self) -> Backend:
         return self  # type: ignore[return-value]
 
-    def add_input(self, name: str, given: TensorType, feed: Feed) -> Value:
-        value = Value(*given, name)
+    def add_input(self, name: str, dtype: str, shape: Shape, feed: Feed) -> Value:
+        value = Value(dtype, shape, name)
         self.graph.inputs.append(value)
         self.feeds[value] = feed
         self._index.add_values([value])
@@ -83,11 +71,13 @@ class Sketch:
     def symbol(self, name: str) -> Sym:
         return _symbol(name, self.least_size)
 
-    def hold(self, sizes: Sequence[Any]) -> None:
-        """A dynamic size that a parameter names has to come from some input."""
-        for symbol in (s for size in sizes if isinstance(size, Sym) for s in dims.symbols_in(size)):
+    def hold(self, arg: Any) -> None:
+        """A dynamic size that an argument names has to come from some input."""
+        for item in arg if isinstance(arg, tuple | list) else ():
+            self.hold(item)
+        for symbol in dims.symbols_in(arg) if isinstance(arg, Sym) else ():
             if not any(symbol in value.dims for value in self.graph.inputs):
-                self.add_input(f"of_size_{symbol}", TensorType("f32", (symbol,)), Feed())
+                self.add_input(f"of_size_{symbol}", "f32", (symbol,), Feed())
 
     def is_small(self, sizes: Mapping[Sym, int]) -> bool:
         """Whether a run is quick. Dynamic sizes that aren't given count as 4."""
@@ -104,6 +94,14 @@ class Sketch:
                 return False
         return True
 
+    def require_native(self, name: str) -> None:
+        if self.target.lacks(name):
+            raise Inexpressible(f"{self.target.runtime} has no {name}")
+        # ONNX would take any name for a custom operator.
+        given = self.operators is None or name in self.operators
+        if self.target.name == "onnx" and not given and name not in _known(self.target):
+            raise Inexpressible(f"onnxruntime can't run {name}; give a function in `operators`")
+
     def new_builder(self, roots: Sequence[Node], matched: dict[Node, None]) -> Builder:
         return Builder(self.backend, self.graph, self._index, roots, matched)
 
@@ -115,16 +113,14 @@ class Sketch:
         builder = Builder(backend, graph, fold=False)
         twins = dict(zip(self.graph.inputs, graph.inputs))
 
-        def twin(arg: Any) -> Any:
-            if isinstance(arg, tuple):
-                return tuple(map(twin, arg))
-            if isinstance(arg, Value) and arg not in twins:
-                assert arg.const is not None
-                if arg.const.literal is not None:
-                    return builder.literal(arg.const.literal, arg.dtype)
-                twins[arg] = Value.of(Constant.of(arg.const.array()))
-            return twins[arg] if isinstance(arg, Value) else arg
+        def twin_of(value: Value) -> Value:
+            if value.const is None:
+                return twins[value]
+            if value.const.literal is not None:
+                return builder.literal(value.const.literal, value.dtype)
+            return twins.setdefault(value, Value.of(value.const))
 
+        twin = partial(mapped, twin_of, Value)
         for node in (*self.graph.ordered(), *replacement):
             if node.kind == _NEUTRAL:
                 op, args = node.attrs
@@ -181,12 +177,7 @@ class Sketch:
         keywords: Mapping[str, Any],
         count: int,
     ) -> Sequence[Value]:
-        if self.target.lacks(name):
-            raise Inexpressible(f"{self.target.runtime} has no {name}")
-        # ONNX would take any name for a custom operator.
-        given = self.operators is None or name in self.operators
-        if self.target.name == "onnx" and not given and name not in _known(self.target):
-            raise Inexpressible(f"onnxruntime can't run {name}; give a function in `operators`")
+        self.require_native(name)
         try:
             return self._real.emit_native(builder, name, args, keywords, count)
         except NeedsOpset:

@@ -52,6 +52,8 @@ def _emit_attention(
     e: Emission, _: str, q: Value, k: Value, v: Value, mask: Any, *rest: Any
 ) -> Value:
     scale, causal = rest
+    # The kernel scales what it has masked, which gives NaN.
+    must_have(not causal or scale is None or scale > 0, "causal attention with such a scale")
     while mask is not None and mask.rank < 2:
         mask = e.builder.apply("unsqueeze", mask, (0,))
     apply, fusing = e.builder.apply, is_fusing(e.builder, "attention")

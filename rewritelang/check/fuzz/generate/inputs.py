@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from rewritelang.check.fuzz.generate import data
+from rewritelang.check.fuzz.generate.left_side import LeftSide
 from rewritelang.ir import Sym, dtypes
-
-if TYPE_CHECKING:
-    from rewritelang.check.fuzz.case import Case
 
 _FIRST_SIZES = (3, 4, 5)
 _LATER_SIZES = (1, 1, 2, 2, 3, 4, 6, 7)
 _STYLES_OF_LONG_SIZES = ("positive", "offset")
 
 
-def input_sets(case: Case) -> Iterator[list[np.ndarray]]:
+def input_sets(left: LeftSide) -> Iterator[list[np.ndarray]]:
     """One for each style of data, at changing dynamic sizes. The first is the most ordinary."""
-    feeds = case.sketch.feeds
+    feeds = left.sketch.feeds
     symbols = list(dict.fromkeys(n for value in feeds for n in value.dims if isinstance(n, Sym)))
     given = {
         size: actual
@@ -32,15 +30,15 @@ def input_sets(case: Case) -> Iterator[list[np.ndarray]]:
     styles = [*data.STYLES, *data.EXTREMES * bool(floats)]
     styles += ["plain" for symbol in symbols if symbol.low == 0]
     for index, style in enumerate(styles[:1] if all_given else styles):
-        rng = case.choices.generator(f"{style}{index}")
+        rng = left.choices.rng(f"{style}{index}")
         drawn = rng.choice(_LATER_SIZES, len(symbols)).tolist() if index else _FIRST_SIZES * 8
         sizes: dict[Any, int] = dict(zip(symbols, drawn))
         if index and style == "plain":
             sizes[symbols[index % len(symbols)]] = 0
         elif symbols and style in _STYLES_OF_LONG_SIZES:
-            long = rng.choice([*data.LONG_SIZES, *case.problem.palette.sizes]).item()
+            long = rng.choice([*data.LONG_SIZES, *left.palette.sizes]).item()
             longer = sizes | {symbols[rng.integers(len(symbols))]: long}
-            sizes = longer if case.sketch.is_small(longer) and rng.random() < 0.5 else sizes
+            sizes = longer if left.sketch.is_small(longer) and rng.random() < 0.5 else sizes
         sizes |= given
         level, chosen = rng.random(), floats and floats[rng.integers(len(floats))]
         arrays = []
@@ -53,5 +51,5 @@ def input_sets(case: Case) -> Iterator[list[np.ndarray]]:
                 arrays.append(data.indices(rng, value.dtype, shape, feed.indices, style))
             else:
                 own = data.UNIT if style in data.EXTREMES and value is not chosen else style
-                arrays.append(case.problem.palette.tensor(rng, value.dtype, shape, own, level))
+                arrays.append(left.palette.tensor(rng, value.dtype, shape, own, level))
         yield arrays

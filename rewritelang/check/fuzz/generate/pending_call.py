@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
+from rewritelang.check.fuzz.generate.leaves import Wish
+from rewritelang.check.fuzz.generate.operands import Operands
 from rewritelang.check.fuzz.generate.parameters import as_list
-from rewritelang.ir import Dim, Refused, Shape, Value, dtypes
+from rewritelang.ir import Dim, Refused, Shape, Sym, Value, dtypes
 from rewritelang.ir.ops import REQUIRED, Kind, Param
 from rewritelang.ir.ops.layout import PAD_MODES
 from rewritelang.lang.compile import patterns as p
 
-if TYPE_CHECKING:
-    from rewritelang.check.fuzz.generate.left_side import LeftSide
-
 Option = TypeVar("Option")
-LENGTHS = (2, 1, 3, 2, 4, 3, 5, 6, 4, 7, 8)  # of lists of tensors
 _SCALES = (1.0, 0.5, 2.0, 0.125, -1.5, 0.3)
 SUGGESTIONS: dict[str, tuple] = {
     "eps": (1e-5, 1e-3, 0.1, 1e-6, 1e-5, 0.5, 1e-12, 0.0),
@@ -31,23 +29,16 @@ SUGGESTIONS: dict[str, tuple] = {
 }
 
 
-class Wish(NamedTuple):
-    """What a tensor should be like for its user. Variables that are fixed already ignore it."""
-
-    dtype: str
-    shape: Shape
-    indices: int | None = None  # its elements are places in an axis of this size
-
-
 class PendingCall:
-    """A recipe asks for arguments in the order that suits the operator; `finish` adds the rest."""
+    """A generator asks for arguments in the order that suits it; `finish` adds the rest."""
 
-    def __init__(self, left: LeftSide, call: p.Call, wish: Wish, dtype: str, key: str) -> None:
+    def __init__(self, left: Operands, call: p.Call, wish: Wish, key: str) -> None:
         self.op = call.op
         self.output = call.output
         self.wish = wish
         self.wanted = wish.shape
-        self.dtype = dtype  # of the operands
+        self.dtype = left.operand_dtype(call, wish, key)
+        self.operand_names = [call.op.params[place].name for place in call.op.tensor_places]
         self.symbols = left.parameters.symbols
         self._left = left
         self._parameters = left.parameters
@@ -59,8 +50,8 @@ class PendingCall:
             given = given[::-1]
         self._patterns = dict(zip(self._params, given))
         self._args: dict[str, Any] = {}
-        if call.rest in left.parameters.bindings:
-            self._args.update(left.parameters.bindings[call.rest])
+        if call.rest in left.bindings:
+            self._args.update(left.bindings[call.rest])
 
     # Drawing
 
@@ -79,6 +70,28 @@ class PendingCall:
 
     def axis(self, rank: int, label: str = "axis") -> int:
         return self.pick(label, range(rank - 1, -1, -1))
+
+    def thinned(self, label: str, shape: Shape, rarely: bool = False) -> Shape:
+        """A shape that broadcasts to the given one."""
+        ways = ("whole",) * (12 if rarely else 3) + ("scalar", "last", "tail", "some", "one")
+        way = self.pick(f"{label}.broadcast", ways) if shape else "whole"
+        if way in ("some", "one"):
+            axis = self.axis(len(shape), f"{label}.axis")
+            ones = [1 if (i == axis) == (way == "some") else size for i, size in enumerate(shape)]
+            return tuple(ones[self.pick(f"{label}.from", (0, 0, min(axis, 1), axis)) :])
+        return {"whole": shape, "scalar": (), "last": shape[-1:], "tail": shape[1:]}[way]
+
+    def order(self, rank: int) -> tuple[int, ...]:
+        left = list(range(rank))
+        return tuple(left.pop(self.pick(f"order.{i}", range(rank - i))) for i in range(rank))
+
+    def some_axes(self, rank: int, count: int) -> tuple[int, ...]:
+        axes = self.order(rank) if self.pick("axes.scattered", (False, True, True)) else range(rank)
+        return tuple(sorted(axes[::-1][:count]))
+
+    def static(self, label: str, size: Dim) -> int:
+        found: Any = self.size(f"{label}.size", static=True) if isinstance(size, Sym) else size
+        return found
 
     # Arguments
 
