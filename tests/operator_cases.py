@@ -169,6 +169,9 @@ def _drawn(op, dtype, rank, rng):
     case = Case(op.name, tuple(args.values()), inputs)
     for size in (size for value in result.producer.outputs for size in value.dims):
         require_sizes([case.static(size)])
+    with np.errstate(all="ignore"):
+        if op.specified and not op.specified(*case.static_args):
+            raise Undefined("runtimes may differ")
     return case
 
 

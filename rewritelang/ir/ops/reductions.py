@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rewritelang.ir import Shape, Value, dims
+from rewritelang.ir import Dim, Shape, Value, dims
 from rewritelang.ir.dtypes import FLOATS
 from rewritelang.ir.op import (
     NUMERIC,
@@ -20,6 +20,7 @@ from rewritelang.ir.op import (
     same_shape,
 )
 from rewritelang.ir.ops.elementwise import X, absolute
+from rewritelang.ir.ops.layout import as_size, with_size
 from rewritelang.ir.traits import Trait
 
 AXIS = Param("axis", Kind.AXIS)
@@ -64,6 +65,23 @@ def _position(name: str, doc: str, function: Callable) -> Op:
 
     traits = Trait.ORDERS | Trait.DISCONTINUOUS
     return Op(name, doc, (X, AXIS, KEEPDIM), _reduced, reference, NUMERIC, "i64", traits=traits)
+
+
+def _topk_shapes(x: Value, k: Dim, axis: int, _: bool) -> list[Shape]:
+    require(dims.at_most(0, k), "k is negative")
+    require(dims.at_most(k, x.dims[axis]), "k is larger than the axis")
+    return [with_size(x.dims, axis, as_size(k))] * 2
+
+
+def _topk(x: Array, k: int, axis: int, largest: bool) -> list[Array]:
+    keys = (-x if x.dtype.kind == "f" else ~x) if largest else x
+    indices = np.argsort(keys, axis, kind="stable").take(range(k), axis)
+    return [np.take_along_axis(x, indices, axis), indices]
+
+
+def _has_no_tie(x: Array, k: int, axis: int, largest: bool) -> Any:
+    best = _topk(x, min(k + 1, x.shape[axis]), axis, largest)[0].swapaxes(0, axis)
+    return (x == x).all() and (best[1:] != best[:-1]).all()
 
 
 def mean(x: Array, axis: tuple[int, ...], keepdims: bool = True) -> Array:
@@ -153,6 +171,18 @@ OPS = [
     _extreme("amin", "smallest", np.min),
     _position("argmax", "The index of the first largest element, as for `amax`.", np.argmax),
     _position("argmin", "The index of the first smallest element, as for `amin`.", np.argmin),
+    Op(
+        "topk",
+        "The `k` largest or smallest elements in order, and their indices; unspecified at a tie.",
+        (X, Param("k", Kind.SIZE), FROM_AXIS, Param("largest", Kind.FLAG, True)),
+        _topk_shapes,
+        _topk,
+        NUMERIC,
+        dtype=(None, "i64"),
+        specified=_has_no_tie,
+        traits=Trait.EXACT | Trait.ORDERS | Trait.DISCONTINUOUS,
+        multiple=True,
+    ),
     Op("cumsum", "The running sum.", (X, AXIS), same_shape, np.cumsum, NUMERIC),
     Op(
         "softmax",

@@ -90,6 +90,16 @@ def _reduction(call: PendingCall) -> None:
     call.param(name, suggested(call.tensor("x", tuple(shape)).rank))
 
 
+@generates("topk")
+def _topk(call: PendingCall) -> None:
+    shape = call.ranked(1)
+    guess = call.peek("axis", call.axis(len(shape))) % len(shape)
+    spare = call.pick("spare.size", (2, 0, 1, 4)) if isinstance(shape[guess], int) else 0
+    x = call.tensor("x", with_size(shape, guess, shape[guess] + spare))
+    size = x.dims[call.param("axis", call.axis(x.rank))]
+    call.param("k", dims.maximum(size - spare, 1) if spare else call.pick("k", (size, 1)))
+
+
 @generates("batch_norm", "instance_norm", "group_norm")
 def _over_channels(call: PendingCall) -> None:
     shape = call.ranked(3 if call.op.name == "instance_norm" else 2)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from rewritelang.backends.fx.ops.arguments import Arguments
+from rewritelang.backends.fx.ops.calls import aten_call
 from rewritelang.backends.fx.ops.emission import Emission
 from rewritelang.backends.fx.ops.neutral.registry import (
     SUMMED_AS_THEY_ARE,
@@ -16,11 +17,7 @@ from rewritelang.backends.fx.ops.neutral.registry import (
     must_have,
 )
 from rewritelang.backends.fx.types.tensors import dtype_name
-from rewritelang.ir import (
-    Value,
-    dims,
-    dtypes,
-)
+from rewritelang.ir import Value, dims, dtypes
 from rewritelang.ir.types import need
 
 
@@ -80,6 +77,10 @@ def _position(a: Arguments) -> Lifted:
 
 
 emits("argmax", "argmin")(Emission.aten)
+
+
+lifts("topk")(lambda a: ("topk", a.x, a.size("k"), a["dim"], a["largest"]))
+emits("topk")(lambda e, name, x, k, *rest: e.add(*aten_call(name, x, e.size(k), *rest)))
 
 
 @lifts("cumsum", "softmax", "_softmax", "log_softmax", "_log_softmax")

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from rewritelang.backends.onnx.io.protos import CODES
-from rewritelang.backends.onnx.ops import dialect
+from rewritelang.backends.onnx.ops import dialect, spelling
 from rewritelang.backends.onnx.ops.emission import Emission
 from rewritelang.backends.onnx.ops.neutral.registry import (
     Ints,
@@ -16,8 +16,10 @@ from rewritelang.backends.onnx.ops.neutral.registry import (
     lifts,
     only,
     op_type_at,
+    refuse_if,
+    sizes,
 )
-from rewritelang.ir import Shape, Unknown, Value, dims, dtypes
+from rewritelang.ir import Dim, Shape, Unknown, Value, dims, dtypes
 from rewritelang.ir.types import need
 
 _REDUCTIONS = {
@@ -50,6 +52,20 @@ def _emit_reduce(b: Emission, name: str, x: Value, axes: Ints | None, keepdim: b
 def _global_pool(at: NodeView, x: Value) -> tuple:
     need(x.rank > 2)
     return "mean" if "Average" in at.node.kind else "amax", x, tuple(range(2, x.rank)), True
+
+
+@lifts("TopK")
+def _topk(_: NodeView, x: Value, k: Any, *, axis: int, largest: int = 1) -> tuple:
+    return "topk", x, k if isinstance(k, int) else only(sizes(k)), axis, bool(largest)
+
+
+@emits("topk")
+def _emit_topk(b: Emission, _: str, x: Value, k: Dim, axis: int, largest: bool) -> Any:
+    refuse_if(k == 0, "TopK takes no constant 0")
+    attributes = {"axis": axis, "largest": None if largest else 0}
+    if b.opset < 10:
+        return b.add("onnx.TopK", [x], attributes | {"k": k}, 2)
+    return b.add("onnx.TopK", [x, spelling.vector(b, [k])], attributes, 2)
 
 
 @lifts("Softmax", "LogSoftmax")
