@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rewritelang.errors import RuleError, Span
-from rewritelang.ir.ops import Kind
+from rewritelang.ir.ops import OPS, Kind
 from rewritelang.lang.compile.loader import patterns_in, rules_from_text
 from rewritelang.lang.compile.names import parts_of
 from rewritelang.lang.compile.rule import Rule
@@ -131,11 +131,17 @@ def _changes(clause: tuple, axes: set[str]) -> Iterator[tuple[str, Span, str]]:
                     yield from _resigned(part.span, a, sign, b)
             case tree.Call() | tree.ListOf():
                 items = part.items if isinstance(part, tree.ListOf) else part.arguments
-                for a, b in pairwise(items):
-                    if a.span.text != b.span.text:
+                for place, (a, b) in enumerate(pairwise(items)):
+                    if a.span.text != b.span.text and _may_swap(part, place):
                         yield _swapped(part.span, a, b)
                 if isinstance(part, tree.Call) and (name := part.function.span.text) in _SIBLINGS:
                     yield "operator", part.function.span, _SIBLINGS[name]
+
+
+def _may_swap(part: tree.Call | tree.ListOf, place: int) -> bool:
+    """A tensor in the place of an axis, say, is a type error and tests nothing."""
+    op = OPS.get(part.function.span.text) if isinstance(part, tree.Call) else None
+    return op is None or len({param.kind for param in op.params[place : place + 2]}) == 1
 
 
 def _resigned(span: Span, a: tuple, sign: str, b: tuple) -> Iterator[tuple[str, Span, str]]:

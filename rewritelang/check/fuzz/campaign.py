@@ -22,14 +22,14 @@ from rewritelang.check.fuzz.trial import Trial
 from rewritelang.check.fuzz.writing import is_literal
 
 _CASES_PER_EXAMPLE = 2
-_LEAST_CASES = 48
-_DRAWS_PER_CASE = 2
+LEAST_CASES = 48
 # To count as tested, a rule has to fire in this share of the wanted cases, and in this many.
 _LEAST_SHARE = 0.25
 _LEAST_FIRED = 10
 _REFUSALS_TO_GIVE_UP = 12
 _SETTINGS = hypothesis.settings(
     hypothesis.settings.get_profile("default"),
+    max_examples=10**9,  # we stop it, so a longer run begins with the cases of a shorter one
     deadline=None,
     database=None,
     phases=[hypothesis.Phase.generate],
@@ -71,7 +71,7 @@ class _Campaign:
         self._explorer = Explorer(problem)
         self._result = result
         self._examples = examples
-        self._most_cases = max(examples * _CASES_PER_EXAMPLE, _LEAST_CASES)
+        self._most_cases = max(examples * _CASES_PER_EXAMPLE, LEAST_CASES)
         self._obstacles: list[_Obstacle] = []
 
     def run(self, seed: int, remember: bool) -> None:
@@ -85,7 +85,7 @@ class _Campaign:
 
         # Shrinking is ours: it has to know which choice is which, and each step builds a model.
         @hypothesis.seed(zlib.crc32(key) + (seed << 32))
-        @hypothesis.settings(_SETTINGS, max_examples=self._most_cases * _DRAWS_PER_CASE)
+        @_SETTINGS
         @hypothesis.given(trials(lambda: self._explorer))
         def explore(trial: Trial) -> None:
             if self._is_refuted_by(trial) and database:
