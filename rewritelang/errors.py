@@ -1,7 +1,5 @@
 """The errors that users see. Each class stands for one exit status of the command."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass, field

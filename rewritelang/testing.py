@@ -1,7 +1,5 @@
 """The fuzzer's cases as a Hypothesis strategy, for tests of your own."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """Looking into a model. `opening` is `opset`, `sizes`, `trust` and so on, as for `apply`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from rewritelang.api.opening import open_model

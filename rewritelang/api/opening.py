@@ -1,7 +1,5 @@
 """Opens a model with the options as users give them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from numbers import Integral
 from typing import Any

@@ -1,7 +1,5 @@
 """Where a result may be written. All of it can be told before any work is done."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 from typing import Any

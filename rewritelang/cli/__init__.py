@@ -1,7 +1,5 @@
 """The `rewritelang` command: how it starts, and how it ends."""
 
-from __future__ import annotations
-
 import gc
 import io
 import os

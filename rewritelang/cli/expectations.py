@@ -1,7 +1,5 @@
 """What `--expect` and `--forbid` demand of a result. A misspelt name never passes in silence."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 
 from rewritelang.api.rules import Rules

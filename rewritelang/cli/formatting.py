@@ -1,7 +1,5 @@
 """The `fmt` command's work on files."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 

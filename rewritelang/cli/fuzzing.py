@@ -1,7 +1,5 @@
 """The `fuzz` command's work."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from itertools import count

@@ -1,7 +1,5 @@
 """What the engine, the verifier and the fuzzer need from a backend."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path

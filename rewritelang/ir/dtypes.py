@@ -4,8 +4,6 @@ A backend may give other names (`f8e4m3fn`, `string`); such tensors pass through
 computed on.
 """
 
-from __future__ import annotations
-
 from functools import cache
 
 import numpy as np

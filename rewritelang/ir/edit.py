@@ -1,7 +1,5 @@
 """One step of rewriting, worked out but not yet made."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """Which calls on constants are folded, and the limit on how much that may enlarge a model."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Look-up tables over one graph: what is computed already, and where each size can be had."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np

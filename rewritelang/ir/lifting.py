@@ -1,7 +1,5 @@
 """Gives a node its neutral form and its outputs their types."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from operator import attrgetter
 

@@ -1,7 +1,5 @@
 """What a backend knows of its own nodes: their neutral form, their types and their results."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar

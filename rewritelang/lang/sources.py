@@ -1,7 +1,5 @@
 """Where rule files are."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Runs the phases over each graph of a model until no rule applies."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections import deque

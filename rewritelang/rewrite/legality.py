@@ -1,7 +1,5 @@
 """Builds a match's replacement, and refuses it unless it keeps the engine's guarantees."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Hashable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Finds the nodes whose rounding a quantizer would magnify to a whole quantization step."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from rewritelang.ir import Effect, Graph, Node, Refused, Value

@@ -1,7 +1,5 @@
 """The settings and the tally of one run over a model, shared by all its graphs."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field

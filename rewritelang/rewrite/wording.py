@@ -1,7 +1,5 @@
 """How numbers, tensors and nodes are put into words. A model's own names always stay text."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Callable, Sequence

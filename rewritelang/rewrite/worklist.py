@@ -1,7 +1,5 @@
 """The nodes that are still to be looked at, earliest first."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterable, Iterator

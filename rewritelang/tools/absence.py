@@ -1,7 +1,5 @@
 """What to tell of a model in which a rule has nowhere to start."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 
 from rewritelang.errors import printable

@@ -1,7 +1,5 @@
 """Puts one failed attempt of a rule into words."""
 
-from __future__ import annotations
-
 import math
 import re
 from typing import Any, NamedTuple

@@ -4,8 +4,6 @@ The rule is tried at every node twice: before any rule has run, and when its las
 The nearer miss counts, since other rules may have prepared a site for it, or done away with one.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace

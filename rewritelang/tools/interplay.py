@@ -1,7 +1,5 @@
 """Runs a whole set of rules on models that were generated for one of them."""
 
-from __future__ import annotations
-
 import re
 from bisect import bisect_left
 from collections import Counter

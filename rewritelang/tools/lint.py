@@ -1,7 +1,5 @@
 """What can be told of a set of rules without a model of the user's."""
 
-from __future__ import annotations
-
 import itertools
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence

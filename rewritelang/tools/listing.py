@@ -1,7 +1,5 @@
 """What a set of rules holds."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Finds misspelt native operators and parameters, which the loader can't without a backend."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator
 from functools import cache
 

@@ -1,7 +1,5 @@
 """What is in a model: its operators, and the surroundings of one node as a rule."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import dataclass
 

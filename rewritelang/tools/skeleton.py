@@ -1,7 +1,5 @@
 """Writes the operators that lead up to a node as a rule that matches there."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections import Counter

@@ -1,7 +1,5 @@
 """The PyTorch backend: ExportedPrograms and GraphModules."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence

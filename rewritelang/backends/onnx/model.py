@@ -1,7 +1,5 @@
 """What the parts of the backend share about one opened model."""
 
-from __future__ import annotations
-
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field

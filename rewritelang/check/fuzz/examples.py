@@ -1,7 +1,5 @@
 """Checks a rule's `example` and `reject` lines, and offers models on which it fires."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """Decides whether two runs are equivalent under a rule's assumptions."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """What fuzzing found."""
 
-from __future__ import annotations
-
 import enum
 import textwrap
 from dataclasses import asdict, dataclass

@@ -1,7 +1,5 @@
 """Fuzzes a set of rules, in parallel."""
 
-from __future__ import annotations
-
 import random
 import time
 from collections.abc import Callable, Iterable, Sequence

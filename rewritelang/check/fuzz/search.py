@@ -1,7 +1,5 @@
 """Finds choices under which a rule fires, by changing those that are to blame for a failure."""
 
-from __future__ import annotations
-
 import random
 from typing import Any
 

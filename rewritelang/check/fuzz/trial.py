@@ -1,7 +1,5 @@
 """Applies a rule once to a real model, and runs the model before and after."""
 
-from __future__ import annotations
-
 import contextlib
 from functools import cache, partial
 from itertools import chain

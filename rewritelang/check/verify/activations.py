@@ -1,7 +1,5 @@
 """The arrays that flow through a graph on given inputs, computed as sites ask for them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """What a graph demands of its dynamic sizes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from functools import reduce
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Parts of a model that are run on their own."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial

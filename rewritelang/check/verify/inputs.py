@@ -1,7 +1,5 @@
 """Makes up inputs for a model or a site, and reads those that the user gives."""
 
-from __future__ import annotations
-
 import math
 import os
 import re

@@ -1,7 +1,5 @@
 """Keeps verification within the machine's memory. Whatever doesn't fit raises `MemoryError`."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os

@@ -1,7 +1,5 @@
 """The two sides of one rewrite, as fragments over the same inputs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 
 from rewritelang.check.verify.fragments import Fragment, ancestors, is_stored

@@ -1,7 +1,5 @@
 """Checks rewrites one by one, by running what each removes against what it adds."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Hashable
 
 from rewritelang.check.verify.activations import Activations

@@ -1,7 +1,5 @@
 """Runs the original model whole, for outputs to hold the result to."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Literal, NamedTuple

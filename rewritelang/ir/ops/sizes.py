@@ -1,7 +1,5 @@
 """Operators between sizes and tensors."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

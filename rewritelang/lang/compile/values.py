@@ -3,8 +3,6 @@
 A question without a provable answer raises `Unknown`.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial, reduce

@@ -1,7 +1,5 @@
 """Lark's LALR parser for `grammar.lark`."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from pathlib import Path
 

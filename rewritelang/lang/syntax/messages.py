@@ -1,7 +1,5 @@
 """Says in plain words why a line doesn't parse."""
 
-from __future__ import annotations
-
 from rewritelang.errors import Diagnostic, suggestion
 from rewritelang.lang.syntax.grammar import END, TERMINALS
 from rewritelang.lang.syntax.lexer import BRACKETS, CLAUSE_KEYWORDS, ITEM_KEYWORDS, has_arrow

@@ -1,7 +1,5 @@
 """From the text of a rule file to its syntax tree, with every syntax error at once."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """When a number in a pattern equals a number in a graph."""
 
-from __future__ import annotations
-
 import math
 from ctypes import c_float
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """The steps for the tops of a rule's patterns, which stand for the values to replace."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import lru_cache, partial
 

@@ -1,7 +1,5 @@
 """What each kind of pattern matches, as steps of a `Search`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import chain, repeat

@@ -1,7 +1,5 @@
 """Nodes that change nothing, which patterns see through."""
 
-from __future__ import annotations
-
 from rewritelang.ir import Effect, Node, Value
 from rewritelang.ir.ops import OPS
 

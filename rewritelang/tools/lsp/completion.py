@@ -1,7 +1,5 @@
 """The words that may be typed at a place, the most local first. Editors filter them."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from rewritelang.check.fuzz import installed_backends

@@ -1,7 +1,5 @@
 """What kind of word stands at a place, told from the tokens before it."""
 
-from __future__ import annotations
-
 from rewritelang.errors import Source
 from rewritelang.lang.syntax.lexer import BRACKETS, ITEM_KEYWORDS, logical_lines
 from rewritelang.tools.lsp import vocabulary

@@ -1,7 +1,5 @@
 """The mistakes in the text that is being edited."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from rewritelang.check.fuzz import installed_backends

@@ -1,7 +1,5 @@
 """What the word or sign under the pointer means."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from rewritelang.errors import Source, Span

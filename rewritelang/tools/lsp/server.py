@@ -1,7 +1,5 @@
 """The protocol: turns an editor's positions into offsets in a source, and answers back."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from lsprotocol import types

@@ -1,7 +1,5 @@
 """The names that mean something at a place in a rule file, each with its documentation."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The HTML of a report. Everything from a model or a rule file goes through `_text`."""
 
-from __future__ import annotations
-
 import re
 from html import escape
 from importlib.resources import files

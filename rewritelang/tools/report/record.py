@@ -1,7 +1,5 @@
 """A record of one run, for a page that shows what changed."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import dataclass, field
 

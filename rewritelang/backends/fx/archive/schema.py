@@ -5,8 +5,6 @@ string must be an identifier unless `_TEXT_CHECKS` says what else it may be, so 
 torch adds starts out on the strict side.
 """
 
-from __future__ import annotations
-
 import enum
 import functools
 import json

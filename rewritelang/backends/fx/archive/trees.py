@@ -4,8 +4,6 @@ A container class that this process hasn't registered gets a stand-in, which is 
 original's name. The program then loads, runs and saves, and its author's code finds the real class.
 """
 
-from __future__ import annotations
-
 import functools
 import json
 from collections import namedtuple

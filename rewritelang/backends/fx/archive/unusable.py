@@ -1,7 +1,5 @@
 """Telling what a PyTorch file that we can't use holds, without unpickling it."""
 
-from __future__ import annotations
-
 import io
 import pickletools
 import zipfile

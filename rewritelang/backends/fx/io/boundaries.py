@@ -1,7 +1,5 @@
 """Keeps rewrites within the submodules whose call signatures a program preserves."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from torch.export import ExportedProgram, ModuleCallSignature

@@ -1,7 +1,5 @@
 """GraphModules: what they say of their graph, and a new one round a rewritten graph."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Turns whatever the user names as a model into a source."""
 
-from __future__ import annotations
-
 import dataclasses
 import pkgutil
 import sys

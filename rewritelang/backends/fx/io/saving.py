@@ -4,8 +4,6 @@ Once a write has raised, torch's archive writer aborts the whole process. So it 
 full disk nor Ctrl-C, which Python raises in the main thread only.
 """
 
-from __future__ import annotations
-
 import io
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor

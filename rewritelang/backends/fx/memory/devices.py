@@ -1,7 +1,5 @@
 """Which device each value is on. Neutral operators know of none, so rewrites are held to this."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache

@@ -1,7 +1,5 @@
 """What a call does besides computing: sharing memory, writing to it, drawing random numbers."""
 
-from __future__ import annotations
-
 import enum
 import inspect
 import operator

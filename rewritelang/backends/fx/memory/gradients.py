@@ -5,8 +5,6 @@ a convention: at a kink, through `detach`, or in a kernel with a backward pass o
 change keeps the gradients if both sides read the same values and follow the same conventions.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any

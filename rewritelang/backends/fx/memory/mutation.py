@@ -1,7 +1,5 @@
 """Finds the memory that a loaded graph mutates, and freezes every node that touches it."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Sequence
 
 import torch

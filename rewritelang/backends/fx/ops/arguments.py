@@ -1,7 +1,5 @@
 """An ATen call's arguments, as the lifters ask for them."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

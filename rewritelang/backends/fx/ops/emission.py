@@ -1,7 +1,5 @@
 """Adds FX calls to a builder, and computes the dynamic sizes that they need."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

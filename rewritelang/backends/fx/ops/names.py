@@ -3,8 +3,6 @@
 Nothing here imports a module or looks a rule's name up outside `torch.ops` and the registry.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from typing import Any

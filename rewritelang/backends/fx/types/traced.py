@@ -1,7 +1,5 @@
 """Types for a graph whose metadata has none, or only those of one example."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any

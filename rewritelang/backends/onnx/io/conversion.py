@@ -3,8 +3,6 @@
 ONNX's own converter rebuilds the whole model and drops functions and metadata on the way.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from copy import copy

@@ -1,7 +1,5 @@
 """Names for new values and nodes."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 

@@ -1,7 +1,5 @@
 """Asks onnx and onnxruntime whether they would take a few nodes, without running them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import onnx

@@ -1,7 +1,5 @@
 """ONNX's records of types and attributes in our terms, and ways to walk and copy its messages."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Opening a model's files. Large tensors stay where they are until somebody reads them."""
 
-from __future__ import annotations
-
 import math
 import os
 import re

@@ -3,8 +3,6 @@
 In between, a tensor's `raw_data` is a short token that stands for its payload.
 """
 
-from __future__ import annotations
-
 import io
 import os
 from collections.abc import Callable, Iterator

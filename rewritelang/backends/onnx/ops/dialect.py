@@ -1,7 +1,5 @@
 """When an ONNX operator and a neutral one agree. Lifters and emitters both go by this."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

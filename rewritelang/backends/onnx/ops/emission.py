@@ -1,7 +1,5 @@
 """Adds ONNX nodes to a builder, if the opset has them and onnxruntime can run them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from ctypes import c_float

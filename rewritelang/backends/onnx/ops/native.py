@@ -1,7 +1,5 @@
 """ONNX operators under their own names, on either side of a rule."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What ONNX and onnxruntime say of each operator: its parameters, and the dtypes that run."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence

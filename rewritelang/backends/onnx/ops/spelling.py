@@ -4,8 +4,6 @@ Every choice depends only on the sizes and on which tensors hold them, never on 
 to be spelt before, so that spelling a result again changes nothing.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import reduce
 from itertools import chain, repeat

@@ -1,7 +1,5 @@
 """The dynamic sizes of a model's inputs, and the bounds that the user gives them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from onnx import GraphProto, ValueInfoProto

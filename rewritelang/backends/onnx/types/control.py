@@ -1,7 +1,5 @@
 """Types that flow into and out of If, Loop and Scan bodies, and local functions."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """Reasoning about sizes that may be 0, at which several operators behave differently."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Iterator, MutableMapping
 

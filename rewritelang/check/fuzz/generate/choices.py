@@ -3,8 +3,6 @@
 Each has a name, so one can be changed, to satisfy a guard or to shrink, while the rest stay.
 """
 
-from __future__ import annotations
-
 import re
 import zlib
 from collections.abc import Callable, Iterable, Sequence

@@ -1,7 +1,5 @@
 """The numbers that fill tensors and stand for parameters."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from functools import cache

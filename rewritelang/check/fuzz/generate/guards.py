@@ -1,7 +1,5 @@
 """Learns from a guard that failed: which choices it rests on, and values that might satisfy it."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from collections.abc import Iterator

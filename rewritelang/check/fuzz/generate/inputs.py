@@ -1,7 +1,5 @@
 """The sets of inputs that one case is run on."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

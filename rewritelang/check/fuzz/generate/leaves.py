@@ -1,7 +1,5 @@
 """The inputs and constants of a left side."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from typing import Any, NamedTuple

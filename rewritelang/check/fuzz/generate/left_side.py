@@ -1,7 +1,5 @@
 """Builds a graph that has a rule's pattern, from the root down."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from rewritelang.check.fuzz.generate import layout_generators  # noqa: F401  (it registers them)

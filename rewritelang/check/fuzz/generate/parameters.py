@@ -1,7 +1,5 @@
 """Gives a pattern's parameters their values, as near to what the operator suggests as allowed."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Mapping
 from functools import cache

@@ -1,7 +1,5 @@
 """What a backend's schemas say of a native operator's parameters."""
 
-from __future__ import annotations
-
 import re
 from functools import cache
 from typing import Any, NamedTuple
