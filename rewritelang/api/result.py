@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,9 @@ from rewritelang.api.outputs import check_output
 from rewritelang.check.verdicts import Verdict
 from rewritelang.errors import printable
 from rewritelang.ir.backend import Backend
-from rewritelang.rewrite.emptiness import size_flags
+from rewritelang.rewrite.emptiness import NeedsBounds
+from rewritelang.rewrite.match.matcher import TooManyWays
+from rewritelang.rewrite.quantizers import AheadOfQuantizer
 from rewritelang.rewrite.run import Outcome
 from rewritelang.rewrite.sites import all_nodes
 from rewritelang.rewrite.wording import counted, table
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
 class Result:
     """`counts` says how often each rule fired, and `cleanups` each step of the engine's own.
 
+    `held_back` has all that matched but didn't fire, with the reasons. Of that,
     `wanted_opsets` says, by rule and opset, at how many nodes only the opset was in the way, and
     `held_for_quantizers`, by rule, at how many only a later quantizer was.
     `held_for_sizes` counts likewise what the lower bounds in `wanted_sizes` would let fire, and
@@ -37,11 +41,16 @@ class Result:
         self._backend = backend
         self.counts: dict[str, int] = _commonest_first(outcome.counts)
         self.cleanups: dict[str, int] = _commonest_first(outcome.cleanups)
-        self.wanted_opsets: dict[tuple[str, int], int] = _commonest_first(outcome.wanted_opsets)
-        self.held_for_quantizers: dict[str, int] = _commonest_first(outcome.held_for_quantizers)
-        self.held_for_sizes: dict[str, int] = _commonest_first(outcome.held_for_sizes)
-        self.wanted_sizes = outcome.wanted_sizes
-        self.cut_short: dict[str, int] = _commonest_first(outcome.cut_short)
+        held = outcome.held
+        self.held_back: list[dict[str, Any]] = [
+            {"rule": name, "nodes": nodes, "reason": printable(str(refusal)), "remedy": remedy}
+            for name, refusal, nodes, remedy in held.tally()
+        ]
+        self.wanted_opsets = held.wanted_opsets
+        self.held_for_quantizers = held.by_rule(AheadOfQuantizer)
+        self.held_for_sizes = held.by_rule(NeedsBounds)
+        self.wanted_sizes = held.wanted_sizes
+        self.cut_short = held.by_rule(TooManyWays)
         self.remarks = backend.remarks()
         self.nodes_before = nodes_before
         self.nodes_after = backend.node_count()
@@ -83,6 +92,7 @@ class Result:
             "nodes_before": self.nodes_before,
             "nodes_after": self.nodes_after,
             "operators": _commonest_first(self.operators),
+            "held_back": self.held_back,
             "wanted_opsets": [{"rule": r, "opset": n, "nodes": count} for (r, n), count in wanted],
             "held_for_quantizers": self.held_for_quantizers,
             "held_for_sizes": self.held_for_sizes,
@@ -100,20 +110,20 @@ class Result:
     def __str__(self) -> str:
         parts = [_section("Rules", _tally(self.counts)) or "No rule fired."]
         parts.append(_section("Clean-up", _tally(self.cleanups)))
-        for opset in sorted({opset for _, opset in self.wanted_opsets}):
-            rules = {rule: count for (rule, n), count in self.wanted_opsets.items() if n == opset}
-            parts.append(_section(f"With --opset {opset}, these would fire too", _tally(rules)))
-        bounded = f"With {printable(size_flags(self.wanted_sizes))}, these would fire too"
-        parts.append(_section(bounded, _tally(self.held_for_sizes)))
-        noisy = "With --allow-quantization-noise, these would fire too"
-        parts.append(_section(noisy, _tally(self.held_for_quantizers)))
-        stopped = "These could be tried in too many ways at some nodes, and may have missed matches"
-        parts.append(_section(stopped, _tally(self.cut_short)))
+        parts += _held_sections(self.held_back)
         parts += self.remarks
         found = self.verification
         parts.append(_section(found.verdict, found.lines()) if found else f"{Verdict.NOTHING}.")
         parts.append(f"Nodes: {self.nodes_before:,} -> {self.nodes_after:,}")
         return "\n".join(filter(None, parts))
+
+
+def _held_sections(held_back: list[dict[str, Any]]) -> Iterator[str]:
+    for remedy in sorted({held["remedy"] for held in held_back} - {""}):
+        counts = {held["rule"]: held["nodes"] for held in held_back if held["remedy"] == remedy}
+        yield _section(f"With {printable(remedy)}, these would fire too", _tally(counts))
+    rows = [(h["nodes"], h["rule"], h["reason"]) for h in held_back if not h["remedy"]]
+    yield _section("Held back", table(rows).split("\n") if rows else [])
 
 
 def _commonest_first(counts: Counter) -> dict:

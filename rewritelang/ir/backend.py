@@ -19,6 +19,7 @@ class NeedsOpset(Refused):
     def __init__(self, what: str, opset: int) -> None:
         super().__init__(f"{what} needs opset {opset}")
         self.opset = opset
+        self.remedy = f"--opset {opset}"
 
 
 class NativeCall(NamedTuple):

@@ -12,6 +12,8 @@ class Unknown(Exception):
 class Refused(Exception):
     """A replacement can't be built or used here; the message says why, for `explain`."""
 
+    remedy = ""  # the option of `apply` that would overcome it
+
 
 def need(condition: object) -> None:
     """For lifters and shape functions, which give up on a call that they aren't sure of."""

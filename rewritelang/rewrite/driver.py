@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from rewritelang.ir.folding import Allowance
 from rewritelang.lang.compile.rule import DEFAULT_PHASE, PHASES, Rule
 from rewritelang.rewrite.change import Change
 from rewritelang.rewrite.emptiness import NeedsBounds
-from rewritelang.rewrite.legality import OtherUser, legal_change
+from rewritelang.rewrite.legality import Growth, OtherUser, Unchanged, growth_reason, legal_change
 from rewritelang.rewrite.match.matcher import Match, TooManyWays, matches
 from rewritelang.rewrite.match.search import Miss
 from rewritelang.rewrite.match.siblings import Siblings
@@ -27,7 +27,7 @@ MOST_GENERATIONS = 500
 MOST_REWRITES_PER_NODE = 100
 _LEAST_REWRITE_LIMIT = 10_000
 _PROGRESS_INTERVAL = 512
-_MAY_BE_OVERCOME = (OtherUser, NeedsOpset, NeedsBounds, AheadOfQuantizer)
+_MAY_BE_OVERCOME = (OtherUser, Growth, NeedsOpset, NeedsBounds, AheadOfQuantizer)
 
 
 class Phase(NamedTuple):
@@ -125,8 +125,8 @@ def _allowed_change(rewriter: Rewriter, match: Match) -> Change:
     change = legal_change(rewriter.backend, match)
     if rewriter.run.magnifies(match):
         raise AheadOfQuantizer
-    if not rewriter.affords(change):
-        raise OtherUser("the new constants would enlarge the model, as the old ones stay")
+    if not match.rule.grows and not rewriter.affords(change):
+        raise Growth(f"{growth_reason(change)}; `allow growth` in the rule permits that")
     return change
 
 
@@ -142,27 +142,15 @@ class _GraphDriver:
         self._rewrites_left = _LEAST_REWRITE_LIMIT + MOST_REWRITES_PER_NODE * len(graph.nodes)
         self._recent: deque[str] = deque(maxlen=100)
         self._blocked: dict[Node, None] = {}
-        self._wanted_opsets: dict[Node, tuple[str, int]] = {}
-        self._wanted_bounds: dict[Node, tuple[str, Mapping[str, int]]] = {}
-        self._held: dict[Node, str] = {}
-        self._cut_short: dict[tuple[Node, str], None] = {}
         self._siblings = Siblings()
 
     def rewrite(self) -> None:
-        rewriter, outcome = self._rewriter, self._run.outcome
         with self._timed("clean-up"):
-            rewriter.prepare()
+            self._rewriter.prepare()
             self._drain("clean-up", None)
         for phase in self._phases:
             with self._timed(phase.name):
                 self._run_phase(phase)
-        outcome.wanted_opsets.update(w for node, w in self._wanted_opsets.items() if node.live)
-        outcome.held_for_quantizers.update(name for node, name in self._held.items() if node.live)
-        for node, (name, bounds) in self._wanted_bounds.items():
-            outcome.held_for_sizes.update([name] * node.live)
-            for size, low in bounds.items() if node.live else ():
-                outcome.wanted_sizes[size] = max(low, outcome.wanted_sizes.get(size, 0))
-        outcome.cut_short.update(name for node, name in self._cut_short if node.live)
 
     def _run_phase(self, phase: Phase) -> None:
         self._rewriter.reach, outcome = phase.depth - 1, self._run.outcome
@@ -214,19 +202,18 @@ class _GraphDriver:
             if result.root.generation >= MOST_GENERATIONS or not self._rewrites_left:
                 raise RewriteLoop(sorted(set(self._recent)), node)
             self._rewriter.commit(result)
+            self._run.outcome.held.note(node, rule.name, None)
             if node.live:
                 self._rewriter.worklist.push(node)
-        elif isinstance(result, OtherUser):
+            return True
+        if isinstance(result, OtherUser | Growth):
             self._blocked[node] = None
-        elif isinstance(result, TooManyWays):
-            self._cut_short[node, rule.name] = None
-        elif isinstance(result, AheadOfQuantizer):
-            self._held.setdefault(node, rule.name)
-        elif match and isinstance(result, NeedsOpset) and not self._run.magnifies(match):
-            self._wanted_opsets.setdefault(node, (rule.name, result.opset))
-        elif match and isinstance(result, NeedsBounds) and not self._run.magnifies(match):
-            self._wanted_bounds.setdefault(node, (rule.name, result.bounds))
-        return isinstance(result, Change)
+        elif isinstance(result, Unchanged | Unknown):  # the rule itself has nothing to say here
+            result = None
+        elif match and isinstance(result, NeedsOpset | NeedsBounds) and self._run.magnifies(match):
+            result = Refused(f"{result}, and a quantizer would magnify its rounding")
+        self._run.outcome.held.note(node, rule.name, result)
+        return False
 
     def _apply_timed(self, rule: Rule, node: Node) -> bool:
         outcome, start = self._run.outcome, time.perf_counter()

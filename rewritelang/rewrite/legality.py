@@ -6,6 +6,7 @@ from typing import Any
 from rewritelang.ir import Effect, Node, Number, Refused, Sym, Value, depends_on, dims, tensors_in
 from rewritelang.ir.backend import Backend
 from rewritelang.ir.builder import Builder
+from rewritelang.ir.folding import FREE_BYTES
 from rewritelang.ir.op import REQUIRED, same_shape
 from rewritelang.ir.ops import Cost, Kind
 from rewritelang.ir.traits import Trait
@@ -21,6 +22,10 @@ class Unchanged(Refused):
 
 class OtherUser(Refused):
     """A matched value is needed elsewhere; that may end when other rules have run."""
+
+
+class Growth(Refused):
+    """The new constants outweigh those that go by more than the model may grow."""
 
 
 def legal_change(backend: Backend, match: Match) -> Change:
@@ -40,6 +45,18 @@ def legal_change(backend: Backend, match: Match) -> Change:
         raise Refused(objection)
     require_elements(backend, change)
     return change
+
+
+def growth_reason(change: Change) -> str:
+    growth = sum(change.gained_bytes()) - sum(change.freed_bytes())
+    weights = (value for node in change.dying for value in node.operands())
+    stay = any(
+        value.const.nbytes > FREE_BYTES and not value.users.keys() <= change.dying.keys()
+        for value in weights
+        if value.const and value not in change.used
+    )
+    cause = ", as other nodes still read the old ones" if stay else ""
+    return f"the new constants would enlarge the model by {growth:,} bytes{cause}"
 
 
 def _results(match: Match) -> tuple[list[Value], list[Value]]:

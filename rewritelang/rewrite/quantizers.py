@@ -15,10 +15,11 @@ def is_approximated(node: Node) -> bool:
 
 
 class AheadOfQuantizer(Refused):
+    remedy = "--allow-quantization-noise"
+
     def __init__(self) -> None:
         super().__init__(
-            "a quantizer or a phase angle would magnify its rounding; "
-            "--allow-quantization-noise permits that"
+            f"a quantizer or a phase angle would magnify its rounding; {self.remedy} permits that"
         )
 
 

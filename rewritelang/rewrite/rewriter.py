@@ -10,6 +10,7 @@ from rewritelang.ir.evaluation import evaluate, evaluate_native
 from rewritelang.ir.index import Index, call_key, contents_key
 from rewritelang.ir.lifting import lift
 from rewritelang.rewrite.change import BRANCHING, DEAD_CODE, FOLDING, MERGING, SHARING, Change
+from rewritelang.rewrite.legality import Growth, growth_reason
 from rewritelang.rewrite.match.transparency import behind
 from rewritelang.rewrite.run import Run
 from rewritelang.rewrite.worklist import Worklist
@@ -151,7 +152,10 @@ class Rewriter:
             return False
         old, new = zip(*pairs) if pairs else ((), ())
         change = Change(name, self.graph, old, new, (node,))
-        if self.backend.review(change) or (name == FOLDING and not self.affords(change)):
+        if self.backend.review(change):
+            return False
+        if name == FOLDING and not self.affords(change):
+            self.run.outcome.held.note(node, FOLDING, Growth(growth_reason(change)))
             return False
         self.commit(change)
         return True
@@ -175,6 +179,7 @@ class Rewriter:
             return None
         room = self.run.allowance.left + sum(v.const.nbytes for v in operands if v.const)
         if sum(size for size in sizes if size and size > folding.FREE_BYTES) > room:
+            self.run.outcome.held.note(node, FOLDING, Growth("the result would enlarge the model"))
             return None
         if (op := node.op) is None:
             return evaluate_native(self.backend, node)

@@ -9,6 +9,7 @@ from rewritelang.ir import Graph, Node
 from rewritelang.ir.backend import Backend
 from rewritelang.ir.folding import Allowance
 from rewritelang.rewrite.change import Change
+from rewritelang.rewrite.held import HeldBack
 from rewritelang.rewrite.match.matcher import Match
 from rewritelang.rewrite.quantizers import Quantizers, is_approximated
 
@@ -55,21 +56,13 @@ class Options:
 class Outcome:
     """`counts` is by rule and `cleanups` by the engine's own steps.
 
-    `wanted_opsets` says, by rule and opset, at how many nodes only the opset was in the way, and
-    `held_for_quantizers`, by rule, at how many only a later quantizer was.
-    `held_for_sizes` counts likewise what the lower bounds in `wanted_sizes` would let fire, and
-    `cut_short` the nodes at which the search stopped before it had tried everything.
     `attempts` and `seconds` (by rule, and by phase) are filled when profiling.
     """
 
     counts: Counter[str] = field(default_factory=Counter)
     cleanups: Counter[str] = field(default_factory=Counter)
     steps: int = 0
-    wanted_opsets: Counter[tuple[str, int]] = field(default_factory=Counter)
-    held_for_quantizers: Counter[str] = field(default_factory=Counter)
-    held_for_sizes: Counter[str] = field(default_factory=Counter)
-    wanted_sizes: dict[str, int] = field(default_factory=dict)
-    cut_short: Counter[str] = field(default_factory=Counter)
+    held: HeldBack = field(default_factory=HeldBack)
     attempts: Counter[str] = field(default_factory=Counter)
     seconds: dict[str, float] = field(default_factory=dict)
     phase_seconds: dict[str, float] = field(default_factory=dict)
@@ -90,7 +83,7 @@ class Run:
         builder, assumptions = match.scope.builder, match.rule.assumptions
         if not any(self.keeps_digits(builder.graph, root) for root in builder.roots):
             return False
-        return "rounding" in assumptions or (
+        return match.rule.is_inexact or (
             "trusted" not in assumptions and any(map(is_approximated, builder.nodes))
         )
 

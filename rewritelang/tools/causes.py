@@ -13,7 +13,7 @@ from rewritelang.lang.compile.builtins import SETTINGS
 from rewritelang.lang.compile.rule import Rule
 from rewritelang.lang.compile.scope import Scope
 from rewritelang.rewrite.driver import Attempt
-from rewritelang.rewrite.legality import OtherUser, Unchanged
+from rewritelang.rewrite.legality import Growth, OtherUser, Unchanged
 from rewritelang.rewrite.match.matcher import Match
 from rewritelang.rewrite.match.search import Miss
 from rewritelang.rewrite.match.steps import is_call_of
@@ -159,6 +159,8 @@ def _refusal(backend: Backend, match: Match, refusal: Exception) -> Cause:
         message += f", and the model has {has}; --opset {refusal.opset} converts it first"
     elif isinstance(refusal, OtherUser):
         span, kind = _part_read_elsewhere(backend, match) or span, "reader"
+    elif isinstance(refusal, Growth):
+        kind = "growth"
     elif isinstance(refusal, Unchanged):
         kind = "unchanged"
     elif not isinstance(refusal, Refused):

@@ -40,9 +40,9 @@ class Finding:
 class Group:
     """The nodes at which one part of the rule failed for one kind of cause.
 
-    `cause` is operator, constant, parameter, type, different, guard, unknown, user, opset,
-    replacement, unchanged, taken, late or absent. `is_near` says that the rule got at least half
-    as far as at its nearest miss.
+    `cause` is operator, constant, parameter, type, different, guard, unknown, reader, growth,
+    opset, replacement, unchanged, taken, late or absent. `is_near` says that the rule got at least
+    half as far as at its nearest miss.
     """
 
     cause: str
@@ -73,6 +73,7 @@ _HEADINGS = {
     "guard": "a false guard",
     "unknown": "an unknown guard",
     "reader": "another reader",
+    "growth": "constants that would grow",
     "opset": "too low an opset",
     "replacement": "a replacement that can't be used",
     "unchanged": "nothing to change",
@@ -120,7 +121,7 @@ def explain(backend: Backend, rules: Sequence[Rule], name: str) -> Explanation:
     observer.look(is_over=True)
     fired, groups = outcome.counts[name], _grouped(observer.missed.values())
     if not groups and not fired:
-        wanted = outcome.wanted_opsets
+        wanted = outcome.held.wanted_opsets
         findings = [Finding(text, 0, None) for text in absence(backend, rule, rules, wanted)]
         groups = [Group("absent", Pointer.of(rule.written_roots[0].span), 0, findings)]
     return Explanation(name, fired, groups, note if groups else "")

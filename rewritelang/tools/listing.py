@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rewritelang.lang.compile.rule import ASSUMPTIONS, Rule
+from rewritelang.lang.compile.rule import Rule
 from rewritelang.rewrite.wording import Result, counted, printable, table
 
 
@@ -44,7 +44,7 @@ def list_rules(rules: Sequence[Rule]) -> Listing:
             rule.description,
             rule.phase,
             rule.priority,
-            [level for level in ASSUMPTIONS if level in rule.assumptions],
+            rule.levels,
             rule.span.source.name,
             rule.span.line,
         )

@@ -80,7 +80,7 @@ def rule_tables(location, level):
     rules = sorted(rewritelang.load(location), key=lambda rule: (file_of(rule), rule.span.start))
     for path, group in itertools.groupby(rules, file_of):
         rows = [
-            [f"`{rule.name}`", rule.description, rule.phase, ", ".join(sorted(rule.assumptions))]
+            [f"`{rule.name}`", rule.description, rule.phase, ", ".join(rule.levels)]
             for rule in group
         ]
         link = f"[{path.name}](../{location.replace('std', 'rules')}/{path.name})"

@@ -17,13 +17,14 @@ def test_items_and_clauses():
     assert (imported.path, imported.names[1].id) == ("../patterns.rw", "half")
     assert [option.span.text for option in squared.body.options] == ["x * x", "x ** 2"]
     assert len(cubed.body.options) == 2
-    description, phase, priority, let, rewrite, where, assume, example, reject = rule.clauses
+    description, phase, priority, let, rewrite, where, assume, allow, example, reject = rule.clauses
+    assert [name.id for name in allow.permissions] == ["growth"]
     assert description.text == "One-line description."
     assert (phase.name.id, priority.value, let.name.id) == ("lower", -5, "s")
     assert [type(root) for root in rewrite.patterns] == [tree.Named, tree.Binary]
     assert [type(root) for root in rewrite.replacements] == [tree.Subscript, tree.Comprehension]
     assert where.condition.operator == "or"
-    assert [level.id for level in assume.levels] == ["rounding", "finite"]
+    assert [level.span.text for level in assume.levels] == ["rounding", "finite", "close(1e-3)"]
     assert (example.fires, len(example.declarations), reject.fires) == (True, 6, False)
     assert rule.span.text.endswith("[1, 2]], a: f32[2, 3]")
 

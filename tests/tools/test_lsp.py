@@ -146,7 +146,7 @@ def test_a_mistake_in_an_imported_file_shows_at_the_import(tmp_path):
         ("    where x.‸", "shape rank dtype", "relu x"),
         ("    onnx.Re‸", "Relu ReduceMean", "relu shape"),
         ("    onnx.Gemm(x, ‸", "transB= alpha=", "eps="),
-        ("    assume rounding, ‸", "finite trusted", "relu"),
+        ("    assume rounding, ‸", "finite close trusted", "relu"),
         ("    phase ‸", "fuse lower", "relu"),
         ("    example x: ‸", "f32 const", "relu"),
         ("rule next(y: const ‸", "float i64", "relu"),

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rewritelang.check.fuzz import closeness
 from rewritelang.check.fuzz.case import Case
 from rewritelang.check.fuzz.domain import attends_to_non_finite, require_in_domain
 from rewritelang.check.fuzz.generate.inputs import input_sets
@@ -64,7 +65,25 @@ class Trial:
     def first_failure(self, *favoured: Arrays) -> Failure | None:
         """On the given inputs, and then on the case's own."""
         sets = chain(favoured, input_sets(self.case.left)) if self.fired else ()
-        return next(filter(None, map(self.failure, sets)), None)
+        return next(filter(None, map(self.failure, sets)), None) or self._beyond_bound()
+
+    def _beyond_bound(self) -> Failure | None:
+        """Of a rule that approximates, the error over enough ordinary data."""
+        if (bound := self.case.problem.rule.close) is None or not self.elements:
+            return None
+        runs: list[Failure] = []
+        for inputs in input_sets(self.case.left, closeness.MOST_POOLED_RUNS):
+            if (before := self.original_results(inputs)) is not None:
+                if (run := self._rewritten_run(inputs, before)).reason:
+                    return run
+                runs.append(run)
+                if closeness.suffice(len(runs), before):
+                    break
+        if not runs:
+            self.compared = self.elements = 0
+            return None
+        reason = closeness.excess(bound, [(run.before, run.after) for run in runs])
+        return runs[0]._replace(reason=reason) if reason else None
 
     def original_results(self, inputs: Arrays) -> Arrays | None:
         """None for inputs on which the rule is held to nothing."""
@@ -101,13 +120,22 @@ class Trial:
             a.shape == b.shape and (np.isfinite(a) >= np.isfinite(b)).all() for a, b in pairs
         )
 
-    def _compare(self, inputs: Arrays, before: Arrays) -> Failure | None:
+    def _rewritten_run(self, inputs: Arrays, before: Arrays) -> Failure:
+        """Its reason is empty if the rewritten model runs."""
         try:
             if self._rewritten.may_crash:
                 self._rewritten.as_typed(inputs)
-            after = self._runner(False)(inputs)
+            return Failure("", inputs, before, self._runner(False)(inputs))
         except (Undefined, CannotRun) as fault:
             return Failure(f"the rewritten model doesn't run: {fault}", inputs, before, [])
+
+    def _compare(self, inputs: Arrays, before: Arrays) -> Failure | None:
+        if (run := self._rewritten_run(inputs, before)).reason:
+            return run
+        after = run.after
+        if self.case.problem.rule.close:
+            reason = closeness.lost_finiteness(self._rewritten.nodes, inputs, before, after)
+            return run._replace(reason=reason) if reason else None
         reason = self._judge.difference(inputs, before, after)
         if not reason and (stepwise := self._each_step_in_half(inputs)):
             after, reason = stepwise, self._judge.difference(inputs, before, stepwise)

@@ -27,7 +27,10 @@ def _site_of(backend: Backend, change: Change) -> Site:
 
 
 def assumptions_of(change: Change) -> Collection[str]:
-    return change.rule.assumptions if change.rule else ["rounding"] * (change.name == FOLDING)
+    """Without a budget, an approximation may be off by no more than rounding."""
+    if change.rule is None:
+        return ["rounding"] * (change.name == FOLDING)
+    return change.rule.assumptions | ({"rounding"} if change.rule.is_inexact else set())
 
 
 class SiteChecker:
@@ -125,6 +128,8 @@ class SiteChecker:
 def _hint(change: Change, finding: Finding) -> str:
     if change.rule and finding.broken:
         return "; if only your own runtime has it, say `assume trusted`"
+    if change.rule and change.rule.close:
+        return "; the rule approximates, so give the error that you accept with --max-error"
     if change.rule and not change.rule.assumptions and finding.difference.deviation < 1e-6:
         return "; if that is meant, say `assume rounding`"
     return ""

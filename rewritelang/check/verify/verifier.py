@@ -124,7 +124,9 @@ class Verifier:
 
             def wanted(change: Change) -> bool:
                 is_in_branch = has_branches and change.graph is not backend.graphs[0]
-                return change.rule in own or is_in_branch or not all_outputs_tell
+                # An approximation differs at its site; what counts is that the outputs agree.
+                is_own = change.rule in own and not (change.rule and change.rule.close)
+                return is_own or is_in_branch or not all_outputs_tell
 
             self._check_sites(backend, found, case.inputs, wanted)
 

@@ -14,7 +14,8 @@ from rewritelang.lang.syntax import tree
 # Each runs until none of its rules applies. Rules of the default phase stay on in all later ones.
 PHASES = ("first", "simplify", "fuse", "tune", "target", "lower")
 DEFAULT_PHASE = "simplify"
-ASSUMPTIONS = ("rounding", "finite", "trusted")
+ASSUMPTIONS = ("rounding", "finite", "close", "trusted")
+PERMISSIONS = ("growth",)
 
 
 @dataclass(eq=False)
@@ -64,6 +65,8 @@ class Rule:
     guards: tuple[Expression, ...] = ()
     lazy: dict[str, Expression] = field(default_factory=dict)  # lets and defaults
     assumptions: frozenset[str] = frozenset()
+    close: float | None = None  # the error that `assume close` allows
+    grows: bool = False  # its new constants may outweigh the old
     examples: tuple[Example, ...] = ()
     description: str = ""
     phase: str = DEFAULT_PHASE
@@ -94,7 +97,18 @@ class Rule:
     @property
     def regroups(self) -> bool:
         """Whether its chains match in any grouping, which changes how they round."""
-        return not self.assumptions.isdisjoint(("rounding", "trusted"))
+        return self.is_inexact or "trusted" in self.assumptions
+
+    @property
+    def is_inexact(self) -> bool:
+        """Whether it says that its results may be a little off."""
+        return "rounding" in self.assumptions or self.close is not None
+
+    @property
+    def levels(self) -> list[str]:
+        """Its assumptions as they are written."""
+        names = (level for level in ASSUMPTIONS if level in self.assumptions)
+        return [f"close({self.close:g})" if name == "close" else name for name in names]
 
     def __repr__(self) -> str:
         return f"<rule {self.name}>"

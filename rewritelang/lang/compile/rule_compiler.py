@@ -23,6 +23,7 @@ from rewritelang.lang.compile.pattern_compiler import PatternCompiler
 from rewritelang.lang.compile.regroup import regrouped
 from rewritelang.lang.compile.rule import (
     ASSUMPTIONS,
+    PERMISSIONS,
     PHASES,
     Example,
     ExampleTensor,
@@ -202,10 +203,34 @@ class _RuleCompiler:
         if priority := self._single(tree.Priority, "priority"):
             rule.priority = priority.value
         for level in (level for assume in self._clauses(tree.Assume) for level in assume.levels):
-            rule.assumptions |= {level.id}
-            if level.id not in ASSUMPTIONS:
-                hint = suggestion(level.id, ASSUMPTIONS) or f"; choose {', '.join(ASSUMPTIONS)}"
-                self.context.error(level.span, f"'{level.id}' can't be assumed{hint}")
+            self._assume(rule, level)
+        for name in (name for allow in self._clauses(tree.Allow) for name in allow.permissions):
+            rule.grows = self._is_among(name, PERMISSIONS, "allowed")
+
+    def _assume(self, rule: Rule, level: tree.Name | tree.Call) -> None:
+        name: Any = level.function if isinstance(level, tree.Call) else level
+        if not self._is_among(name, ASSUMPTIONS, "assumed"):
+            return
+        rule.assumptions |= {name.id}
+        if name.id != "close":
+            if isinstance(level, tree.Call):
+                self.context.error(level.span, f"'{name.id}' takes no bound; close(1e-3) does")
+        elif not isinstance(level, tree.Call):
+            self.context.error(level.span, "close needs the error that it allows: close(1e-3)")
+        elif rule.close is not None:
+            self.context.error(level.span, "a rule has only one bound")
+        else:
+            rule.close = self._constant(bound := level.arguments[0])
+            if type(rule.close) is not float or not 0 < rule.close < 1:
+                self.context.error(bound.span, "a relative error is above 0 and below 1, as 1e-3")
+        if name.id in ("close", "trusted") and {"close", "trusted"} <= rule.assumptions:
+            self.context.error(level.span, "a trusted rule isn't tested; keep only `close`")
+
+    def _is_among(self, name: tree.Name, known: Sequence[str], verb: str) -> bool:
+        if name.id not in known:
+            hint = suggestion(name.id, known) or f"; choose {', '.join(known)}"
+            self.context.error(name.span, f"'{name.id}' can't be {verb}{hint}")
+        return name.id in known
 
     def _check_roots(self, roots: Sequence[p.Pattern]) -> None:
         for index, root in enumerate(roots):

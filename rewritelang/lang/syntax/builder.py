@@ -76,6 +76,7 @@ class TreeBuilder:
     listed_tensor = _made_of_nodes(tree.ListedTensor)
     rest = _made_of_nodes(_Rest)
     names = roots = declarations = shape = _made_of_list(_Several)
+    assume = _made_of_list(tree.Assume)
     tensor_list = _made_of_list(tree.TensorList)
     list_of = _made_of_list(tree.ListOf)
     alternatives = _made_of_list(tree.Alternatives)
@@ -101,8 +102,8 @@ class TreeBuilder:
     def rewrite(self, parts: Parts) -> tree.Rewrite:
         return tree.Rewrite(_span(parts), parts[0].items, parts[2].items)
 
-    def assume(self, parts: Parts) -> tree.Assume:
-        return tree.Assume(_span(parts), parts[1].items)
+    def allow(self, parts: Parts) -> tree.Allow:
+        return tree.Allow(_span(parts), parts[1].items)
 
     def example(self, parts: Parts) -> tree.Example:
         return tree.Example(_span(parts), parts[0].text == "example", _items(parts))

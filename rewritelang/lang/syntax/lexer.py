@@ -14,7 +14,7 @@ from rewritelang.lang.syntax.tokens import Token
 
 BRACKETS = {"(": ")", "[": "]"}
 ITEM_KEYWORDS = ("rule", "pattern", "from", "phase", "optional")
-CLAUSE_KEYWORDS = ("let", "where", "assume", "example", "reject", "phase", "priority")
+CLAUSE_KEYWORDS = ("let", "where", "assume", "allow", "example", "reject", "phase", "priority")
 # These are names wherever the grammar has no use for them as keywords.
 SOFT_KEYWORDS = frozenset({*ITEM_KEYWORDS, *CLAUSE_KEYWORDS, "const", "import"})
 

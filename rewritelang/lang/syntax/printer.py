@@ -55,6 +55,8 @@ class Printer:
                 return ["where ", self._operand(node.condition, CONDITIONAL)]
             case tree.Assume():
                 return ["assume ", self._filled(node.levels)]
+            case tree.Allow():
+                return ["allow ", self._filled(node.permissions)]
             case tree.Example():
                 keyword = "example" if node.fires else "reject"
                 if not node.declarations:

@@ -189,7 +189,12 @@ class Where(NamedTuple):
 
 class Assume(NamedTuple):
     span: Span
-    levels: tuple[Name, ...]
+    levels: tuple[Name | Call, ...]
+
+
+class Allow(NamedTuple):
+    span: Span
+    permissions: tuple[Name, ...]
 
 
 class Example(NamedTuple):
@@ -210,7 +215,7 @@ class Priority(NamedTuple):
     value: int
 
 
-Clause = Description | Let | Rewrite | Where | Assume | Example | Phase | Priority
+Clause = Description | Let | Rewrite | Where | Assume | Allow | Example | Phase | Priority
 
 
 class RuleDefinition(NamedTuple):

@@ -56,7 +56,7 @@ def matches(
         if _guards_hold(search, scope):
             yield Match(rule, scope, outputs, nodes)
     if search.gave_up:
-        raise TooManyWays("the pattern can be tried here in too many ways, so the search stopped")
+        raise TooManyWays("the pattern can be tried in too many ways, so matches may be missed")
 
 
 def _guards_hold(search: Search, scope: Scope) -> bool:

@@ -24,7 +24,8 @@ class Context:
         first, last = self.before[0], self.before[-1]
         if first in ("rule", "example", "reject") and last in (":", "const"):
             return vocabulary.TYPES
-        return {"assume": vocabulary.LEVELS, "phase": vocabulary.PHASE_NAMES}.get(first)
+        lists = {"assume": vocabulary.LEVELS, "allow": vocabulary.ALLOWED}
+        return vocabulary.PHASE_NAMES if first == "phase" else lists.get(first)
 
     def dotted(self, end: int | None = None) -> str:
         """The dotted name that ends before `end`, with a last dot if it has one: `aten.add.`."""

@@ -9,7 +9,7 @@ from rewritelang.errors import InputError, Source
 from rewritelang.ir.ops import GROUPS, OPS, REQUIRED, Kind, Op, Param
 from rewritelang.lang.compile import builtins
 from rewritelang.lang.compile.loader import patterns_in
-from rewritelang.lang.compile.rule import ASSUMPTIONS, DEFAULT_PHASE, PHASES
+from rewritelang.lang.compile.rule import ASSUMPTIONS, DEFAULT_PHASE, PERMISSIONS, PHASES
 from rewritelang.lang.compile.rule_compiler import PARAMETER_TYPES, TENSOR_TYPES
 from rewritelang.lang.syntax.lexer import BRACKETS, Line, logical_lines
 from rewritelang.lang.syntax.tokens import Token, between
@@ -68,12 +68,14 @@ _KEYWORD_DOCS = {
     "let": "Names an expression for the guards and the replacement.",
     "where": "A guard: true, false or unknown. The rule fires only if it is true.",
     "assume": f"How the result may differ from the original: {', '.join(ASSUMPTIONS)}.",
+    "allow": "Lifts a limit of the engine's for this rule: `allow growth`.",
     "example": "A case in which the rule must fire and be right; `check` runs it.",
     "reject": "A case in which the rule must not fire; `check` runs it.",
 }
 _ASSUMPTION_DOCS = {
     "rounding": "Equal up to rounding. Chains of sums or products match in any grouping.",
     "finite": "Equal for finite values only.",
+    "close": "An approximation within a relative error, as in `close(1e-3)`; `fuzz` measures it.",
     "trusted": "A deliberate change, or a call that can't be run; it isn't checked.",
 }
 _TYPE_DOCS = {
@@ -91,6 +93,7 @@ _TYPE_DOCS = {
 
 KEYWORDS = _words("Keyword", _KEYWORD_DOCS, _KEYWORD_DOCS)
 LEVELS = _words("EnumMember", ASSUMPTIONS, _ASSUMPTION_DOCS)
+ALLOWED = _words("EnumMember", PERMISSIONS, {"growth": "New constants may outweigh the old."})
 PHASE_NAMES = _words("EnumMember", PHASES, dict.fromkeys(PHASES, _KEYWORD_DOCS["phase"]))
 TYPES = _words("Class", ["const", *TENSOR_TYPES, *PARAMETER_TYPES, *GROUPS], _TYPE_DOCS)
 ATTRIBUTES = _documented("Property", builtins.ATTRIBUTES)

@@ -64,7 +64,7 @@ class Recorder:
             return
         if rule not in self._rules:
             text = rule.definition.text
-            about = rule.name, rule.description, sorted(rule.assumptions), text
+            about = rule.name, rule.description, rule.levels, text
             self._rules[rule] = RuleRecord(*about, *sketches(change))
         record = self._rules[rule]
         record.count += 1

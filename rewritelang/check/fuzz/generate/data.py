@@ -33,7 +33,7 @@ class Palette:
         declared = (v.dtypes[0] for v in rule.variables.values() if v.dtypes and not v.dtypes[1:])
         self.strings = [each for each in rule.literals if isinstance(each, str)]
         self.dtypes = [each for each in (*declared, *self.strings) if each in dtypes.COMPUTABLE]
-        rounded = dtypes.FLOATS if "rounding" in rule.assumptions else ()
+        rounded = dtypes.FLOATS if rule.is_inexact else ()
         self._moderate = [each for each in rounded if each != "f16" or each not in self.dtypes]
         numbers = (abs(n) for n in rule.literals if type(n) in (int, float) and abs(n) < 1e300)
         unusual = [n for n in dict.fromkeys(numbers) if n not in (0, 1)]

@@ -14,8 +14,11 @@ _LATER_SIZES = (1, 1, 2, 2, 3, 4, 6, 7)
 _STYLES_OF_LONG_SIZES = ("positive", "offset")
 
 
-def input_sets(left: LeftSide) -> Iterator[list[np.ndarray]]:
-    """One for each style of data, at changing dynamic sizes. The first is the most ordinary."""
+def input_sets(left: LeftSide, ordinary: int = 0) -> Iterator[list[np.ndarray]]:
+    """One for each style of data, at changing dynamic sizes. The first is the most ordinary.
+
+    With `ordinary`, there are that many like the first.
+    """
     feeds = left.sketch.feeds
     symbols = list(dict.fromkeys(n for value in feeds for n in value.dims if isinstance(n, Sym)))
     given = {
@@ -27,8 +30,9 @@ def input_sets(left: LeftSide) -> Iterator[list[np.ndarray]]:
     floats = [value for value in feeds if value.dtype in dtypes.FLOATS]
     styles = [*data.STYLES, *data.EXTREMES * bool(floats)]
     styles += ["plain" for symbol in symbols if symbol.low == 0]
-    for index, style in enumerate(styles[:1] if all_given else styles):
-        rng = left.choices.rng(f"{style}{index}")
+    styles = styles[:1] * ordinary or styles
+    for serial, style in enumerate(styles[:1] if all_given else styles):
+        rng, index = left.choices.rng(f"{style}{serial}"), 0 if ordinary else serial
         drawn = rng.choice(_LATER_SIZES, len(symbols)).tolist() if index else _FIRST_SIZES * 8
         sizes: dict[Any, int] = dict(zip(symbols, drawn))
         if index and style == "plain":
