@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 from rewritelang.api.opening import open_model
 from rewritelang.api.result import Result
-from rewritelang.errors import InputError
+from rewritelang.errors import InputError, printable
+from rewritelang.ir.backend import Backend
 from rewritelang.ir.semantics import Runner
 from rewritelang.lang.compile.rule import Rule
 from rewritelang.rewrite.change import Change
+from rewritelang.rewrite.declared import declare, stands_in
 from rewritelang.rewrite.driver import rewrite
 from rewritelang.rewrite.run import Options, Outcome
 from rewritelang.rewrite.sites import all_nodes
@@ -48,13 +50,18 @@ class Job:
         self._timeout = timeout
         self._opening = opening
         with self._stage("read model"), exclusive:
-            self.backend = open_model(model, **opening)
+            self.backend = self._open(model, **opening)
             self._given = None
             if inputs is not None:  # read now, so that unusable ones are refused at once
                 from rewritelang.check.verify.inputs import given_arrays
 
                 self._given = [given_arrays(each, self.backend.graphs[0].inputs) for each in inputs]
                 self._nodes = [node for _, node in all_nodes(self.backend)]
+
+    def _open(self, model: Any, **opening: Any) -> Backend:
+        backend = open_model(model, **opening)
+        declare(backend, self._rules)
+        return backend
 
     def rewrite(self, observe: Callable[[Change], None] | None = None) -> Result:
         with self._stage("rewrite"), exclusive:
@@ -85,12 +92,12 @@ class Job:
             if shipped is None:
                 return self.backend.runner()
             try:
-                return open_model(shipped, **plain | {"sizes": None}).runner(original=True)
+                return self._open(shipped, **plain | {"sizes": None}).runner(original=True)
             except InputError as error:
                 raise Mismatch(f"no rule is to blame, but the result won't open: {error}") from None
 
         is_converted = self._opening.get("opset") is not None or self._opening.get("inline")
-        unconverted = partial(open_model, self._model, **plain) if is_converted else None
+        unconverted = partial(self._open, self._model, **plain) if is_converted else None
         whole: Any = self._opening | {"inline": True}
         inlined = partial(open_model, self._model, **whole)
         run = self.backend, self._nodes, self._rules, self._options, self.outcome
@@ -98,6 +105,10 @@ class Job:
         with self._stage("verify"):
             found = verifier.verify(self._given, self._timeout)
         result.verification = replace(found, written_file=bool(written and found.runs))
+        kinds = {node.kind for node in self._nodes} | result.operators.keys()
+        if declared := sorted(kind for kind in kinds if stands_in(self.backend, kind)):
+            names = printable(", ".join(declared))
+            result.remarks.append(f"With no kernel here, these were run as declared: {names}")
 
     @contextmanager
     def _stage(self, name: str) -> Iterator[None]:

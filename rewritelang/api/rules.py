@@ -12,7 +12,9 @@ from rewritelang.api.opening import Size, open_model
 from rewritelang.api.result import Result
 from rewritelang.backends import is_location
 from rewritelang.errors import InputError, suggestion
-from rewritelang.lang.compile.loader import load_rules, rules_from_text
+from rewritelang.lang.compile.loader import library_operators, load_rules, rules_from_text
+from rewritelang.lang.compile.rule import Operators as Declarations
+from rewritelang.lang.compile.rule import Rule, RuleSet
 from rewritelang.rewrite.driver import rewrite
 from rewritelang.rewrite.run import Options
 
@@ -20,7 +22,6 @@ if TYPE_CHECKING:
     from rewritelang.check.fuzz import FuzzReport, Operators, RuleResult
     from rewritelang.check.verify.inputs import Given
     from rewritelang.ir.backend import Backend
-    from rewritelang.lang.compile.rule import Rule
     from rewritelang.tools.explain import Explanation
     from rewritelang.tools.lint import Checked
 
@@ -43,8 +44,19 @@ def parse(text: str) -> Rules:
 class Rules:
     """Checked rules in order of precedence. Immutable; `+` joins two sets."""
 
-    def __init__(self, rules: Iterable[Rule]) -> None:
-        self._rules = tuple(sorted(rules, key=lambda rule: rule.precedence))
+    def __init__(self, rules: Iterable[Rule], operators: Declarations | None = None) -> None:
+        own = rules.operators if isinstance(rules, RuleSet) else {}
+        self._rules = RuleSet(rules, operators or own)
+
+    @property
+    def declarations(self) -> Rules:
+        """For each operator that these files declare, the rule from a call to its meaning."""
+        return Rules(self._rules.declarations)
+
+    @property
+    def lowerings(self) -> Rules:
+        """Those and the library's. They are in phase `lower`, and fire only if they are applied."""
+        return Rules(RuleSet([], {**library_operators(), **self._rules.operators}).declarations)
 
     @property
     def names(self) -> list[str]:
@@ -62,17 +74,21 @@ class Rules:
     def __add__(self, other: Rules) -> Rules:
         if both := set(self.names) & set(other.names):
             raise InputError(f"both sets have a rule named '{min(both)}'")
-        return Rules([*self, *other])
+        ours, theirs = self._rules.operators, other._rules.operators
+        for name in sorted(ours.keys() & theirs.keys()):
+            if _texts(ours[name]) != _texts(theirs[name]):
+                raise InputError(f"the two sets declare the operator '{name}' differently")
+        return Rules([*self, *other], {**ours, **theirs})
 
     def select(self, *names: str) -> Rules:
         """Only these rules. A name may be a glob, and has to match some rule."""
         chosen = self._matching(names)
-        return Rules(rule for rule in self if rule.name in chosen)
+        return Rules([rule for rule in self if rule.name in chosen], self._rules.operators)
 
     def ignore(self, *names: str) -> Rules:
         """All but these rules. A name may be a glob, and has to match some rule."""
         dropped = self._matching(names)
-        return Rules(rule for rule in self if rule.name not in dropped)
+        return Rules([rule for rule in self if rule.name not in dropped], self._rules.operators)
 
     def _matching(self, globs: Iterable[str]) -> set[str]:
         found: set[str] = set()
@@ -146,7 +162,7 @@ class Rules:
         """
         from rewritelang.tools.lint import check
 
-        return check(self._rules, backends, operators=operators)
+        return check(self._with_declarations(), backends, operators=operators)
 
     def fuzz(
         self,
@@ -167,7 +183,19 @@ class Rules:
         from rewritelang.check.fuzz import DEFAULT_EXAMPLES, fuzz_rules
 
         examples = DEFAULT_EXAMPLES if examples is None else examples
-        return fuzz_rules(self, backends, examples, seed, jobs, on_result, remember, operators)
+        return fuzz_rules(
+            self._with_declarations(),
+            backends,
+            examples,
+            seed,
+            jobs,
+            on_result,
+            remember,
+            operators,
+        )
+
+    def _with_declarations(self) -> list[Rule]:
+        return [*self, *(each for each in self.declarations if each.name not in self.names)]
 
     def backend(self, *, allow_quantization_noise: bool = False) -> Callable[..., Any]:
         """A backend for `torch.compile` that applies these rules, unverified, to each graph."""
@@ -177,3 +205,7 @@ class Rules:
             rewrite(graphs, self._rules, Options(allow_quantization_noise=allow_quantization_noise))
 
         return compile_backend(apply)
+
+
+def _texts(rules: Iterable[Rule]) -> list[str]:
+    return [rule.definition.text for rule in rules]

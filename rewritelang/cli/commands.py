@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -113,6 +115,22 @@ def _load(
     return rules.ignore(*unwanted.intersection(rules.names))
 
 
+def _load_for(model: str, *choice: Sequence[str]) -> Rules:
+    """A model that a function makes brings its own operators."""
+    rules = _load(*choice)  # type: ignore[arg-type]
+    return _told_to_torch(rules, ["fx"]) if Path(model).suffix.lower() == ".pt2" else rules
+
+
+def _told_to_torch(rules: Rules, backends: Sequence[str]) -> Rules:
+    """The command imports no library of operators, so their declarations have to do."""
+    declared = [rule.declared for rule in rules.declarations if rule.declared]
+    if declared and "fx" in (backends or ["fx"]) and find_spec("torch"):
+        from rewritelang.backends.fx.ops.declared import define_missing
+
+        define_missing(declared)
+    return rules
+
+
 def _rules_and_model(arguments: Sequence[str]) -> tuple[Sequence[str], str]:
     *locations, model = arguments
     misplaced = next(filter(names_model, locations), None)
@@ -166,7 +184,9 @@ def apply(
     locations, model = _rules_and_model(locations)
     from rewritelang.cli.applying import Application
 
-    Application(model, **options).run(terminal, lambda: _load(locations, select, ignore))
+    Application(model, **options).run(
+        terminal, partial(_load_for, model, locations, select, ignore)
+    )
 
 
 @commands.command()
@@ -189,7 +209,8 @@ def fuzz(
     """Test each rule on generated ONNX and PyTorch models."""
     from rewritelang.cli.fuzzing import run_fuzzer
 
-    run_fuzzer(terminal, _load(**choice), backends, examples=examples, seed=seed, jobs=jobs)
+    rules = _told_to_torch(_load(**choice), backends)
+    run_fuzzer(terminal, rules, backends, examples=examples, seed=seed, jobs=jobs)
 
 
 @commands.command()
@@ -202,7 +223,8 @@ def check(terminal: Terminal, backends: Sequence[str], **choice: Any) -> None:
     """Find mistakes in rules, and run their examples."""
     from rewritelang.tools.lint import check
 
-    rules = list(_load(**choice))
+    loaded = _told_to_torch(_load(**choice), backends)
+    rules = [*loaded, *loaded.declarations]
     with terminal.progress() as progress:
         checked = check(rules, backends or None, lambda *work: progress("checking", *work))
     terminal.report(checked, checked.ok)
@@ -272,7 +294,7 @@ def explain(
 ) -> None:
     """Say where a rule nearly matches, and what is in its way."""
     locations, model = _rules_and_model(locations)
-    terminal.report(_load(locations, select, ignore).explain(model, rule, **opening))
+    terminal.report(_load_for(model, locations, select, ignore).explain(model, rule, **opening))
 
 
 @commands.command()

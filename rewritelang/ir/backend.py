@@ -41,6 +41,7 @@ class Backend(Emitter):
     """
 
     graphs: list[Graph]  # the main graph first, then function bodies
+    declarations: Mapping[str, Sequence[Any]] = {}  # the rules' own; see `rewrite.declared`
 
     # Reading
 
@@ -121,6 +122,10 @@ class Backend(Emitter):
         It takes one array for each of `graphs[0].inputs`, and returns the outputs followed by any
         state that the run mutated. Random operators repeat their draws. Raises `CannotRun`.
         """
+
+    @abstractmethod
+    def has_kernel(self, kind: str) -> bool:
+        """Whether the runtime here knows the operator. If not, it runs as it is declared."""
 
     def prepare_fork(self) -> bool:
         """Import what running needs, once for all children. False if a child couldn't run."""

@@ -86,7 +86,7 @@ class Builder:
         self.nodes: dict[Node, None] = {}
         self._index = index or Index()
         self.matched = matched
-        self._fold = fold
+        self.fold = fold
         self._calls: dict[Hashable, Node] = {}
         if index is None:
             self._index.add_values(graph.inputs)
@@ -103,7 +103,7 @@ class Builder:
             raise Refused(f"the replacement is ill-typed: {reason}") from None
         if op.rearranges or Trait.CONVERTS in op.traits:
             _require_digits(args)
-        if self._fold and folding.is_computable(args, types) and not folding.inflates(args, types):
+        if self.fold and folding.is_computable(args, types) and not folding.inflates(args, types):
             values: Sequence[Value] = self._folded(op, args, types)
         else:
             values = self.backend.emit(self, op, args)

@@ -12,6 +12,7 @@ from rewritelang.ir.backend import Backend, NeedsOpset
 from rewritelang.ir.folding import Allowance
 from rewritelang.lang.compile.rule import DEFAULT_PHASE, PHASES, Rule
 from rewritelang.rewrite.change import Change
+from rewritelang.rewrite.declared import declare
 from rewritelang.rewrite.emptiness import NeedsBounds
 from rewritelang.rewrite.legality import Growth, OtherUser, Unchanged, growth_reason, legal_change
 from rewritelang.rewrite.match.matcher import Match, TooManyWays, matches
@@ -51,7 +52,7 @@ class Attempt(NamedTuple):
 
 def rewrite(backend: Backend, rules: Sequence[Rule], options: Options | None = None) -> Outcome:
     """Rewrite the backend's graphs in place. Raises `RewriteLoop`."""
-    run = _new_run(backend, options or Options())
+    run = _new_run(backend, rules, options or Options())
     phases = _phases(tuple(rules))
     with contextlib.suppress(StepLimitReached):
         for graph in backend.graphs:
@@ -61,7 +62,7 @@ def rewrite(backend: Backend, rules: Sequence[Rule], options: Options | None = N
 
 def survey(backend: Backend, rule: Rule) -> Iterator[Attempt]:
     """Try a rule at every node without applying it. Call `rewrite` first, if only with no rules."""
-    run = _new_run(backend, Options())
+    run = _new_run(backend, [rule], Options())
     for graph in (inner for top in backend.graphs for inner in top.walk()):
         rewriter, siblings = Rewriter(run, graph, lambda _: None), Siblings()
         nodes = graph.ordered()
@@ -78,7 +79,8 @@ def survey(backend: Backend, rule: Rule) -> Iterator[Attempt]:
             yield Attempt(graph, node, match, refusal, None if match else nearest)
 
 
-def _new_run(backend: Backend, options: Options) -> Run:
+def _new_run(backend: Backend, rules: Sequence[Rule], options: Options) -> Run:
+    declare(backend, rules)
     return Run(backend, options, Allowance(backend.weight_bytes()), Quantizers(backend))
 
 

@@ -11,6 +11,7 @@ from rewritelang.ir.op import REQUIRED, same_shape
 from rewritelang.ir.ops import Cost, Kind
 from rewritelang.ir.traits import Trait
 from rewritelang.rewrite.change import Change
+from rewritelang.rewrite.declared import require_meaning
 from rewritelang.rewrite.emptiness import require_elements
 from rewritelang.rewrite.match.matcher import Match
 from rewritelang.rewrite.match.transparency import is_no_op
@@ -44,6 +45,7 @@ def legal_change(backend: Backend, match: Match) -> Change:
     if objection := backend.review(change):
         raise Refused(objection)
     require_elements(backend, change)
+    require_meaning(backend, () if is_trusted else added)
     return change
 
 

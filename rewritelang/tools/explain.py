@@ -15,6 +15,7 @@ from rewritelang.ir.backend import Backend
 from rewritelang.lang.compile.regroup import regrouped
 from rewritelang.lang.compile.rule import DEFAULT_PHASE, PHASES, Rule
 from rewritelang.rewrite.change import Change
+from rewritelang.rewrite.declared import declare
 from rewritelang.rewrite.driver import rewrite, survey
 from rewritelang.rewrite.run import Options
 from rewritelang.rewrite.sites import Site, rival_change
@@ -113,6 +114,7 @@ def explain(backend: Backend, rules: Sequence[Rule], name: str) -> Explanation:
     if rule is None:
         hint = suggestion(name, (rule.name for rule in rules))
         raise InputError(f"there is no rule '{name}'{hint}")
+    declare(backend, rules)
     rewrite(backend, [])
     observer = _Observer(backend, rule)
     observer.look(is_over=False)

@@ -155,7 +155,9 @@ class _RuleCheck:
         self, rule: Rule, rules: Sequence[Rule], backends: list[str], operators: Operators | None
     ) -> None:
         spans = {each.name: each.span for each in rules}
-        interplay = Interplay(rule, rules, backends)
+        # A declaration is no rewrite, so it meets no other rule.
+        active = [rule] if rule.declared else [each for each in rules if not each.declared]
+        interplay = Interplay(rule, active, backends)
         self.served = Served(rule.name, interplay.backends, *interplay.opsets())
         self.skipped = 0
         self.problems = [

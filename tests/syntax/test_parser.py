@@ -11,7 +11,7 @@ from tests.syntax.helpers import EVERYTHING, clauses, expression, parsed, random
 
 def test_items_and_clauses():
     file = parsed(EVERYTHING)
-    phase, imported, squared, cubed, rule, _ = file.items
+    phase, imported, squared, cubed, rule, *_ = file.items
     assert file.optional
     assert phase.name.id == "fuse"
     assert (imported.path, imported.names[1].id) == ("../patterns.rw", "half")

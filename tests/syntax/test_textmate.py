@@ -19,6 +19,7 @@ LINES = {
     "optional": "optional",
     "rule": "rule r(x):",
     "pattern": "pattern p(x) = x",
+    "operator": "operator my.Op(x) = x",
     "from": 'from "a.rw" import p',
     "import": 'from "a.rw" import p',
     "const": "rule r(w: const f32):",

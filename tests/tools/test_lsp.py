@@ -147,6 +147,8 @@ def test_a_mistake_in_an_imported_file_shows_at_the_import(tmp_path):
         ("    onnx.Re‸", "Relu ReduceMean", "relu shape"),
         ("    onnx.Gemm(x, ‸", "transB= alpha=", "eps="),
         ("    assume rounding, ‸", "finite close trusted", "relu"),
+        ("    com.microsoft.‸", "MatMulNBits NhwcConv", "shape"),
+        ("    allow ‸", "growth", "relu"),
         ("    phase ‸", "fuse lower", "relu"),
         ("    example x: ‸", "f32 const", "relu"),
         ("rule next(y: const ‸", "float i64", "relu"),
@@ -173,6 +175,7 @@ def test_completion(editor, typed, offered, withheld):
         ("    where x.‸shape == [1]", "list of its sizes"),
         ("    ‸where (x.rank > 1)", "A guard"),
         ("    ‸where(x, x, x) -> x", "where(condition, a, b)"),
+        ("    -x -> com.microsoft.Ge‸lu(x)", "(x: float) = gelu(x)"),
         ("    assume ‸rounding", "up to rounding"),
     ],
 )

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from torch.utils import _pytree as pytree
 
 from rewritelang.backends import PICKLE_SUFFIXES
 from rewritelang.backends.files import replacing
@@ -22,7 +23,7 @@ from rewritelang.backends.fx.io.programs import write_program
 from rewritelang.backends.fx.io.source import DIALECTS, Source
 from rewritelang.backends.fx.memory.gradients import Gradients
 from rewritelang.backends.fx.ops import names, native, traits
-from rewritelang.backends.fx.ops.calls import Call
+from rewritelang.backends.fx.ops.calls import Call, make_call, schema_of
 from rewritelang.backends.fx.ops.emission import Emission
 from rewritelang.backends.fx.ops.neutral import registry
 from rewritelang.backends.fx.types.bounds import admits, resolve
@@ -30,6 +31,7 @@ from rewritelang.backends.fx.types.tensors import CPU, has_data, to_array, to_te
 from rewritelang.backends.fx.types.traced import follow_sizes
 from rewritelang.errors import InputError
 from rewritelang.ir import (
+    Constant,
     Dim,
     Effect,
     Graph,
@@ -47,6 +49,7 @@ from rewritelang.ir.edit import Edit
 from rewritelang.ir.ops import Kind, Op
 from rewritelang.ir.semantics import Runner
 from rewritelang.ir.traits import Trait
+from rewritelang.rewrite import declared
 from rewritelang.threads import exclusive
 
 
@@ -61,6 +64,8 @@ class FxBackend(Backend):
         self.graphs = [self.model.graph]
         self._is_loaded = False  # until then lifting only types a node
         self.gradients = Gradients(self.model)
+        self._declared_types = declared.DeclaredTypes(self)
+        self.model.stand_in = self._stand_in
         if source.module is not None:
             with exclusive:
                 self.model.load(partial(lifting.lift, self))
@@ -106,8 +111,11 @@ class FxBackend(Backend):
     def reopen(self) -> Self:
         if self.source.module is None:
             inputs = {value.name: value.type for value in self.model.placeholders}
-            return self.blank(inputs, dialect=self.source.dialect)
-        return type(self)(self.source)
+            again = self.blank(inputs, dialect=self.source.dialect)
+        else:
+            again = type(self)(self.source)
+        again.declarations = self.declarations
+        return again
 
     # Reading
 
@@ -119,6 +127,10 @@ class FxBackend(Backend):
     def infer(self, node: Node) -> None:
         if node.native is not None and self.source.exact:
             return
+        self._infer_by_torch(node)
+        self._declared_types.infer(node)
+
+    def _infer_by_torch(self, node: Node) -> None:
         follow_sizes(node)
         call: Call = node.attrs
         untyped = [v for v in node.outputs if v.is_tensor and v.shape is None]
@@ -263,6 +275,33 @@ class FxBackend(Backend):
         if original:
             return running.original_runner(self.model)
         return running.plan_runner(self.model, self._plan())
+
+    def has_kernel(self, kind: str) -> bool:
+        if not (schemas := names.operators_named(kind)):
+            return kind in self.model.targets or names.registered(kind) is not None
+        return any(names.has_kernel(each, self.model.device) for each in schemas)
+
+    def _stand_in(self, target: Any) -> Callable[..., Any] | None:
+        """A function that computes what the operator is declared to, if nothing else can."""
+        kind = names.kind_of(target)
+        self.model.targets.setdefault(kind, target)
+        return partial(self._as_declared, target) if declared.stands_in(self, kind) else None
+
+    def _as_declared(self, target: Any, /, *args: Any, **kwargs: Any) -> Any:
+        schema, scratch = schema_of(target), self.blank({})
+        scratch.declarations, scratch.model.targets = self.declarations, self.model.targets
+        given = pytree.tree_map_only(
+            torch.Tensor, lambda each: Value.of(Constant.of(to_array(each))), (args, kwargs)
+        )
+        call, inputs = make_call(
+            target, schema.arranged(*given) or (), None, schema.returns_several
+        )
+        node = Node(schema.kind, inputs, [Value() for _ in schema.returns], call)
+        nodes, results = declared.expansion(scratch, scratch.graphs[0], node)
+        defined = list(filter(None, results))
+        arrays = dict(zip(defined, scratch.fragment([], nodes, defined)([])))
+        tensors = [value and to_tensor(arrays[value], self.model.device) for value in results]
+        return tensors if schema.returns_several else tensors[0]
 
     def prepare_fork(self) -> bool:
         return all(device.type in ("cpu", "meta") for device in self.model.devices)

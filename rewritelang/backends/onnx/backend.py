@@ -28,13 +28,25 @@ from rewritelang.backends.onnx.types import control, emptiness
 from rewritelang.backends.onnx.types.bounds import Bounds
 from rewritelang.backends.onnx.types.inference import Inference
 from rewritelang.errors import InputError
-from rewritelang.ir import Dim, Effect, Graph, Node, Sym, TensorType, Value, dtypes
-from rewritelang.ir.backend import Backend, NativeCall
+from rewritelang.ir import (
+    Dim,
+    Effect,
+    Graph,
+    Node,
+    Refused,
+    Sym,
+    TensorType,
+    Unknown,
+    Value,
+    dtypes,
+)
+from rewritelang.ir.backend import Backend, NativeCall, NeedsOpset
 from rewritelang.ir.builder import Builder
 from rewritelang.ir.folding import LARGEST_FOLD, static_bytes
 from rewritelang.ir.ops import Op
 from rewritelang.ir.semantics import CannotRun, Runner
 from rewritelang.ir.traits import Trait
+from rewritelang.rewrite import declared
 
 BLANK_OPSET = 24
 _TAKE_ANY_INTEGER = ("onnx.Concat", "onnx.Unsqueeze", "onnx.Slice")  # common, so not asked about
@@ -53,6 +65,7 @@ class OnnxBackend(Backend):
         self._given = given or proto
         self._bodies = control.Bodies(self, self._model)
         self._inference = Inference(self._model, self._bodies)
+        self._declared_types = declared.DeclaredTypes(self)
         self.opset = self._model.opset
         self.graphs = load(self._model)
 
@@ -113,7 +126,9 @@ class OnnxBackend(Backend):
 
     def reopen(self) -> Self:
         model = self._model
-        return type(self)(model.proto, model.store, model.sizes.bounds, self._given)
+        again = type(self)(model.proto, model.store, model.sizes.bounds, self._given)
+        again.declarations = self.declarations
+        return again
 
     # Reading
 
@@ -122,6 +137,7 @@ class OnnxBackend(Backend):
 
     def infer(self, node: Node) -> None:
         self._inference.infer(node)
+        self._declared_types.infer(node)
 
     def enter_bodies(self, node: Node) -> None:
         self._bodies.enter(node)
@@ -242,7 +258,8 @@ class OnnxBackend(Backend):
             proto.CopyFrom(self._given)
         else:
             proto = write(self._model, self.graphs[0])
-        return running.runner(proto, self._model.store, [v.name for v in self.graphs[0].inputs])
+        inputs = self.graphs[0].inputs
+        return self._runner(proto, inputs, [value.name for value in inputs])
 
     def fragment(
         self, inputs: Sequence[Value], nodes: Sequence[Node], outputs: Sequence[Value]
@@ -260,7 +277,35 @@ class OnnxBackend(Backend):
                 raise CannotRun(f"{value.name or 'a value'} is neither given nor computed")
         proto = write(self._model, graph, whole=False)
         names = [each.name for each in proto.graph.input[: len(inputs)]]
+        return self._runner(proto, inputs, names)
+
+    def has_kernel(self, kind: str) -> bool:
+        return kind in self._model.function_kinds or self._model.signature(kind) is not None
+
+    def _runner(self, proto: ModelProto, inputs: Sequence[Value], names: list[str]) -> Runner:
+        nodes = (node for graph in protos.all_graphs(proto) for node in graph.node if node.domain)
+        kinds = {protos.kind_of(node.domain, node.op_type, node.overload) for node in nodes}
+        if any(declared.stands_in(self, kind) for kind in kinds):
+            try:
+                proto = self._expanded(proto, inputs)
+            except (Refused, Unknown, InputError) as reason:
+                raise CannotRun(str(reason)) from None
         return running.runner(proto, self._model.store, names)
+
+    def _expanded(self, proto: ModelProto, inputs: Sequence[Value]) -> ModelProto:
+        """With declared operators as their meaning, in an opset that can say it."""
+        copy = type(self)(proto, self._model.store, {})
+        copy.declarations = self.declarations
+        for own, given in zip(copy.graphs[0].inputs, inputs):
+            own.shape = given.shape
+        copy.type_graphs()
+        try:
+            declared.expand(copy)
+        except NeedsOpset as need:
+            fresh = copy.reopen()
+            newer = converted(proto, need.opset, fresh._lookup(), fresh._model.names)
+            return self._expanded(newer, inputs)
+        return write(copy._model, copy.graphs[0])
 
     def _lookup(self) -> Callable[[str], Value]:
         """Finds a typed value by its name. The graphs are typed when it is first asked."""

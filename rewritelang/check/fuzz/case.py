@@ -73,6 +73,7 @@ class Case:
         variant = problem.opset or choices.forced.get(OPSET)
         variant = variant or choices.pick("variant", problem.target.variants)
         self.sketch = Sketch(problem.target, variant, problem.operators if problem.runs else None)
+        self.sketch.declare(problem.rule)
         self.sketch.least_size = problem.least_size
         pinned = problem.pinned or _varied_example(problem.rule, choices)
         self.left = LeftSide(problem.rule, pinned, self.sketch, choices)

@@ -7,6 +7,7 @@ from functools import partial
 
 from rewritelang.backends import backend_named, installed_backends
 from rewritelang.check.fuzz.case import Problem
+from rewritelang.check.fuzz.generate.sketch import scratch_backend
 from rewritelang.check.fuzz.interpreter import Operators
 from rewritelang.check.fuzz.report import FuzzReport, RuleResult
 from rewritelang.check.fuzz.workers import run_tasks
@@ -41,7 +42,14 @@ def fuzz_rules(
     for target in targets:
         target.module()  # once, for all workers
     problems = [Problem(rule, target, operators or {}) for rule in rules for target in targets]
+    problems = [each for each in problems if not each.rule.declared or _has_kernel(each)]
     tasks = [partial(fuzz_rule, problem, examples, seed, remember) for problem in problems]
     labels = [f"{each.rule.name} on {each.target.name} with seed {seed}" for each in problems]
     results = run_tasks(tasks, labels, jobs, on_result)
     return FuzzReport(results, seed, time.perf_counter() - start)
+
+
+def _has_kernel(problem: Problem) -> bool:
+    """A declaration is tested against the real operator, where there is one."""
+    name, target = problem.rule.name.partition("#")[0], problem.target
+    return name in problem.operators or scratch_backend(target, target.variants[0]).has_kernel(name)

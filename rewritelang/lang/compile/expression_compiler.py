@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from rewritelang.errors import suggestion
-from rewritelang.ir import Unknown, Value
+from rewritelang.ir import Refused, Unknown, Value
 from rewritelang.ir.ops import OPS
 from rewritelang.lang.compile import values
 from rewritelang.lang.compile.builtins import ATTRIBUTES, CONSTANTS, FUNCTIONS, SETTINGS
@@ -32,6 +32,19 @@ class ExpressionCompiler:
     def expression(self, expr: tree.Expr, names: Names, whole: bool = False) -> Expression:
         """`whole` says that this alone is the replacement, so it may have several results."""
         return Expression(expr.span, self.compile(expr, names, whole))
+
+    def constant(self, expr: tree.Expr) -> Any:
+        """The value of an expression that needs no match; after an error, 0."""
+        if isinstance(expr, tree.Literal) and not expr.approximate:
+            return expr.value
+        errors_before = len(self.context.diagnostics)
+        expression = self.expression(expr, Names({}))
+        if len(self.context.diagnostics) == errors_before:
+            try:
+                return expression.evaluate(Scope({}))
+            except (Refused, Unknown) as reason:
+                self.context.error(expr.span, str(reason))
+        return 0
 
     def guard(self, expr: tree.Expr, names: Names) -> Expression:
         code = self.compile(expr, names)
@@ -185,9 +198,12 @@ class ExpressionCompiler:
         owner, item = self.compile(inner, names), self.compile(expr.item, names)
         return lambda scope: values.subscript(scope, owner(scope), item(scope))
 
-    def _keywords(self, call: tree.Call, names: Names) -> Code:
+    def _keywords(
+        self, call: tree.Call, names: Names, keywords: Sequence[tree.Keyword] | None = None
+    ) -> Code:
         rest = call.rest and self.compile(call.rest, names)
-        given = {keyword.name: self.compile(keyword.value, names) for keyword in call.keywords}
+        keywords = call.keywords if keywords is None else keywords
+        given = {keyword.name: self.compile(keyword.value, names) for keyword in keywords}
         if not rest and not given:
             return lambda _: {}
         return lambda scope: {
@@ -196,14 +212,20 @@ class ExpressionCompiler:
         }
 
     def _native(self, call: tree.Call, names: Names, count: Callable[[Scope], int]) -> Code:
-        if (native := self.context.native_name(call)) is None:
+        if (use := self.context.native_use(call, names)) is None:
             return _invalid
-        name, args, keywords = native[0], self._items(native[1], names), self._keywords(call, names)
+        name, declared = use.name, use.declared
+        args, keywords = (
+            self._items(use.arguments, names),
+            self._keywords(call, names, use.keywords),
+        )
         self.context.emits.setdefault(name, call.span)
 
         def code(scope: Scope) -> tuple:
             named = keywords(scope)
-            wanted = named.pop("outputs", count(scope))
+            wanted = named.pop("outputs", len(declared.results) if declared else count(scope))
+            if declared:
+                named = values.as_parameters(name, declared.parameters, named)
             if wanted > _MOST_OUTPUTS:
                 raise ValueError(f"a call may have at most {_MOST_OUTPUTS:,} outputs")
             builder = scope.builder

@@ -2,15 +2,30 @@
 
 from __future__ import annotations
 
+import graphlib
 import os
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from rewritelang.errors import Diagnostic, InputError, RuleError, Source, Span, suggestion
 from rewritelang.lang.compile.builtins import CONSTANTS
-from rewritelang.lang.compile.names import NATIVE_PREFIXES, Macro, given_names, parts_of
-from rewritelang.lang.compile.rule import DEFAULT_PHASE, Rule
-from rewritelang.lang.compile.rule_compiler import checked_phase, compile_query, compile_rule
+from rewritelang.lang.compile.declarations import Declared
+from rewritelang.lang.compile.names import (
+    NATIVE_PREFIXES,
+    Definitions,
+    Macro,
+    given_names,
+    parts_of,
+)
+from rewritelang.lang.compile.rule import DEFAULT_PHASE, Operators, Rule, RuleSet
+from rewritelang.lang.compile.rule_compiler import (
+    checked_phase,
+    compile_operator,
+    compile_query,
+    compile_rule,
+)
 from rewritelang.lang.sources import rule_files, standard_library
 from rewritelang.lang.syntax import tree
 from rewritelang.lang.syntax.parser import (
@@ -22,30 +37,46 @@ from rewritelang.lang.syntax.parser import (
 )
 
 DEEPEST_IMPORT = 100
+_LIBRARY_OPERATORS = "operators.rw"
 
 
-def load_rules(locations: Iterable[str | os.PathLike], everything: bool = False) -> list[Rule]:
+def load_rules(locations: Iterable[str | os.PathLike], everything: bool = False) -> RuleSet:
     """The rules of some files and folders, by precedence; `everything` adds all optional files."""
     locations = list(locations)
     loader = _Loader()
     files = rule_files(locations)
     for path, named in files.items():
+        if _declares_library(path):
+            continue
         if named or everything or not is_optional(read_source(path)):
             loader.add_rules(loader.parse(path), path)
-    if not loader.rules and not loader.diagnostics:
+    if not (loader.rules or loader.operators or loader.diagnostics):
         raise InputError(f"there is no rule in {', '.join(map(str, locations))}")
     return loader.finish()
 
 
-def rules_from_text(text: str, name: str = "<text>", path: Path | None = None) -> list[Rule]:
+def rules_from_text(text: str, name: str = "<text>", path: Path | None = None) -> RuleSet:
     """`path` is where the text would be stored; without it, only `std` can be imported from."""
     loader = _Loader()
     loader.add_rules(loader.parse_source(make_source(name, text)), path)
     return loader.finish()
 
 
-def patterns_in(source: Source, path: Path | None = None) -> dict[str, Macro]:
-    """The named patterns that a file defines or imports, whatever errors it has elsewhere."""
+@cache
+def library_operators() -> Operators:
+    """The library's declarations, which hold with any rules."""
+    loader, path = _Loader(with_library=False), standard_library() / _LIBRARY_OPERATORS
+    loader.add_rules(loader.parse(path), path)
+    return loader.finish().operators
+
+
+def _declares_library(path: Path) -> bool:
+    own = standard_library() / _LIBRARY_OPERATORS
+    return path.name == own.name and read_source(path).text == read_source(own).text
+
+
+def patterns_in(source: Source, path: Path | None = None) -> Definitions:
+    """The patterns and operators that a file knows, whatever errors it has elsewhere."""
     loader = _Loader()
     return loader.macros_of(loader.parse_source(source), path)
 
@@ -67,17 +98,29 @@ def query_from_text(text: str) -> Rule:
 
 
 class _Loader:
-    def __init__(self) -> None:
+    def __init__(self, with_library: bool = True) -> None:
         self.diagnostics: list[Diagnostic] = []
         self.rules: list[Rule] = []
         self._names: dict[str, Span] = {}
         self._files: dict[Path, tree.File] = {}
-        self._macros: dict[Source, dict[str, Macro]] = {}
+        self.operators: dict[str, list[Rule]] = {}
+        self._macros: dict[Source, Definitions] = {}
+        self._library = _spellings(library_operators()) if with_library else {}
 
-    def finish(self) -> list[Rule]:
+    def finish(self) -> RuleSet:
+        self._check_recursion()
         if self.diagnostics:
             raise RuleError(sorted(self.diagnostics, key=_place))
-        return sorted(self.rules, key=lambda rule: rule.precedence)
+        return RuleSet(self.rules, self.operators)
+
+    def _check_recursion(self) -> None:
+        declared = self.operators
+        uses = {name: {n for rule in rules for n in rule.emits} for name, rules in declared.items()}
+        try:
+            graphlib.TopologicalSorter(uses).prepare()
+        except graphlib.CycleError as cycle:
+            name = cycle.args[1][0]
+            self._error(declared[name][0].span, f"operator '{name}' is defined in terms of itself")
 
     def parse_source(self, source: Source) -> tree.File:
         file, diagnostics = parse_file(source)
@@ -105,7 +148,7 @@ class _Loader:
     def _error(self, span: Span, message: str) -> None:
         self.diagnostics.append(Diagnostic(span, message))
 
-    def macros_of(self, file: tree.File, path: Path | None, depth: int = 0) -> dict[str, Macro]:
+    def macros_of(self, file: tree.File, path: Path | None, depth: int = 0) -> Definitions:
         """Own patterns are listed before imports are followed, so files may import each other."""
         if file.source in self._macros:
             return self._macros[file.source]
@@ -113,6 +156,8 @@ class _Loader:
         for item in file.items:
             if isinstance(item, tree.PatternDefinition):
                 self._define(macros, item.name, Macro(item, macros))
+            elif isinstance(item, tree.OperatorDefinition):
+                macros.setdefault(item.name.id, Declared(item))
         for item in file.items:
             if isinstance(item, tree.Import) and (target := self._imported(item, path, depth)):
                 offered = self.macros_of(self.parse(target), target, depth + 1)
@@ -121,10 +166,25 @@ class _Loader:
                         self._define(macros, name, offered[name.id])
                     else:
                         hint = suggestion(name.id, offered)
-                        self._error(name.span, f"{item.path} has no pattern '{name.id}'{hint}")
+                        what = "operator" if "." in name.id else "pattern"
+                        self._error(name.span, f"{item.path} has no {what} '{name.id}'{hint}")
+        macros.update(self._library | macros)
+        for item in file.items:
+            if isinstance(item, tree.OperatorDefinition):
+                self._declare(item, macros)
         return macros
 
-    def _define(self, macros: dict[str, Macro], name: tree.Name, macro: Macro) -> None:
+    def _declare(self, item: tree.OperatorDefinition, macros: Definitions) -> None:
+        """A file may declare an operator several times, for different operands."""
+        name = item.name.id
+        earlier = self.operators.get(name, [])
+        if earlier and earlier[0].span.source is not item.span.source:
+            self._error(item.name.span, f"operator '{name}' is also declared at {earlier[0].span}")
+        own = f"{name}#{len(earlier) + 1}" if earlier else name
+        if rule := compile_operator(Declared(item), own, macros, self.diagnostics):
+            self.operators[name] = [*earlier, replace(rule, priority=-len(earlier))]
+
+    def _define(self, macros: Definitions, name: tree.Name, macro: Macro | Declared) -> None:
         # A pattern may take a built-in name, so that a new operator never breaks a rule file.
         if macros.setdefault(name.id, macro) is not macro or name.id == "call":
             self._error(name.span, f"the name '{name.id}' is taken")
@@ -147,6 +207,10 @@ class _Loader:
         else:
             return target
         return None
+
+
+def _spellings(operators: Operators) -> Definitions:
+    return {name: rules[0].declared for name, rules in operators.items() if rules[0].declared}
 
 
 def _is_linked_away(target: Path, importer: Path) -> bool:

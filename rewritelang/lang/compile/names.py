@@ -14,6 +14,7 @@ from rewritelang.errors import Diagnostic, Span, suggestion
 from rewritelang.ir import dtypes
 from rewritelang.ir.ops import OPS, REQUIRED, Op
 from rewritelang.lang.compile.builtins import CONSTANTS, FUNCTIONS, SETTINGS
+from rewritelang.lang.compile.declarations import Declared, NativeUse, bound_arguments
 from rewritelang.lang.syntax import tree
 
 Result = TypeVar("Result")
@@ -43,10 +44,10 @@ class TooLarge(Exception):
 
 @dataclass(eq=False)
 class Macro:
-    """A named pattern, with the named patterns that its own file knows."""
+    """A named pattern, with the definitions that its own file knows."""
 
     definition: tree.PatternDefinition
-    macros: dict[str, Macro]
+    macros: Definitions
 
     @cached_property
     def uses(self) -> Counter[str]:
@@ -56,6 +57,9 @@ class Macro:
     @cached_property
     def own_names(self) -> list[tree.Name]:
         return given_names(self.definition.body)
+
+
+Definitions = dict[str, Macro | Declared]  # an operator's name has a dot, and a pattern's has none
 
 
 class Argument(NamedTuple):
@@ -70,7 +74,7 @@ class Argument(NamedTuple):
 class Names:
     """`local` maps a written name to a macro's argument, or to the key it has in a match."""
 
-    macros: dict[str, Macro]
+    macros: Definitions
     local: dict[str, str | Argument] = field(default_factory=dict)
     inside: tuple[str, ...] = ()  # the named patterns being expanded
     sizes: set[str] = field(default_factory=set)  # the names that header shapes introduce
@@ -155,6 +159,7 @@ class Context:
         assert isinstance(call.function, tree.Name)
         name = call.function.id
         macro = names.macros[name]
+        assert isinstance(macro, Macro)
         wanted = [parameter.id for parameter in macro.definition.parameters]
         given = dict(zip(wanted, call.arguments)) | {k.name: k.value for k in call.keywords}
         count = len(call.arguments) + len(call.keywords)
@@ -172,8 +177,8 @@ class Context:
             return macro.definition.body, Names(macro.macros, local, (*names.inside, name))
         return None
 
-    def native_name(self, call: tree.Call) -> tuple[str, tuple[tree.Expr, ...]] | None:
-        """The name and the arguments of `aten.x(...)`, `onnx.X(...)` or `call("name", ...)`."""
+    def native_use(self, call: tree.Call, names: Names) -> NativeUse | None:
+        """Of `aten.x(...)`, `onnx.X(...)`, `call("name", ...)` or a declared `my.Op(...)`."""
         head, parts = call.function, list[str]()
         while isinstance(head, tree.Attribute):
             parts.insert(0, head.name)
@@ -184,21 +189,30 @@ class Context:
             self.error(call.function.span, f"there are no methods; call {hint} as a function")
         elif not isinstance(head, tree.Name):
             self.error(call.function.span, "only a name can be called")
+        elif (name := ".".join([head.id, *parts])) in names.macros and (
+            head.id not in NATIVE_PREFIXES
+        ):
+            declared = names.macros[name]
+            assert isinstance(declared, Declared)
+            return declared.use(call, self.error)
         elif not parts:
             first = call.arguments[0] if call.arguments else None
             if isinstance(first, tree.Literal) and isinstance(first.value, str):
-                return self.native_calls.setdefault(call, first.value), call.arguments[1:]
+                self.native_calls[call] = first.value
+                return NativeUse(first.value, call.arguments[1:], call.keywords)
             self.error(call.span, 'call takes the name first, in quotes: call("domain.Name", x)')
         elif head.id in NATIVE_PREFIXES:
-            return self.native_calls.setdefault(call, ".".join([head.id, *parts])), call.arguments
+            self.native_calls[call] = name
+            return NativeUse(name, call.arguments, call.keywords)
         else:
-            hint = suggestion(head.id, NATIVE_PREFIXES)
+            hint = suggestion(name, names.macros) or suggestion(head.id, NATIVE_PREFIXES)
             if "aten" in parts[:-1]:
                 hint = f"; write {'.'.join(parts[parts.index('aten') :])}(...)"
             elif not hint and parts[-1] in OPS:
                 hint = f"; for the neutral operator write {parts[-1]}(...)"
             hint = hint or f'; write call("{call.function.span.text}", ...) for any other'
-            self.error(head.span, f"a dotted operator starts with 'aten' or 'onnx'{hint}")
+            what = "a dotted operator starts with 'aten' or 'onnx', or is declared or imported"
+            self.error(head.span, f"{what}{hint}")
         return None
 
     def arguments(
@@ -209,20 +223,8 @@ class Context:
         if shared_by:
             params = tuple(each for each in params if all(each in o.params for o in shared_by))
         wanted = [param.name for param in params]
-        given: dict[str, tree.Expr] = dict(zip(wanted, call.arguments))
-        signature = f"{call.function.span.text}({', '.join(wanted)})"
-        if len(call.arguments) > len(wanted):
-            self.error(call.arguments[len(wanted)].span, f"too many arguments for {signature}")
-        for keyword in call.keywords:
-            if keyword.name in given:
-                self.error(keyword.span, f"'{keyword.name}' is given twice")
-            elif keyword.name not in wanted:
-                hint = suggestion(keyword.name.replace("dim", "axis"), wanted)
-                self.error(keyword.span, f"{signature} has no '{keyword.name}'{hint}")
-            given[keyword.name] = keyword.value
-        missing = [p.name for p in params if p.default is REQUIRED and p.name not in given]
-        if missing and not call.rest and given.keys() <= set(wanted):
-            self.error(call.span, f"{signature} needs '{missing[0]}'")
+        optional = [param.name for param in params if param.default is not REQUIRED]
+        given = bound_arguments(call, call.function.span.text, wanted, optional, self.error)
         return [given.get(name) for name in wanted]
 
 
@@ -232,7 +234,8 @@ def parameters_key(operator_variable: str) -> str:
 
 
 def is_native(call: tree.Call) -> bool:
-    return not isinstance(call.function, tree.Name) or call.function.id == "call"
+    function = call.function
+    return not isinstance(function, tree.Name) or function.id == "call" or "." in function.id
 
 
 def _mentions(syntax: tuple) -> list[str]:

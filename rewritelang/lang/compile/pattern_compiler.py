@@ -6,11 +6,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from decimal import Decimal
+from typing import Any
 
 from rewritelang.errors import Span
 from rewritelang.ir.ops import OPS, Kind
 from rewritelang.lang.compile import patterns as p
 from rewritelang.lang.compile.builtins import CONSTANTS, FUNCTIONS
+from rewritelang.lang.compile.declarations import Declared
 from rewritelang.lang.compile.expression_compiler import ExpressionCompiler
 from rewritelang.lang.compile.names import Argument, Context, Names, is_native, parameters_key
 from rewritelang.lang.compile.rule import Variable
@@ -152,10 +154,11 @@ class PatternCompiler:
         rest = call.rest and names.local.get(call.rest.id)
         rest = rest if isinstance(rest, str) else None
         if is_native(call):
-            if native := self.context.native_name(call):
-                args = self.listing(call.span, native[1], names, None).items
-                keywords = {k.name: self.compile(k.value, names, None) for k in call.keywords}
-                return p.Native(call.span, native[0], args, keywords, rest)
+            if use := self.context.native_use(call, names):
+                args = self.listing(call.span, use.arguments, names, None).items
+                keywords = {k.name: self.compile(k.value, names, None) for k in use.keywords}
+                declared = use.declared and self._declared_parameters(use.declared)
+                return p.Native(call.span, use.name, args, keywords, rest, None, declared)
             return p.Wildcard(call.span)
         assert isinstance(call.function, tree.Name)
         name = call.function.id
@@ -171,6 +174,10 @@ class PatternCompiler:
             return self._neutral(call.span, name, given, names, rest)
         self.context.unknown_function(call.function, names)
         return p.Listing(call.span, tuple(self.compile(a, names, None) for a in call.arguments))
+
+    def _declared_parameters(self, declared: Declared) -> dict[str, Any]:
+        defaults, constant = declared.defaults, self.expressions.constant
+        return {n: constant(defaults[n]) if n in defaults else None for n in declared.parameters}
 
     def _any_operator(self, variable: str, call: tree.Call, names: Names) -> p.Pattern:
         ops = self.context.operators[variable]

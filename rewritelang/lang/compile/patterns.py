@@ -95,12 +95,15 @@ class Call:
 
 @dataclass(eq=False, slots=True)
 class Native:
+    """`declared` has a declared operator's parameters, with their defaults or None."""
+
     span: Span
     name: str
     args: tuple[Pattern, ...]
     keywords: dict[str, Pattern]
     rest: str | None = None
     output: int | None = None
+    declared: dict[str, Any] | None = None
 
 
 Pattern = (

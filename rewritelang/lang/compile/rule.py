@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from rewritelang.errors import Span
 from rewritelang.ir.ops import Kind, Op
+from rewritelang.lang.compile.declarations import Declared
 from rewritelang.lang.compile.patterns import Listing, Pattern
 from rewritelang.lang.compile.scope import Expression
 from rewritelang.lang.syntax import tree
@@ -76,6 +78,8 @@ class Rule:
     emits: dict[str, Span] = field(default_factory=dict)  # operators outside the pattern
     literals: tuple[Any, ...] = ()  # the numbers, strings and dtypes that it names
     native_calls: dict[tree.Call, str] = field(default_factory=dict)  # each with its name
+    operators: Operators = field(default_factory=dict)  # those that its rule set declares
+    declared: Declared | None = None  # the declaration that this rule is the lowering of
 
     @property
     def span(self) -> Span:
@@ -112,3 +116,20 @@ class Rule:
 
     def __repr__(self) -> str:
         return f"<rule {self.name}>"
+
+
+Operators = Mapping[str, Sequence[Rule]]  # by native name, the lowerings in the order declared
+
+
+class RuleSet(list[Rule]):
+    """Rules by precedence, with the operators that their files declare."""
+
+    def __init__(self, rules: Iterable[Rule], operators: Operators) -> None:
+        told = (r if r.operators == operators else replace(r, operators=operators) for r in rules)
+        super().__init__(sorted(told, key=lambda rule: rule.precedence))
+        self.operators = operators
+
+    @property
+    def declarations(self) -> RuleSet:
+        lowerings = (rule for declared in self.operators.values() for rule in declared)
+        return RuleSet(lowerings, self.operators)

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from rewritelang.errors import Diagnostic, Span, suggestion
-from rewritelang.ir import Refused, Unknown, dtypes
+from rewritelang.ir import dtypes
 from rewritelang.ir.ops import GROUPS, Kind
 from rewritelang.lang.compile import patterns as p
 from rewritelang.lang.compile.builtins import DTYPE_CLASSES
+from rewritelang.lang.compile.declarations import Declared
 from rewritelang.lang.compile.names import (
     DEEPEST_RULE,
     LARGEST_RULE,
     Context,
-    Macro,
+    Definitions,
     Names,
     TooLarge,
     given_names,
@@ -30,7 +32,6 @@ from rewritelang.lang.compile.rule import (
     Rule,
     Variable,
 )
-from rewritelang.lang.compile.scope import Scope
 from rewritelang.lang.syntax import tree
 
 TENSOR_TYPES: dict[str, tuple[str, ...] | None] = {
@@ -44,7 +45,7 @@ Clause = TypeVar("Clause")
 
 def compile_rule(
     definition: tree.RuleDefinition,
-    macros: dict[str, Macro],
+    macros: Definitions,
     phase: str,
     diagnostics: list[Diagnostic],
 ) -> Rule | None:
@@ -59,6 +60,32 @@ def compile_rule(
     return rule if len(diagnostics) == errors_before else None
 
 
+def compile_operator(
+    declared: Declared, name: str, macros: Definitions, diagnostics: list[Diagnostic]
+) -> Rule | None:
+    """The rule from a call of the operator to its meaning."""
+    definition, operator = declared.definition, declared.definition.name
+    problems = [
+        Diagnostic(clause.span, "an operator has a description, let, where, assume and examples")
+        for clause in definition.clauses
+        if isinstance(clause, tree.Rewrite | tree.Phase | tree.Priority | tree.Allow)
+    ]
+    returns = [clause for clause in definition.clauses if isinstance(clause, tree.Return)]
+    problems += [Diagnostic(each.span, "an operator has only one `return`") for each in returns[1:]]
+    if not declared.results:
+        problems.append(Diagnostic(operator.span, f"operator '{operator.id}' has no `return` line"))
+    if "." not in operator.id:
+        hint = f"as in my.{operator.id}; a `pattern` only names an expression"
+        problems.append(Diagnostic(operator.span, f"an operator's name has a domain, {hint}"))
+    diagnostics += problems
+    if problems:
+        return None
+    rule = compile_rule(
+        declared.as_rule(name), macros | {operator.id: declared}, "lower", diagnostics
+    )
+    return rule and replace(rule, declared=declared, grows=True)
+
+
 def checked_phase(clause: tree.Phase, diagnostics: list[Diagnostic]) -> str:
     name = clause.name
     if name.id not in PHASES:
@@ -69,7 +96,7 @@ def checked_phase(clause: tree.Phase, diagnostics: list[Diagnostic]) -> str:
 
 class _RuleCompiler:
     def __init__(
-        self, definition: tree.RuleDefinition, macros: dict[str, Macro], context: Context
+        self, definition: tree.RuleDefinition, macros: Definitions, context: Context
     ) -> None:
         self.definition = definition
         self.context = context
@@ -80,6 +107,8 @@ class _RuleCompiler:
 
     def compile(self, phase: str) -> Rule | None:
         name = self.definition.name
+        for clause in self._clauses(tree.Return):
+            self.context.error(clause.span, "only an operator returns; write `pattern -> result`")
         rewrite = self._single(tree.Rewrite, "rewrite")
         if rewrite is None:
             self.context.error(name.span, f"rule '{name.id}' has no `pattern -> replacement` line")
@@ -220,7 +249,7 @@ class _RuleCompiler:
         elif rule.close is not None:
             self.context.error(level.span, "a rule has only one bound")
         else:
-            rule.close = self._constant(bound := level.arguments[0])
+            rule.close = self.expressions.constant(bound := level.arguments[0])
             if type(rule.close) is not float or not 0 < rule.close < 1:
                 self.context.error(bound.span, "a relative error is above 0 and below 1, as 1e-3")
         if name.id in ("close", "trusted") and {"close", "trusted"} <= rule.assumptions:
@@ -267,7 +296,10 @@ class _RuleCompiler:
     def _example(self, clause: tree.Example) -> Example:
         values: dict[str, Any] = {}
         for declaration in clause.declarations:
-            name, data = declaration.name, declaration.value and self._constant(declaration.value)
+            name, data = (
+                declaration.name,
+                declaration.value and self.expressions.constant(declaration.value),
+            )
             if name.id not in self.variables and name.id not in (*self.names.sizes, "opset"):
                 hint = suggestion(name.id, [*self.variables, "opset"])
                 self.context.error(name.span, f"'{name.id}' isn't in the header{hint}")
@@ -289,7 +321,9 @@ class _RuleCompiler:
         elif given.value is not None:
             self.context.error(given.value.span, "give each tensor its data inside the brackets")
         return tuple(
-            self._example_tensor(name, each.annotation, each.value and self._constant(each.value))
+            self._example_tensor(
+                name, each.annotation, each.value and self.expressions.constant(each.value)
+            )
             for each in tensors.items
         )
 
@@ -305,22 +339,10 @@ class _RuleCompiler:
         return ExampleTensor(const, dtype, shape, data)
 
     def _size(self, expr: tree.Expr) -> int:
-        size = self._constant(expr)
+        size = self.expressions.constant(expr)
         if not isinstance(size, int) or size < 0:
             self.context.error(expr.span, "a size is a whole number, or a name if it is dynamic")
         return size
-
-    def _constant(self, expr: tree.Expr) -> Any:
-        if isinstance(expr, tree.Literal) and not expr.approximate:
-            return expr.value
-        errors_before = len(self.context.diagnostics)
-        expression = self.expressions.expression(expr, Names({}))
-        if len(self.context.diagnostics) == errors_before:
-            try:
-                return expression.evaluate(Scope({}))
-            except (Refused, Unknown) as reason:
-                self.context.error(expr.span, str(reason))
-        return 0
 
 
 def _conjuncts(condition: tree.Expr) -> list[tree.Expr]:

@@ -50,6 +50,20 @@ def call_operator(scope: Scope, name: str, args: Sequence[Any], keywords: Mappin
     return tuple(result) if op.multiple else result
 
 
+def as_parameters(name: str, kinds: Mapping[str, Kind], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a declared operator, as a backend has to store them: a `number` as a float."""
+    stored = dict(given)
+    for key, kind in kinds.items():
+        if (arg := given.get(key)) is None:
+            continue
+        if isinstance(arg, Value) and kind in _FROM_TENSORS:
+            arg = _FROM_TENSORS[kind](arg)
+        if not (is_of_kind(arg, kind) or (kind is Kind.FLAG and arg in (0, 1))):
+            raise TypeError(f"'{key}' of {name} takes {kind.value}")
+        stored[key] = float(arg) if kind is Kind.NUMBER else bool(arg) if kind is Kind.FLAG else arg
+    return stored
+
+
 def _without_tensors(scope: Scope, op: Op, given: list[Any]) -> Any:
     """What an operator gives for numbers or a list of them; None if it needs tensors."""
     name, operands = op.name, [given[index] for index in op.tensor_places]

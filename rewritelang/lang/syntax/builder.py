@@ -75,7 +75,7 @@ class TreeBuilder:
     subscript = _made_of_nodes(tree.Subscript)
     listed_tensor = _made_of_nodes(tree.ListedTensor)
     rest = _made_of_nodes(_Rest)
-    names = roots = declarations = shape = _made_of_list(_Several)
+    names = dotted_names = roots = declarations = shape = _made_of_list(_Several)
     assume = _made_of_list(tree.Assume)
     tensor_list = _made_of_list(tree.TensorList)
     list_of = _made_of_list(tree.ListOf)
@@ -89,6 +89,18 @@ class TreeBuilder:
 
     def rule(self, parts: Parts) -> tree.RuleDefinition:
         return tree.RuleDefinition(_span(parts), parts[1], _items(parts), ())
+
+    def operator(self, parts: Parts) -> tree.OperatorDefinition:
+        header, body = _after("(", parts), _after("=", parts)
+        declarations = header.items if type(header) is _Several else ()
+        results = body.items if body else ()
+        return tree.OperatorDefinition(_span(parts), parts[1], declarations, results, ())
+
+    def dotted(self, parts: Parts) -> tree.Name:
+        return tree.Name(_span(parts), "".join(part.text for part in parts))
+
+    def return_(self, parts: Parts) -> tree.Return:
+        return tree.Return(_span(parts), parts[1].items)
 
     def description(self, parts: Parts) -> tree.Description:
         return tree.Description(parts[0].span, string_value(parts[0]))

@@ -44,11 +44,13 @@ class _Formatter:
         return lines + self._comments_before(len(self._file.source.text))
 
     def _item(self, item: tree.Item) -> list[str]:
-        if not isinstance(item, tree.RuleDefinition):
+        if not isinstance(item, tree.RuleDefinition | tree.OperatorDefinition) or (
+            isinstance(item, tree.OperatorDefinition) and item.body
+        ):
             return self._statement(self._printer.line(item), item.span, 0)
         body_start = item.clauses[0].span.start if item.clauses else item.span.end
         colon = self._written.within(item.span.start, body_start)[-1].span
-        header = self._printer.header(item, colon.end)
+        header: Layout = [self._printer.header(item, colon.end), ":"]
         lines = self._statement(header, between(item.span, colon), 0)
         for clause in item.clauses:
             start = self._written.start(_opening(clause))
@@ -86,7 +88,7 @@ class _Formatter:
 def _opening(clause: tree.Clause) -> Span:
     """The part of a clause before which it can't break, so that comments there go above it."""
     match clause:
-        case tree.Where(condition=first) | tree.Let(value=first):
+        case tree.Where(condition=first) | tree.Let(value=first) | tree.Return(values=(first, *_)):
             return first.span
     return clause.span
 

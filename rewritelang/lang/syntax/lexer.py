@@ -13,8 +13,18 @@ from rewritelang.lang.syntax.grammar import TERMINALS
 from rewritelang.lang.syntax.tokens import Token
 
 BRACKETS = {"(": ")", "[": "]"}
-ITEM_KEYWORDS = ("rule", "pattern", "from", "phase", "optional")
-CLAUSE_KEYWORDS = ("let", "where", "assume", "allow", "example", "reject", "phase", "priority")
+ITEM_KEYWORDS = ("rule", "pattern", "operator", "from", "phase", "optional")
+CLAUSE_KEYWORDS = (
+    "let",
+    "where",
+    "assume",
+    "allow",
+    "example",
+    "reject",
+    "phase",
+    "priority",
+    "return",
+)
 # These are names wherever the grammar has no use for them as keywords.
 SOFT_KEYWORDS = frozenset({*ITEM_KEYWORDS, *CLAUSE_KEYWORDS, "const", "import"})
 
@@ -31,7 +41,7 @@ _TOKEN = re.compile(
 _TYPES = {**TERMINALS, "→": TERMINALS["->"]}
 _BRACKET_STEP = {"(": 1, "[": 1, ")": -1, "]": -1}
 _TEXT = attrgetter("text")
-_ITEM_START = re.compile(r"""(?:rule|pattern)[ \t]+\w+[ \t]*\(|from[ \t]*["']""")
+_ITEM_START = re.compile(r"""(?:rule|pattern|operator)[ \t]+[\w.]+[ \t]*\(|from[ \t]*["']""")
 
 
 class Line(NamedTuple):

@@ -24,11 +24,22 @@ class Printer:
     def __init__(self, written: Written) -> None:
         self._written = written
 
-    def header(self, rule: tree.RuleDefinition, end: int) -> Layout:
-        return [f"rule {rule.name.id}", self._bracketed("()", rule.header, end), ":"]
+    def header(self, item: tree.RuleDefinition | tree.OperatorDefinition, end: int) -> Layout:
+        """Up to the closing bracket, which ends at `end`."""
+        keyword = "rule" if isinstance(item, tree.RuleDefinition) else "operator"
+        return [f"{keyword} {item.name.id}", self._bracketed("()", item.header, end)]
 
-    def line(self, node: tree.PatternDefinition | tree.Import | tree.Clause) -> Layout:
+    def line(
+        self, node: tree.OperatorDefinition | tree.PatternDefinition | tree.Import | tree.Clause
+    ) -> Layout:
         match node:
+            case tree.OperatorDefinition():
+                sign = self._written.within(node.span.start, node.body[0].span.start)[-1]
+                header = self.header(node, sign.span.start)
+                results = Indented([self._break(" ", node.body[0]), self._filled(node.body)])
+                return [header, " =", Group(results)]
+            case tree.Return():
+                return ["return ", self._filled(node.values)]
             case tree.PatternDefinition():
                 tokens = self._written.within(node.span.start, node.body.span.start)
                 end = next(token.span.end for token in tokens if token.text == ")")

@@ -182,6 +182,11 @@ class Rewrite(NamedTuple):
     replacements: tuple[Expr, ...]
 
 
+class Return(NamedTuple):
+    span: Span
+    values: tuple[Expr, ...]
+
+
 class Where(NamedTuple):
     span: Span
     condition: Expr
@@ -215,13 +220,23 @@ class Priority(NamedTuple):
     value: int
 
 
-Clause = Description | Let | Rewrite | Where | Assume | Allow | Example | Phase | Priority
+Clause = Description | Let | Rewrite | Return | Where | Assume | Allow | Example | Phase | Priority
 
 
 class RuleDefinition(NamedTuple):
     span: Span
     name: Name
     header: tuple[Declaration, ...]
+    clauses: tuple[Clause, ...]
+
+
+class OperatorDefinition(NamedTuple):
+    """`operator my.Op(header) = body`, or with clauses that end in a `return`."""
+
+    span: Span
+    name: Name
+    header: tuple[Declaration, ...]
+    body: tuple[Expr, ...]
     clauses: tuple[Clause, ...]
 
 
@@ -240,7 +255,7 @@ class Import(NamedTuple):
     names: tuple[Name, ...]
 
 
-Item = RuleDefinition | PatternDefinition | Import | Phase
+Item = RuleDefinition | OperatorDefinition | PatternDefinition | Import | Phase
 
 
 class File(NamedTuple):

@@ -5,7 +5,7 @@ from functools import lru_cache, partial
 from itertools import chain, repeat
 from typing import Any
 
-from rewritelang.ir import Node, Value
+from rewritelang.ir import Node, Value, tensors_in
 from rewritelang.ir.backend import Backend, NativeCall
 from rewritelang.ir.ops import Param
 from rewritelang.lang.compile import patterns as p
@@ -104,7 +104,7 @@ def _arguments(given: Sequence[Argument], args: tuple, node: Node, later: Goal, 
 
 
 def _native_call(pattern: p.Native, node: Node, later: Goal, search: Search) -> Next:
-    values, optional = call = search.backend.native_call(node)
+    values, optional = call = _as_declared(pattern, search.backend.native_call(node))
     if node.op and node.op.commutative and node.args[0] is not node.args[1]:
         a, b = node.args
         names = [name for name, value in values.items() if value is a or value is b]
@@ -112,6 +112,25 @@ def _native_call(pattern: p.Native, node: Node, later: Goal, search: Search) -> 
             swapped = NativeCall(values | dict(zip(names, map(values.get, names[::-1]))), optional)
             search.otherwise([partial(_named_arguments, pattern, swapped, node, later)])
     return _named_arguments(pattern, call, node, later, search)
+
+
+def _as_declared(pattern: p.Native, call: NativeCall) -> NativeCall:
+    """The operands, absent ones too, then the parameters with their defaults filled in."""
+    if (declared := pattern.declared) is None:
+        return call
+    operands: dict[str, Any] = {}
+    others: dict[str, Any] = {}
+    for name, given in call.values.items():
+        if name in declared or not (given is None or tensors_in([given])):
+            others[name] = given
+        elif isinstance(given, tuple):
+            operands.update({f"{name}{index}": item for index, item in enumerate(given)})
+        else:
+            operands[name] = given
+    operands |= {f"absent{index}": None for index in range(len(operands), len(pattern.args))}
+    defaults = {name: default for name, default in declared.items() if others.get(name) is None}
+    absent = (name for name, given in operands.items() if given is None)
+    return NativeCall(operands | others | defaults, call.optional.union(absent, defaults))
 
 
 def _named_arguments(

@@ -22,7 +22,7 @@ def completions(source: Source, path: Path | None, offset: int) -> list[Entry]:
     if (words := context.closed_list()) is not None:
         return list(words.values())
     if context.before[-1:] == ["."]:
-        return _members(context.dotted())
+        return _members(context.dotted(), vocabulary.named_patterns(source, path))
     if context.before[:1] in (["rule"], ["from"], ["priority"]):
         return []
     keywords = [] if context.before else [vocabulary.KEYWORDS[k] for k in CLAUSE_KEYWORDS]
@@ -32,12 +32,12 @@ def completions(source: Source, path: Path | None, offset: int) -> list[Entry]:
     return [*keywords, *own.values(), *_parameters(context.callee() or ""), *unhidden]
 
 
-def _members(owner: str) -> list[Entry]:
+def _members(owner: str, declared: vocabulary.Entries) -> list[Entry]:
     backend = natives.backend_of(owner)
-    if not backend:
-        return list(vocabulary.ATTRIBUTES.values())
     known = natives.native_operators(backend) if backend in installed_backends() else ()
-    names = sorted(name.removeprefix(owner) for name in known if name.startswith(owner))
+    names = sorted(n.removeprefix(owner) for n in {*known, *declared} if n.startswith(owner))
+    if not names and not backend:
+        return list(vocabulary.ATTRIBUTES.values())
     return [Entry(name, "Function") for name in names]
 
 

@@ -14,7 +14,7 @@ def diagnostics(source: Source, path: Path | None) -> list[Diagnostic]:
     """Each has a span in this text: a mistake in an imported file is shown at the import."""
     try:
         rules = rules_from_text(source.text, source.name, path)
-        found = list(misspelt_natives(rules, installed_backends()))
+        found = list(misspelt_natives([*rules, *rules.declarations], installed_backends()))
     except RuleError as error:
         found = error.diagnostics
     except InputError as error:

@@ -32,8 +32,11 @@ def _meanings(source: Source, path: Path | None, span: Span, following: list[str
         return {span.text: vocabulary.CALLABLES[_SIGNS[span.text]]} if follows_operand else {}
     if (words := context.closed_list()) is not None:
         return words
+    if last == "." and following == ["("]:
+        declared = vocabulary.named_patterns(source, path).get(context.dotted() + span.text)
+        return {span.text: declared} if declared else {}
     if last == ".":
-        return {} if following == ["("] else vocabulary.ATTRIBUTES
+        return vocabulary.ATTRIBUTES
     if following == ["="] and (callee := context.callee()) in vocabulary.CALLABLES:
         return {span.text: vocabulary.CALLABLES[callee or ""]}
     patterns = vocabulary.named_patterns(source, path)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import dropwhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,6 +62,8 @@ def _words(kind: str, names: Iterable[str], docs: Mapping[str, str]) -> Entries:
 _KEYWORD_DOCS = {
     "rule": "Starts a rule. The header declares every variable.",
     "pattern": "Names a pattern, which other files can import.",
+    "operator": "Declares what a custom operator computes: `operator my.Silu(x) = x * sigmoid(x)`.",
+    "return": "The results of the operator that is being declared.",
     "from": 'Imports named patterns: `from "std/patterns.rw" import squared`.',
     "optional": "This file is used only when it or its own folder is named.",
     "phase": f"When rules run: {', '.join(PHASES)}. The default is {DEFAULT_PHASE}.",
@@ -128,9 +131,10 @@ def variables(source: Source, offset: int) -> Entries:
                 break
             item = []
         item.append(line)
-    if not item or item[0].tokens[0].text not in ("rule", "pattern"):
+    if not item or item[0].tokens[0].text not in ("rule", "pattern", "operator"):
         return {}
-    found = _declared(item[0].tokens[3:])
+    header = dropwhile(lambda token: token.text != "(", item[0].tokens)
+    found = _declared(list(header)[1:])
     for tokens in (line.tokens for line in item):
         for before, token, after in zip([None, *tokens], tokens, [*tokens[1:], None]):
             if token.type != "NAME" or token.text in found:

@@ -70,6 +70,7 @@ class Model:
         self.orders: dict[Value, Any] = {}
         self.placements = Placements(self.orders, {})
         self.devices = Devices(source.module)
+        self.stand_in: Callable[[Any], Any] = lambda _: None  # for an operator without a kernel
 
     @property
     def device(self) -> torch.device:

@@ -55,6 +55,7 @@ class _Run(fx.Interpreter):
         self.extra_traceback = False
         self.copies = {id(tensor): tensor.detach().clone() for tensor in changing}
         self._fetch = fetch
+        self._stand_in = model.stand_in
         self._devices = list(model.devices)
 
     def own(self, held: Any) -> Any:
@@ -66,6 +67,10 @@ class _Run(fx.Interpreter):
         is_nested = isinstance(node.target, torch._ops.HigherOrderOperator)  # takes no mode
         with nullcontext() if is_plain or is_nested else _DrawsInOrder():
             return super().run_node(node)
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        is_custom = isinstance(target, torch._ops.OpOverload) and target.namespace != "aten"
+        return (is_custom and self._stand_in(target) or target)(*args, **kwargs)
 
     def fetch_attr(self, target: str) -> Any:
         return self.own(self._fetch(target))

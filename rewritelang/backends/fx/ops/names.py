@@ -79,6 +79,12 @@ def computes_on_tensors(schema: Schema) -> bool:
     return gives_tensors and not schema.written and (takes_tensor or bool(schema.name))
 
 
+def has_kernel(schema: Schema, device: torch.device) -> bool:
+    key = device.type.upper() if device.type in ("cuda", "xpu", "mps") else "CPU"
+    name = schema.overload.name()
+    return bool(schema.name) or torch._C._dispatch_has_computed_kernel_for_dispatch_key(name, key)
+
+
 def known_operators() -> list[str]:
     """Every `namespace.operator` that torch has been told of, for suggestions."""
     names = (name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names())

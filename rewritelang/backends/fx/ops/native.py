@@ -17,6 +17,7 @@ from rewritelang.backends.fx.ops.emission import Emission, as_number
 from rewritelang.backends.fx.types.tensors import dtype_name, torch_dtype
 from rewritelang.ir import Node, Number, Refused, Sym, Value
 from rewritelang.ir.backend import NativeCall
+from rewritelang.ir.ops import REQUIRED
 
 _ENUMS = {"memory_format": torch.memory_format, "layout": torch.layout}
 
@@ -112,8 +113,28 @@ def _callable_named(e: Emission, name: str) -> Any:
             return target
     raise Refused(
         f"{name} is no torch operator, nor called by the model; write a neutral or an aten "
-        "operator, or pass it to rewritelang.backends.fx.register"
+        "operator, import the library that defines it, "
+        "or pass it to rewritelang.backends.fx.register"
     )
+
+
+def _placed(
+    schema: Schema, args: Sequence[Any], keywords: Mapping[str, Any]
+) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    """As on ONNX, a custom operator's operands fill the places that no keyword takes."""
+    free = [name for name in schema.names if name not in keywords]
+    if schema.name:
+        return args, keywords
+    types = dict(zip(schema.names, schema.types))
+    lists = [place for place, name in enumerate(free) if types[name] == "List[Tensor]"]
+    if lists and not any(isinstance(arg, list | tuple) for arg in args):
+        start, end = lists[0], len(args) - sum(types[n] == "Tensor" for n in free[lists[0] :])
+        args = [*args[:start], args[start:end], *args[end:]]
+    if len(args) > len(free):
+        return args, keywords
+    nullable = {name for name, may in zip(schema.names, schema.nullable) if may}
+    absent = [n for n, d in zip(schema.names, schema.defaults) if n in nullable and d is REQUIRED]
+    return (), dict.fromkeys(absent) | dict(zip(free, args)) | dict(keywords)
 
 
 def _operator_call(
@@ -136,8 +157,9 @@ def _operator_call(
 
     for loose in (False, True):
         for schema in schemas:
-            given = [converted(schema, p, arg, loose) for p, arg in zip(schema.names, args)]
-            named = {p: converted(schema, p, arg, loose) for p, arg in keywords.items()}
-            if found := choose_overload([schema], [*given, *args[len(given) :]], named):
+            ordered, by_name = _placed(schema, args, keywords)
+            given = [converted(schema, p, arg, loose) for p, arg in zip(schema.names, ordered)]
+            named = {p: converted(schema, p, arg, loose) for p, arg in by_name.items()}
+            if found := choose_overload([schema], [*given, *ordered[len(given) :]], named):
                 return make_call(schema.overload, found[1], unpacked=schema.returns_several)
     raise Refused(f"no overload of {name} takes these arguments")

@@ -90,6 +90,7 @@ def _custom(
         if version := next(later, None):
             raise NeedsOpset(kind, version)
         raise Refused(f"ONNX has no operator {kind}")
+    args = [v for each in args for v in (each if _is_tensor_list(each) else [each])]
     neighbours = [each.dtype for each in args if isinstance(each, Value)]
     dtype = neighbours[0] if neighbours else None
     inputs = [

@@ -166,6 +166,8 @@ def parameter_names(name: str) -> tuple[str, ...]:
     """The inputs, then the attributes, that a known operator has in any opset."""
     kind = kind_of(*split_kind(name))
     versions = [found for n in range(NEWEST_OPSET, 0, -1) if (found := signature(kind, n))]
+    if not versions and kind.startswith("com.microsoft."):  # it may have kernels only for GPUs
+        versions = [Signature(kind, schema) for schema in _runtime_schemas().get(kind, ())]
     names = [name for each in versions for name in each.inputs]
     return tuple(dict.fromkeys(names + [n for each in versions for n in each.attribute_types]))
 

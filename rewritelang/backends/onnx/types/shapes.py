@@ -57,7 +57,7 @@ def _any_sizes(rank: int) -> Shape:
 
 @types("ScatterND", "ScatterElements", "Scatter", "Clip", "CumSum", "Trilu", "Softmax")
 @types("LogSoftmax", "RotaryEmbedding", "SimplifiedLayerNormalization")
-@types("BiasGelu", "FastGelu", "Gelu", "QuickGelu", "RotaryEmbedding", domain="com.microsoft")
+@types("RotaryEmbedding", domain="com.microsoft")
 @types("QLinearSoftmax", "QLinearSigmoid", "QLinearLeakyRelu", domain="com.microsoft")
 def _like_first(_: Attributes, x: Value, *rest: Any) -> Types:
     return [x.type]
@@ -296,14 +296,9 @@ def _multi_head(attrs: Attributes, q: Value, k: Any = None, v: Any = None, *rest
     return [TensorType(q.dtype, (*q.dims[:2], width))]
 
 
-@types("FusedMatMul", domain="com.microsoft")
-def _fused_product(attrs: Attributes, a: Value, b: Value) -> Types:
-    def arranged(x: Value, name: str) -> Value:
-        shape = x.dims
-        if attrs[f"transBatch{name}"]:
-            shape = (*shape[1:-1], shape[0], shape[-1])
-        if attrs[f"trans{name}"]:
-            shape = (*shape[:-2], *reversed(shape[-2:]))
-        return Value(x.dtype, shape)
-
-    return [TensorType(a.dtype, result_shape("matmul", arranged(a, "A"), arranged(b, "B")))]
+@types("GroupQueryAttention", domain="com.microsoft")
+def _grouped_query(attrs: Attributes, q: Value, k: Any = None, *rest: Any) -> Types:
+    """Without `k`, the queries come packed with the keys and the values."""
+    heads = attrs["num_heads"]
+    width = q.dims[2] if k else q.dims[2] // (heads + 2 * attrs["kv_num_heads"]) * heads
+    return [TensorType(q.dtype, (*q.dims[:2], width))]

@@ -8,19 +8,19 @@ from collections.abc import Hashable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from rewritelang.backends import BackendEntry
 from rewritelang.check.fuzz.interpreter import Operators
-from rewritelang.ir import Graph, Node, Refused, Shape, Sym, Unknown, Value, dims, tensors_in
+from rewritelang.ir import Graph, Node, Refused, Shape, Sym, Unknown, Value, dims
 from rewritelang.ir.backend import Backend, NeedsOpset
 from rewritelang.ir.builder import Builder
 from rewritelang.ir.index import Index
+from rewritelang.ir.neutral import NEUTRAL, NeutralBackend
 from rewritelang.ir.op import mapped
 from rewritelang.ir.ops import Cost, Op
+from rewritelang.lang.compile.rule import Rule
+from rewritelang.rewrite.declared import declare, stands_in
 
 MOST_ELEMENTS = 1 << 18
-_NEUTRAL = "neutral"
 _symbol = cache(dims.symbol)
 
 
@@ -35,10 +35,8 @@ class Feed(NamedTuple):
     indices: int | None = None
 
 
-class Sketch:
-    """Stands in for a backend. It keeps neutral calls as they are, and passes native ones on.
-
-    `slack` has the tolerance of each constant or parameter that a `~` literal stands for.
+class Sketch(NeutralBackend):
+    """`slack` has the tolerance of each constant or parameter that a `~` literal stands for.
     Without `operators`, the graph is never run. `negative_axes` has the model count from the end.
     Dynamic sizes are known to be at least `least_size`.
     """
@@ -53,13 +51,9 @@ class Sketch:
         self.settings_read = 0
         self.negative_axes = False
         self.least_size = 1
-        self._real = _scratch_backend(target, variant)
+        super().__init__(scratch_backend(target, variant))
         self._index = Index()
         self.builder = Builder(self.backend, self.graph, self._index, fold=False)
-
-    @property
-    def backend(self) -> Backend:
-        return self  # type: ignore[return-value]
 
     def add_input(self, name: str, dtype: str, shape: Shape, feed: Feed) -> Value:
         value = Value(dtype, shape, name)
@@ -98,9 +92,9 @@ class Sketch:
         if self.target.lacks(name):
             raise Inexpressible(f"{self.target.runtime} has no {name}")
         # ONNX would take any name for a custom operator.
-        given = self.operators is None or name in self.operators
+        given = self.operators is None or name in self.operators or stands_in(self._real, name)
         if self.target.name == "onnx" and not given and name not in _known(self.target):
-            raise Inexpressible(f"onnxruntime can't run {name}; give a function in `operators`")
+            raise Inexpressible(f"onnxruntime can't run {name}; declare it with `operator`")
 
     def new_builder(self, roots: Sequence[Node], matched: dict[Node, None]) -> Builder:
         return Builder(self.backend, self.graph, self._index, roots, matched)
@@ -122,7 +116,7 @@ class Sketch:
 
         twin = partial(mapped, twin_of, Value)
         for node in (*self.graph.ordered(), *replacement):
-            if node.kind == _NEUTRAL:
+            if node.kind == NEUTRAL:
                 op, args = node.attrs
                 if self.negative_axes and node.live:
                     args = _counted_from_end(op, args)
@@ -140,6 +134,9 @@ class Sketch:
         builder.finish(twin(tuple(self.graph.outputs)))
         return backend.export()
 
+    def declare(self, rule: Rule) -> None:
+        declare(self._real, [rule])
+
     def open(self, model: Any) -> Backend:
         """An ONNX model doesn't record the bounds of its inputs' sizes, so they are given."""
         sizes = {
@@ -148,7 +145,9 @@ class Sketch:
             for axis, size in enumerate(value.dims)
             if isinstance(size, Sym)
         }
-        return self.target.backend_class().open(model, sizes=sizes)
+        opened = self.target.backend_class().open(model, sizes=sizes)
+        opened.declarations = self._real.declarations
+        return opened
 
     # What builders, guards and the matcher ask of a backend
 
@@ -161,13 +160,6 @@ class Sketch:
     def opset(self) -> int | None:
         self.settings_read += 1
         return self.variant if self.target.setting == "opset" else None
-
-    def emit(self, builder: Builder, op: Op, args: tuple[Any, ...]) -> Sequence[Value]:
-        count = len(op.result_types(args)) if op.multiple else 1
-        results = builder.add(_NEUTRAL, tensors_in(args), (op, args), count)
-        if op.name == "sizes":
-            results[0].contents = np.array(args[0], object)
-        return results
 
     def emit_native(
         self,
@@ -185,24 +177,9 @@ class Sketch:
         except (Refused, Unknown) as refusal:
             raise Inexpressible(str(refusal)) from None
 
-    def lift(self, node: Node, graph: Graph) -> tuple[Op, Sequence[Any]] | None:
-        return node.attrs if node.kind == _NEUTRAL else self._real.lift(node, graph)
-
-    def native_names(self, kind: str) -> tuple[str, ...]:
-        return () if kind == _NEUTRAL else self._real.native_names(kind)
-
-    def objection(self, *_: Any) -> None:
-        return None
-
-    def sharing_key(self, _: Value) -> None:
-        return None
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._real, name)
-
 
 @cache
-def _scratch_backend(target: BackendEntry, variant: Any) -> Backend:
+def scratch_backend(target: BackendEntry, variant: Any) -> Backend:
     """An empty model that only serves to spell and type native calls."""
     return target.blank({}, variant)
 
