@@ -19,7 +19,7 @@ from rewritelang.rewrite.driver import rewrite
 from rewritelang.rewrite.run import Options
 
 if TYPE_CHECKING:
-    from rewritelang.check.fuzz import FuzzReport, Operators, RuleResult
+    from rewritelang.check.fuzz import FuzzReport, Operators, RuleResult, Transform
     from rewritelang.check.verify.inputs import Given
     from rewritelang.ir.backend import Backend
     from rewritelang.tools.explain import Explanation
@@ -174,24 +174,21 @@ class Rules:
         operators: Operators | None = None,
         remember: bool = True,
         on_result: Callable[[RuleResult], None] | None = None,
+        transform: Transform | None = None,
     ) -> FuzzReport:
         """Test each rule on generated models. The report has `ok` and `raise_on_failure()`.
 
         `operators` has a NumPy function, by name, for each operator that no runtime knows.
-        With `remember`, cases that failed are stored, and tried first next time.
+        With `remember`, cases that failed are stored, and tried first next time. `transform`, a
+        function from model to model, is tested in place of the rules: on their models and on near
+        misses, under their assumptions.
         """
         from rewritelang.check.fuzz import DEFAULT_EXAMPLES, fuzz_rules
 
         examples = DEFAULT_EXAMPLES if examples is None else examples
+        rules = self if transform else self._with_declarations()
         return fuzz_rules(
-            self._with_declarations(),
-            backends,
-            examples,
-            seed,
-            jobs,
-            on_result,
-            remember,
-            operators,
+            rules, backends, examples, seed, jobs, on_result, remember, operators, transform
         )
 
     def _with_declarations(self) -> list[Rule]:

@@ -5,6 +5,7 @@
 """
 
 from rewritelang.backends import installed_backends
+from rewritelang.check.fuzz.case import Transform
 from rewritelang.check.fuzz.examples import check_example, sample_models
 from rewritelang.check.fuzz.interpreter import Operators
 from rewritelang.check.fuzz.report import ExampleResult, FuzzReport, RuleResult, Status
@@ -17,6 +18,7 @@ __all__ = [
     "Operators",
     "RuleResult",
     "Status",
+    "Transform",
     "check_example",
     "fuzz_rules",
     "installed_backends",

@@ -77,7 +77,8 @@ class _Campaign:
     def run(self, seed: int, remember: bool) -> None:
         result = self._result
         database: Any = _database() if remember else None
-        key = f"rewritelang {result.rule} {result.backend}".encode()
+        subject = "rewritelang transform" if self._explorer.problem.transform else "rewritelang"
+        key = f"{subject} {result.rule} {result.backend}".encode()
         for entry in list(database.fetch(key)) if database else ():
             if self._is_refuted_by(self._explorer.attempt(_decoded(entry))):
                 return

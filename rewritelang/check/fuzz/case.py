@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -27,7 +27,8 @@ from rewritelang.rewrite.match.matcher import matches
 from rewritelang.rewrite.match.search import Miss
 
 # Keys of `Choices.forced` that no variable can have.
-OPSET, EXAMPLE = " opset", " example"
+OPSET, EXAMPLE, NEAR_MISS = " opset", " example", " near miss"
+Transform = Callable[[Any], Any]  # from model to model
 # A generator that is handed an operand of an unsuitable rank fails in any of these ways.
 MISFITS = (LookupError, ValueError, TypeError, ZeroDivisionError)
 
@@ -48,7 +49,8 @@ class Problem:
     """A rule on a backend. `pinned` and `opset` come from a line that is being checked.
 
     Unless it `runs`, its models are only rewritten, so they may have any custom operator.
-    `least_size` bounds the dynamic sizes that a line names.
+    `least_size` bounds the dynamic sizes that a line names. A `transform` is tested in place of the
+    rule, also on near misses: models on which the rule doesn't fire.
     """
 
     rule: Rule
@@ -58,6 +60,7 @@ class Problem:
     opset: int | None = None
     runs: bool = True
     least_size: int = 1
+    transform: Transform | None = None
 
 
 class Case:
@@ -89,7 +92,8 @@ class Case:
         with self._noting_failure():
             self._build()
             self.stage = Stage.MATCHING
-            self._match()
+            if NEAR_MISS not in choices.forced:
+                self._match()
             self.stage, self.progress = Stage.RUNNING, 0
 
     @property

@@ -31,6 +31,7 @@ class Interpreter:
     def __init__(self, backend: Backend, graph: Graph, operators: Operators) -> None:
         self.backend = backend
         self.graph = graph
+        self.inputs = graph.inputs
         self.nodes = graph.ordered()
         self._operators = operators
         self._fragments: dict[Node, Runner] = {}
@@ -64,7 +65,7 @@ class Interpreter:
                     if isinstance(size, Sym):
                         self._sizes.setdefault(size, actual)
 
-        note(self.graph.inputs, inputs)
+        note(self.inputs, inputs)
         for node in self.nodes:
             if not _is_sequence(node.outputs[0]):
                 note(node.outputs, step(node, array_of))

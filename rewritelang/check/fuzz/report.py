@@ -2,7 +2,7 @@
 
 import enum
 import textwrap
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from rewritelang.errors import CheckError
@@ -18,7 +18,10 @@ class Status(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Counterexample:
-    """Tensors are written as in rules. `after` is empty if the rewritten model doesn't run."""
+    """Tensors are written as in rules. `after` is empty if the rewritten model doesn't run.
+
+    One of a transform has the `transformed` graph, and no `example`.
+    """
 
     reason: str
     target: str  # "opset 13" or "dialect core"
@@ -27,14 +30,16 @@ class Counterexample:
     before: list[str]
     after: list[str]
     example: str
+    transformed: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         sections = {
             f"graph ({self.target})": self.graph,
+            "transformed": self.transformed,
             "inputs": [f"{name}: {tensor}" for name, tensor in self.inputs.items()],
             "before": self.before,
             "after": self.after,
-            "to keep this case, add to the rule": [self.example],
+            "to keep this case, add to the rule": [self.example] if self.example else [],
         }
         lines = [self.reason]
         for title, items in sections.items():

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from rewritelang.backends import backend_named, installed_backends
-from rewritelang.check.fuzz.case import Problem
+from rewritelang.check.fuzz.case import Problem, Transform
 from rewritelang.check.fuzz.generate.sketch import scratch_backend
 from rewritelang.check.fuzz.interpreter import Operators
 from rewritelang.check.fuzz.report import FuzzReport, RuleResult
@@ -26,22 +26,34 @@ def fuzz_rules(
     on_result: Callable[[RuleResult], None] | None = None,
     remember: bool = True,
     operators: Operators | None = None,
+    transform: Transform | None = None,
 ) -> FuzzReport:
     """Test each rule on `examples` models of each backend (by default, all that are installed).
 
     `on_result` is called as results come in. `jobs` defaults to the number of cores. With
     `remember`, cases that failed are stored in Hypothesis's database, and tried first next time.
+    A `transform` is tested in place of the rules, on twice as many models, as most are near misses.
     """
     from rewritelang.check.fuzz.campaign import fuzz_rule  # Hypothesis is slow to import
 
     if examples < 1 or (jobs is not None and jobs < 1):
         raise InputError("the numbers of examples and of jobs must be at least 1")
+    if transform is not None:
+        if not callable(transform):
+            raise InputError("transform is a function from model to model")
+        if len({*(backends or installed_backends())}) > 1:
+            raise InputError('say which models the transform takes: backends=["onnx"] or ["fx"]')
+        examples *= 2
     start = time.perf_counter()
     seed = random.randrange(1 << 30) if seed is None else seed
     targets = [backend_named(name) for name in dict.fromkeys(backends or installed_backends())]
     for target in targets:
         target.module()  # once, for all workers
-    problems = [Problem(rule, target, operators or {}) for rule in rules for target in targets]
+    problems = [
+        Problem(rule, target, operators or {}, transform=transform)
+        for rule in rules
+        for target in targets
+    ]
     problems = [each for each in problems if not each.rule.declared or _has_kernel(each)]
     tasks = [partial(fuzz_rule, problem, examples, seed, remember) for problem in problems]
     labels = [f"{each.rule.name} on {each.target.name} with seed {seed}" for each in problems]

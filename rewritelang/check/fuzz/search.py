@@ -3,8 +3,9 @@
 import random
 from typing import Any
 
-from rewritelang.check.fuzz.case import EXAMPLE, OPSET, Case, Problem, Stage
-from rewritelang.check.fuzz.generate.choices import SEED_KEYS, Choices, amounts_among
+from rewritelang.check.fuzz.case import EXAMPLE, NEAR_MISS, OPSET, Case, Problem, Stage
+from rewritelang.check.fuzz.generate.choices import FLOAT_MISSES, SEED_KEYS, Choices, amounts_among
+from rewritelang.check.fuzz.transforms import trial_of
 from rewritelang.check.fuzz.trial import Trial
 
 ATTEMPTS = 50
@@ -12,6 +13,7 @@ _ATTEMPTS_WITH_ANCESTORS = 10
 _MOST_REFUSALS = 8
 _RESIZINGS = 20
 _STEPS = 4
+_SHARE_OF_NEAR_MISSES = 0.6
 _ATTEMPTS_PER_STEP = 2
 
 
@@ -35,15 +37,19 @@ class Explorer:
     def attempt(self, drawn: Choices) -> Trial:
         """The trial that came furthest."""
         case, rng = Case(self.problem, drawn), random.Random(repr(drawn.made))
+        if self.problem.transform and self._ancestors and rng.random() < _SHARE_OF_NEAR_MISSES:
+            return trial_of(_near_miss(rng.choice(self._ancestors), rng))
         is_fresh = not self._ancestors or rng.random() * self._misses < 1
         if is_fresh:
             case = repaired(case, rng, _ATTEMPTS_WITH_ANCESTORS if self._ancestors else ATTEMPTS)
-        trial = Trial(case)
+        trial = trial_of(case)
         if is_fresh:
             self._misses = max(self._misses + (-1 if trial.fired else 1), 0)
         relative = None if trial.fired else self._relative(drawn, rng)
-        if relative and (not relative.reason or relative.stage > case.stage):
-            trial = Trial(relative)
+        if relative and (not is_fresh or not relative.reason or relative.stage > case.stage):
+            trial = trial_of(relative)
+        if self.problem.transform and not trial.fired and trial.case.stage > Stage.BUILDING:
+            return trial_of(_unmatched(trial.case))
         if trial.fired:
             self._ancestors.append(trial.case)
         return trial
@@ -77,6 +83,26 @@ def repaired(case: Case, rng: random.Random, attempts: int, write: bool = True) 
         if case.score >= best.score:
             best = case
     return best
+
+
+def _near_miss(ancestor: Case, rng: random.Random) -> Case:
+    """Like a case that has fired, but with a number slightly off, or with a guard that fails."""
+    choices, moves_number = ancestor.choices, ancestor.choices.numbers and rng.random() < 0.6
+    for _ in range(_ATTEMPTS_WITH_ANCESTORS):
+        changed = _redrawn(choices, choices.asked, rng)
+        if moves_number:
+            changed.forced[rng.choice(choices.numbers)] = rng.randrange(len(FLOAT_MISSES))
+        case = Case(ancestor.problem, changed)
+        # A number may be off by less than the matcher's own tolerance.
+        if case.stage > Stage.BUILDING and (case.reason or moves_number):
+            break
+    return _unmatched(case)
+
+
+def _unmatched(case: Case) -> Case:
+    """The same model, whether or not the rule fires on it."""
+    forced = case.choices.forced | {NEAR_MISS: True}
+    return Case(case.problem, Choices(lambda _: 0, case.choices.made, forced)).write()
 
 
 def _resized(case: Case, rng: random.Random) -> Case:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from rewritelang.check.fuzz.generate.choices import Choices
 from rewritelang.check.fuzz.generate.inputs import input_sets
 from rewritelang.check.fuzz.interpreter import Arrays
 from rewritelang.check.fuzz.report import Counterexample
+from rewritelang.check.fuzz.transforms import TransformTrial, trial_of
 from rewritelang.check.fuzz.trial import Failure, Trial
 from rewritelang.check.fuzz.writing import example_line, graph_lines, tensor_text
 from rewritelang.ir import Constant, Refused, Sym, Unknown, Value
@@ -24,7 +26,10 @@ _MOST_RUNS = 80
 def shrunk(trial: Trial, failure: Failure) -> Counterexample:
     trial, failure = _with_simpler_choices(trial, _with_plainer_inputs(trial, failure))
     trial, failure = _with_plainer_constants(trial, failure)
-    return counterexample(trial.case, _with_plainer_inputs(trial, failure))
+    found = counterexample(trial.case, _with_plainer_inputs(trial, failure))
+    if isinstance(trial, TransformTrial):
+        return replace(found, example="", transformed=trial.result_lines())
+    return found
 
 
 def counterexample(case: Case, failure: Failure) -> Counterexample:
@@ -66,7 +71,7 @@ def _with_simpler_choices(trial: Trial, failure: Failure) -> tuple[Trial, Failur
                 continue
             if (models := models + 1) > _MOST_MODELS:
                 return trial, failure
-            simpler = Trial(case)
+            simpler = trial_of(case)
             if found := simpler.first_failure(_carried_over(failure.inputs, case)):
                 trial, failure = simpler, found
     return trial, failure
@@ -105,7 +110,7 @@ def _with_plainer_constants(trial: Trial, failure: Failure) -> tuple[Trial, Fail
             value.const = Constant.of(array)
             with contextlib.suppress(Refused, Unknown):
                 case.model = case.sketch.model()
-                plainer = Trial(case)
+                plainer = trial_of(case)
                 if plainer.fired and (found := plainer.failure(failure.inputs)):
                     trial, failure = plainer, found
                     break

@@ -40,14 +40,21 @@ class Trial:
         self._obstacle = case.reason
         if case.model is None:
             return
-        problem = case.problem
         self._backend = case.sketch.open(case.model)
-        self.fired = bool(rewrite(self._backend, [problem.rule], Options(rule_limit=1)).counts)
         self._runner = cache(self._new_runner)
-        if self.fired:
-            self._rewritten = interpreter_of(self._backend, problem.operators)
-            rounding = "rounding" in problem.rule.assumptions
-            self._judge = Judge(case.interpreter, self._rewritten, rounding, case.sketch.slack)
+        if rewritten := self._rewritten_backend():
+            self.fired = True
+            self._prepare(rewritten)
+
+    def _rewritten_backend(self) -> Backend | None:
+        outcome = rewrite(self._backend, [self.case.problem.rule], Options(rule_limit=1))
+        return self._backend if outcome.counts else None
+
+    def _prepare(self, rewritten: Backend) -> None:
+        case = self.case
+        self._rewritten = interpreter_of(rewritten, case.problem.operators)
+        rounding = "rounding" in case.problem.rule.assumptions
+        self._judge = Judge(case.interpreter, self._rewritten, rounding, case.sketch.slack)
 
     def obstacle(self) -> str:
         """Why the rule didn't fire, or the last set of inputs added nothing."""

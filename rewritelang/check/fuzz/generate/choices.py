@@ -10,12 +10,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from rewritelang.ir import Number
+
 Draw = Callable[[int], int]  # gives a number below its argument
 Option = TypeVar("Option")
 # Hypothesis mixes constants from the loaded source files into wider ranges, so that a seed
 # wouldn't repeat.
 MOST_OPTIONS = 100
 SEED_KEYS = ("seed.0", "seed.1", "seed.2")
+# What stands for 0, and the share by which other numbers are off. Careless matchers miss the least.
+FLOAT_MISSES = ((1e-9, 1e-6), (-1e-9, -1e-6), (1e-12, 8e-6), (-1e-12, 1e-4), (1e-5, -1e-2))
 _LARGEST = {"size": 1 << 17, "rank": 8, "length": 300, "count": 300}
 _AMOUNT = re.compile(rf"\.({'|'.join(_LARGEST)})-?\d*$")
 
@@ -32,7 +36,8 @@ def largest_amount(key: str) -> int:
 class Choices:
     """`made` has the index chosen under each name, and `picked` the option.
 
-    `forced` has values solved from guards, for variables and for choices.
+    `forced` has values solved from guards, for variables and for choices. `numbers` has the names
+    of the pattern's numbers, under which `forced` may say how far a near miss is off.
     """
 
     def __init__(
@@ -42,6 +47,7 @@ class Choices:
         self.made = dict(made or {})
         self.forced = dict(forced or {})
         self.asked: list[str] = []
+        self.numbers: list[str] = []
         self.picked: dict[str, Any] = {}
         self.seed = 0
         for key in SEED_KEYS:
@@ -62,6 +68,18 @@ class Choices:
 
     def one_in(self, key: str, count: int) -> bool:
         return self.pick(key, range(count)) == count - 1
+
+    def number(self, key: str, wanted: Any, is_float: bool) -> Any:
+        """The number that a pattern asks for, unless a near miss moves it."""
+        if not isinstance(wanted, Number):
+            return wanted
+        self.numbers.append(key := f"{key}.miss")
+        if (way := self.forced.get(key)) is None:
+            return wanted
+        if is_float:
+            beside_zero, share = FLOAT_MISSES[way]
+            return wanted * (1 + share) if wanted else beside_zero
+        return not wanted if isinstance(wanted, bool) else wanted + (-1) ** way
 
     def named(self, *endings: str) -> list[str]:
         return [key for key in self.asked if key.endswith(endings)]

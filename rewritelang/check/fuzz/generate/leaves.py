@@ -85,6 +85,7 @@ class Leaves:
         if not const:
             return self._sketch.add_input(unique, wish.dtype, wish.shape, Feed(given, wish.indices))
         given = self._choices.forced.get(name) if given is None else given
+        given = self._choices.number(key, given, wish.dtype in dtypes.FLOATS)
         return Value.of(Constant.of(self._elements(wish, key, given)), unique)
 
     def _elements(self, wish: Wish, key: str, given: Any) -> np.ndarray:

@@ -92,6 +92,8 @@ class Operands(ABC):
         match pattern:
             case None | p.Wildcard():
                 return self._leaves.drawn("any", wish, key)
+            case p.Exact(tolerance=0):
+                return self.choices.number(key, pattern.value, wish.dtype in dtypes.FLOATS)
             case p.Either():
                 return self.operand(self.parameters.option(pattern, key), wish, key)
             case p.Capture() | p.Named():

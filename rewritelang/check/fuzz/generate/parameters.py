@@ -158,7 +158,7 @@ class Parameters:
 
     def _literal(self, pattern: p.Exact, key: str) -> Any:
         if not pattern.tolerance:
-            return pattern.value
+            return self.choices.number(key, pattern.value, isinstance(pattern.value, float))
         number = pattern.value + pattern.tolerance * self.choices.pick(f"{key}.off", (0, 0.9, -0.9))
         self.sketch.slack[number] = pattern.tolerance
         return number
