@@ -3,34 +3,54 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from rewritelang.ir import dtypes
+_CHUNK = 1 << 20  # elements that are widened at a time, so that large outputs take little room
 
 
-def error(expected: Sequence[np.ndarray], found: Sequence[np.ndarray]) -> float:
-    """The largest over the outputs: the L2 norm of the difference over that of the original, or,
-    where the output is no float, the share of its elements that differ."""
-    if len(expected) != len(found):
+def output_error(expected: Any, actual: Any) -> float:
+    """For floats, the L2 norm of the difference over that of `expected`; for other elements, the
+    share that differs. Of a list or a map of outputs, the largest error.
+
+    Infinities and NaNs that both have are left out. Any other makes the error infinite, and so
+    does another shape, or any difference from an output of zeros.
+    """
+    if isinstance(expected, dict):
+        if not (isinstance(actual, dict) and actual.keys() == expected.keys()):
+            return math.inf
+        return output_error(*(np.array([each[k] for k in expected]) for each in (expected, actual)))
+    if isinstance(expected, list | tuple):
+        if not (isinstance(actual, list | tuple) and len(actual) == len(expected)):
+            return math.inf
+        return max(map(output_error, expected, actual), default=0.0)
+    expected, actual = np.asarray(expected), np.asarray(actual)
+    if expected.shape != actual.shape or _is_inexact(expected) != _is_inexact(actual):
         return math.inf
-    return max(map(_error_of, expected, found), default=0.0)
+    if not _is_inexact(expected):
+        return float(np.count_nonzero(expected != actual) / max(expected.size, 1))
+    return _relative_distance(expected.reshape(-1), actual.reshape(-1))
 
 
-def _error_of(expected: np.ndarray, found: np.ndarray) -> float:
-    if (expected.dtype, expected.shape) != (found.dtype, found.shape):
-        return math.inf
-    if dtypes.from_numpy(expected.dtype) not in dtypes.FLOATS:
-        return np.count_nonzero(expected != found) / max(expected.size, 1)
-    old, new = expected.astype(np.float64), found.astype(np.float64)
-    finite = np.isfinite(old)
-    if (finite != np.isfinite(new)).any():
-        return math.inf
-    old, new = old[finite], new[finite]
-    if np.array_equal(old, new):
-        return 0.0
-    if not (largest := abs(old).max()):
-        return math.inf
-    with np.errstate(over="ignore"):  # scaled, so that the original's squares stay in range
-        return float(np.linalg.norm((new - old) / largest) / np.linalg.norm(old / largest))
+def _is_inexact(array: np.ndarray) -> bool:
+    return array.dtype.kind == "c" or "float" in array.dtype.name
+
+
+def _relative_distance(expected: np.ndarray, actual: np.ndarray) -> float:
+    wide = np.complex128 if "c" in (expected.dtype.kind, actual.dtype.kind) else np.float64
+    distance = length = 0.0
+    for start in range(0, expected.size, _CHUNK):
+        a, b = (each[start : start + _CHUNK].astype(wide) for each in (expected, actual))
+        if not (finite := np.isfinite(a) & np.isfinite(b)).all():
+            if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
+                return math.inf
+            a, b = a[finite], b[finite]
+        distance, length = math.hypot(distance, _norm(a - b)), math.hypot(length, _norm(a))
+    return distance / length if length else math.inf if distance else 0.0
+
+
+def _norm(vector: np.ndarray) -> float:
+    """Scaled first, since the squares of float64 may overflow or vanish."""
+    largest = float(np.abs(vector).max(initial=0))
+    return largest * float(np.linalg.norm(vector / largest)) if 0 < largest < math.inf else largest

@@ -7,7 +7,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import rewritelang
-from rewritelang.check.error import error
+from rewritelang.check.error import output_error
 
 STD = rewritelang.load("std")
 RANDOM = np.random.default_rng(0)
@@ -159,7 +159,7 @@ def test_a_declaration_computes_what_the_kernel_does(name, operands, outputs, at
     lowered = STD.lowerings.apply(model, verify=False)
     assert not [kind for kind in lowered.operators if kind.startswith("com.microsoft")], lowered
     assert lowered.counts
-    assert error(run(model, operands[0]), run(lowered.model, operands[0])) < 2e-6
+    assert output_error(run(model, operands[0]), run(lowered.model, operands[0])) < 2e-6
 
 
 def test_every_declaration_with_a_kernel_is_tested():

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from rewritelang.check.error import error
+from rewritelang.check.error import output_error
 from rewritelang.check.fuzz.interpreter import Arrays
 from rewritelang.check.fuzz.rounding import epsilon
 from rewritelang.check.fuzz.writing import type_text
@@ -48,7 +48,7 @@ def excess(bound: float, runs: Sequence[tuple[Arrays, Arrays]]) -> str | None:
     )
     for old, new in zip(before, after):
         finite = np.isfinite(old)
-        measured = error([old[finite]], [new[finite]])
+        measured = output_error(old[finite], new[finite])
         if measured > bound + _ROUNDINGS * epsilon(dtypes.from_numpy(old.dtype)):
             return (
                 f"on ordinary data like this the error is {measured:.2g}, over {old.size} "
