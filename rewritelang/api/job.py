@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -42,6 +44,7 @@ class Job:
         timeout: float | None = None,
         **opening: Any,
     ) -> None:
+        _check_budget(options.max_error, verifies=inputs is not None)
         self.seconds: dict[str, float] = {}
         self.outcome = Outcome()
         self._rules = rules
@@ -117,3 +120,12 @@ class Job:
         start = time.perf_counter()
         yield
         self.seconds[name] = time.perf_counter() - start
+
+
+def _check_budget(max_error: Any, verifies: bool) -> None:
+    if max_error is None:
+        return
+    if not (isinstance(max_error, Real) and 0 <= float(max_error) < math.inf):
+        raise InputError(f"--max-error is a number from 0 up, such as 0.05, not {max_error!r}")
+    if not verifies:
+        raise InputError("--max-error is measured by verification, which is switched off")

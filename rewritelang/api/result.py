@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -63,6 +64,11 @@ class Result:
             return self._backend.export()
 
     @property
+    def error(self) -> float | None:
+        """As measured by verification; None if no rule that approximates has fired."""
+        return self.verification.error if self.verification else None
+
+    @property
     def operators(self) -> Counter[str]:
         """The operator calls that remain, by native name, in all of the model's graphs."""
         return Counter(node.kind for _, node in all_nodes(self._backend))
@@ -100,6 +106,7 @@ class Result:
             "cut_short": self.cut_short,
             "remarks": self.remarks,
             "verdict": self.verification.verdict if self.verification else Verdict.NOTHING,
+            "error": "inf" if self.error == math.inf else self.error,
             "verification": self.verification and self.verification.to_json(),
         }
 

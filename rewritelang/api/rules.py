@@ -112,6 +112,7 @@ class Rules:
         example_inputs: Any = None,
         trust: bool = False,
         allow_quantization_noise: bool = False,
+        max_error: float | None = None,
     ) -> Result:
         """Rewrite a path, a ModelProto, an ExportedProgram or a GraphModule, leaving it as it was.
 
@@ -122,6 +123,7 @@ class Rules:
         `training` keeps a PyTorch model's parameters and their gradients.
         `example_inputs` type a traced module, and `trust` allows a pickled one.
         `allow_quantization_noise` lets rules change rounding ahead of a quantizer.
+        `max_error` is how far rules that approximate may move the outputs.
         """
         given = [inputs] if isinstance(inputs, str | os.PathLike | Mapping) else list(inputs)
         if not all(isinstance(each, str | os.PathLike | Mapping) for each in given):
@@ -138,7 +140,7 @@ class Rules:
             "example_inputs": example_inputs,
             "trust": trust,
         }
-        options = Options(allow_quantization_noise=allow_quantization_noise)
+        options = Options(allow_quantization_noise=allow_quantization_noise, max_error=max_error)
         job = Job(self._rules, model, given if verify else None, options, timeout, **opening)
         result = job.rewrite()
         job.finish(result)

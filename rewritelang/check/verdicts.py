@@ -8,6 +8,7 @@ class Verdict(enum.StrEnum):
 
     VERIFIED = "Verified"
     ROUNDING = "Differs by rounding"
+    WITHIN_BUDGET = "Within the error budget"
     DELIBERATE = "Changed on purpose"
     ALL_SITES = "Checked rewrite by rewrite"
     SOME_SITES = "Verified in part"

@@ -44,6 +44,7 @@ class Application:
     training: bool
     trust: bool
     allow_quantization_noise: bool
+    max_error: float | None
     expect: Sequence[str]
     forbid: Sequence[str]
     report: Path | None
@@ -61,6 +62,7 @@ class Application:
                 progress=progress,
                 profile=self.profile,
                 allow_quantization_noise=self.allow_quantization_noise,
+                max_error=self.max_error,
             )
             opening = {name: getattr(self, name) for name in _OPENING}
             job = Job(list(rules), self.model, inputs, options, self.timeout, **opening)

@@ -168,6 +168,9 @@ def commands() -> None:
 @_choosing
 @_opening
 @_flag("--allow-quantization-noise", help="Let rules change rounding ahead of a quantizer.")
+@click.option(
+    "--max-error", type=float, metavar="E", help="How far approximations may move the outputs."
+)
 @_names("--expect", "RULE[=N]", "Fail unless the rule fired (N times).")
 @_names("--forbid", "OPERATOR", "Fail if this operator, neutral or native, remains.")
 @click.option("--report", type=_FILE, help="Write an HTML page that shows the changes.")

@@ -41,7 +41,8 @@ class Options:
 
     So `step_limit` reproduces the graph as it was after that many changes. `rule_limit` counts only
     changes by rules. `observe` sees each change just before it is made, and `progress` is told the
-    phase, the nodes visited and the nodes queued in all.
+    phase, the nodes visited and the nodes queued in all. `max_error` is the budget for the rules
+    that approximate.
     """
 
     step_limit: int | None = None
@@ -50,6 +51,7 @@ class Options:
     progress: Callable[[str, int, int], None] | None = None
     profile: bool = False
     allow_quantization_noise: bool = False
+    max_error: float | None = None
 
 
 @dataclass

@@ -26,6 +26,7 @@ class ModelRun:
     """Both models on one set of inputs.
 
     `noise` is how far the original itself moves when it rounds otherwise, if that was measured.
+    `error` is measured if a rule that approximates has fired.
     """
 
     source: Literal["generated", "given", "example"]
@@ -33,6 +34,7 @@ class ModelRun:
     deviation: float
     agrees: bool
     noise: float | None = None
+    error: float | None = None
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,11 @@ class Verification:
         """Whether the result, run whole, agreed with the original."""
         return self.verdict is Verdict.VERIFIED
 
+    @property
+    def error(self) -> float | None:
+        """The largest of the runs."""
+        return max((run.error for run in self.runs if run.error is not None), default=None)
+
     def to_json(self) -> dict[str, Any]:
         """JSON has no infinity, so a deviation without a size is the string "inf"."""
 
@@ -76,8 +83,9 @@ class Verification:
         return {"complete": self.complete, **asdict(self, dict_factory=entries)}
 
     def lines(self) -> list[str]:
-        lines = [_run_line(run) for run in self.runs]
-        lines += [self.note] if self.note else []
+        has_budget = self.verdict is Verdict.WITHIN_BUDGET
+        lines = list(map(_error_line if has_budget else _run_line, self.runs))
+        lines += self.note.splitlines()
         if self.sites_checked or self.unchecked:
             total = self.sites_checked + len(self.unchecked)
             lines.append(
@@ -101,8 +109,16 @@ def listed(inputs: dict[str, str]) -> str:
     return ", ".join(shown[:4]) + (f" and {len(shown) - 4} more" if shown[4:] else "")
 
 
+def _inputs_of(run: ModelRun) -> str:
+    return f"{run.source} inputs ({listed(run.inputs) or 'none'})"
+
+
+def _error_line(run: ModelRun) -> str:
+    return f"an error of {run.error:.3g} on {_inputs_of(run)}"
+
+
 def _run_line(run: ModelRun) -> str:
-    inputs = f"{run.source} inputs ({listed(run.inputs) or 'none'})"
+    inputs = _inputs_of(run)
     line = f"{'same' if run.agrees else 'other'} outputs on {inputs}, {_deviation(run.deviation)}"
     return line + (f"; rounding moves the original itself by {run.noise:.1e}" if run.noise else "")
 

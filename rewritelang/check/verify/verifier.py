@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rewritelang.check.error import output_error
 from rewritelang.check.verdicts import Verdict
 from rewritelang.check.verify import memory
 from rewritelang.check.verify.compare import Difference, compare, telling
@@ -59,6 +60,12 @@ class Verifier:
 
     def verify(self, given: Sequence[Arrays], timeout: float | None = None) -> Verification:
         """`timeout` is the deadline of each run, in seconds. Raises `Mismatch`."""
+        found = self._isolated(given, timeout)
+        if self._has_budget() and found.verdict is not Verdict.WITHIN_BUDGET:
+            raise Mismatch(f"the error can't be held to --max-error, since {found.note}")
+        return found
+
+    def _isolated(self, given: Sequence[Arrays], timeout: float | None) -> Verification:
         if not (CAN_FORK and self.backend.prepare_fork()):
             return self._verify(given)
 
@@ -102,13 +109,38 @@ class Verifier:
                 return self._without_result(cases, case, each)
         runs = [self._record(*pair) for pair in zip(cases, outputs)]
         found = Verification(Verdict.VERIFIED, runs)
+        seen = [any(each) for each in zip(*(telling(case.expected) for case in cases))]
+        if self._has_budget() and any(seen):
+            return self._within_budget(cases, runs)
         if not all(run.agrees for run in runs):
             return self._account_for(cases, outputs, found)
-        seen = [any(each) for each in zip(*(telling(case.expected) for case in cases))]
         if not any(seen):
             note = "those outputs are empty or not finite, so they prove little"
             return replace(self._by_sites(note), runs=runs)
         self._check_unseen(cases[0], found, all(seen))
+        return found
+
+    def _approximations(self) -> list[str]:
+        return [r.name for r in self.rules if r.approximates and r.name in self.outcome.counts]
+
+    def _has_budget(self) -> bool:
+        return self.options.max_error is not None and bool(self._approximations())
+
+    def _within_budget(self, cases: Sequence[Case], runs: list[ModelRun]) -> Verification:
+        """The budget is for approximations alone: no other rule's mistake may hide in it."""
+        self._verify_without({rule.name for rule in self.rules if rule.approximates}, cases)
+        found, budget = Verification(Verdict.WITHIN_BUDGET, runs), self.options.max_error
+        names = ", ".join(self._approximations())
+        assert found.error is not None and budget is not None
+        if found.error > budget:
+            worst = next(run for run in runs if run.error == found.error)
+            raise Mismatch(
+                f"the error is {found.error:.3g} on {worst.source} inputs, above --max-error "
+                f"{budget:g}; it comes from {names}"
+            )
+        found.note = f"at most {budget:g} was allowed; the error comes from {names}"
+        if any(case.source == "generated" for case in cases):
+            found.note += "\nthese inputs are made up; real ones (--inputs) may give another error"
         return found
 
     def _check_unseen(self, case: Case, found: Verification, all_outputs_tell: bool) -> None:
@@ -279,7 +311,8 @@ class Verifier:
     def _record(self, case: Case, outputs: Outputs) -> ModelRun:
         difference = _difference(case.expected, outputs)
         inputs = case.described(self.backend.graphs[0])
-        return ModelRun(case.source, inputs, difference.deviation, difference.agrees)
+        error = output_error(case.expected, outputs) if self._approximations() else None
+        return ModelRun(case.source, inputs, difference.deviation, difference.agrees, error=error)
 
     def _progress(self, stage: str, done: int = 0, total: int = 0) -> None:
         if self.options.progress:

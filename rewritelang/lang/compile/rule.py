@@ -114,6 +114,11 @@ class Rule:
         names = (level for level in ASSUMPTIONS if level in self.assumptions)
         return [f"close({self.close:g})" if name == "close" else name for name in names]
 
+    @property
+    def approximates(self) -> bool:
+        """Whether it may move the outputs, and so counts against an error budget."""
+        return not self.assumptions.isdisjoint(("close", "trusted"))
+
     def __repr__(self) -> str:
         return f"<rule {self.name}>"
 
