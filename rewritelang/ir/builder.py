@@ -37,7 +37,7 @@ from rewritelang.ir.ops import OPS, IllTyped, Kind, Op
 from rewritelang.ir.semantics import Semantics
 from rewritelang.ir.traits import Trait
 
-_NEUTRAL_OPERANDS = {"bias": 0, "weight": 1}  # an optional operand with this value is left out
+_NEUTRAL_OPERANDS = {"bias": 0, "weight": 1, "zero": 0}  # left out where they have this value
 
 
 class Emitter(Semantics):
@@ -103,7 +103,8 @@ class Builder:
             raise Refused(f"the replacement is ill-typed: {reason}") from None
         if op.rearranges or Trait.CONVERTS in op.traits:
             _require_digits(args)
-        if self.fold and folding.is_computable(args, types) and not folding.inflates(args, types):
+        may_fold = self.fold and Trait.QUANTIZED not in op.traits
+        if may_fold and folding.is_computable(args, types) and not folding.inflates(args, types):
             values: Sequence[Value] = self._folded(op, args, types)
         else:
             values = self.backend.emit(self, op, args)

@@ -44,7 +44,7 @@ class Constant:
         self.dtype = dtype
         self.shape = shape
         self.size = math.prod(shape)
-        self.nbytes = self.size * dtypes.item_size(dtype)
+        self.nbytes = dtypes.byte_count(dtype, self.size)
         self.native = native
         self.sources = sources
         self.literal: Number | None = None
@@ -102,7 +102,7 @@ class Constant:
 
 def to_number(element: Any) -> Number:
     """A NumPy scalar as a Python number."""
-    return element.item() if element.dtype.kind in "biu" else float(element)
+    return float(element) if dtypes.from_numpy(element.dtype) in dtypes.FLOATS else element.item()
 
 
 def _all_same(array: np.ndarray) -> bool:

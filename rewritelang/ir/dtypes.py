@@ -13,20 +13,22 @@ SIGNED = ("i8", "i16", "i32", "i64")
 UNSIGNED = ("u8", "u16", "u32", "u64")
 INTEGERS = SIGNED + UNSIGNED
 COMPUTABLE = (*FLOATS, *INTEGERS, "bool")
+PACKED = ("i4", "u4")  # two to a byte in a file; quantized, moved and cast, but not computed on
+NAMED = COMPUTABLE + PACKED
 
 _PREFIXES = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint", "bool": "bool"}
 _NUMPY_NAMES = {
-    name: _PREFIXES[stem := name.rstrip("0123456789")] + name[len(stem) :] for name in COMPUTABLE
+    name: _PREFIXES[stem := name.rstrip("0123456789")] + name[len(stem) :] for name in NAMED
 }
 OWN_NAMES = {long: short for short, long in _NUMPY_NAMES.items()}
 
 
 @cache
 def to_numpy(dtype: str) -> np.dtype:
-    if dtype == "bf16":
+    if dtype in ("bf16", *PACKED):
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(getattr(ml_dtypes, _NUMPY_NAMES[dtype]))
     return np.dtype(_NUMPY_NAMES[dtype])
 
 
@@ -40,11 +42,17 @@ def item_size(dtype: str | None) -> int:
     return to_numpy(dtype).itemsize if dtype in COMPUTABLE else 1
 
 
+def byte_count(dtype: str | None, count: int) -> int:
+    return (count + 1) // 2 if dtype in PACKED else count * item_size(dtype)
+
+
 @cache
 def limits(dtype: str) -> tuple[float, float]:
     """The smallest and the largest finite value."""
     if dtype == "bool":
         return 0, 1
+    if dtype in PACKED:
+        return (-8, 7) if dtype == "i4" else (0, 15)
     if dtype in INTEGERS:
         info = np.iinfo(to_numpy(dtype))
         return info.min, info.max
@@ -60,7 +68,7 @@ def holds(wide: str, narrow: str) -> bool:
     """Whether every value of `narrow` is exactly a value of `wide`."""
     if wide == narrow:
         return True
-    if wide not in COMPUTABLE or narrow not in COMPUTABLE:
+    if wide not in NAMED or narrow not in NAMED:
         return False
     (low, high), (narrow_low, narrow_high) = limits(wide), limits(narrow)
     in_range = low <= narrow_low and narrow_high <= high

@@ -35,15 +35,14 @@ def _counted(sizes: Iterable[int]) -> int:
 
 def static_bytes(result: TensorType) -> int | None:
     """The size of a result that can be stored as a constant."""
-    if result.dtype not in dtypes.COMPUTABLE or result.shape is None:
+    if result.dtype not in dtypes.NAMED or result.shape is None or not dims.is_static(result.shape):
         return None
-    size = dims.product(result.shape) * dtypes.item_size(result.dtype)
-    return size if isinstance(size, int) and dims.is_static(result.shape) else None
+    return dtypes.byte_count(result.dtype, dims.product(result.shape))  # type: ignore[arg-type]
 
 
 def is_computable(args: Sequence[Any], results: Sequence[TensorType]) -> bool:
     for value in tensors_in(args):
-        if value.const is None or value.dtype not in dtypes.COMPUTABLE:
+        if value.const is None or value.dtype not in dtypes.NAMED:
             return False
     return not has_symbolic_parameter(args) and all(
         (size := static_bytes(each)) is not None and size <= LARGEST_FOLD for each in results

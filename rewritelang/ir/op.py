@@ -299,7 +299,7 @@ def listed(axes: Any) -> Sequence[Any]:
 @lru_cache(maxsize=1 << 10, typed=True)
 def _normalized_axes(given: Any, kind: Kind, rank: int | None) -> Any:
     if kind is Kind.AXIS:
-        return normalized_axis(given, rank)
+        return None if given is None else normalized_axis(given, rank)
     if given is None:
         return None if rank is None else tuple(range(rank))
     axes = tuple(sorted(normalized_axis(axis, rank) for axis in listed(given)))

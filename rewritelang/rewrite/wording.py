@@ -82,7 +82,7 @@ def described(found: Any) -> str:
         return ", ".join(f"{printable(name)}={described(item)}" for name, item in found.items())
     if isinstance(found, Number):
         return parameter_literal(found)
-    if isinstance(found, str) and found not in dtypes.COMPUTABLE:
+    if isinstance(found, str) and found not in dtypes.NAMED:
         return f'"{printable(found)}"'
     return printable(str(found) if isinstance(found, str | Sym) else repr(found))
 

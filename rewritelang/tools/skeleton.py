@@ -159,7 +159,7 @@ class _Writer:
         if isinstance(found, Number):
             return parameter_literal(found)
         if isinstance(found, str) and found.replace("\n", "").replace("\t", "").isprintable():
-            return found if found in dtypes.COMPUTABLE else _string(found)
+            return found if found in dtypes.NAMED else _string(found)
         return "None" if found is None else _ANYTHING
 
     def _operand(self, value: Value, place: Place | None) -> str:
@@ -183,7 +183,7 @@ class _Writer:
         if not value.is_tensor or (value.dtype is None and value.shape is None):
             self.header.append(name)
             return name
-        dtype = value.dtype if value.dtype in dtypes.COMPUTABLE else "tensor"
+        dtype = value.dtype if value.dtype in dtypes.NAMED else "tensor"
         for size in value.shape or ():
             if isinstance(size, Sym) and size not in self._named:
                 self._named[size] = next(self._sizes)

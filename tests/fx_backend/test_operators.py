@@ -15,9 +15,10 @@ ABSENT = ("rotary", "shape", "numel", "sizes")
 PRESENT = [name for name in OPS if name not in ABSENT]
 # Torch has these for some parameters only.
 PARTLY = ("hardsigmoid", "conv", "conv_transpose", "max_pool", "avg_pool", "pad", "slice", "einsum")
-PARTLY += ("attention",)
+PARTLY += ("attention", "quantize", "dequantize")
 # These take a call for each axis, or have their arguments brought into torch's range.
 RESPELT = ("prod", "unsqueeze", "slice", "take_along_axis", "attention", "arange")
+RESPELT += ("quantize", "dequantize")
 
 
 def built(name, dialect, dynamic):
@@ -40,7 +41,7 @@ def test_torch_agrees_with_the_reference(name, dialect, dynamic):
         assert node.args == args or name in RESPELT, case
         read_back += node.args == args
     assert ran >= 4
-    assert read_back or name == "take_along_axis"
+    assert read_back or name in ("take_along_axis", "quantize", "dequantize")
 
 
 @pytest.mark.parametrize("dialect", ["default", "core"])

@@ -13,7 +13,7 @@ from tests.operator_cases import cases
 
 OPSETS = range(7, 26)
 # Operators that read back as others.
-SPELT_OTHERWISE = {"rsqrt", "ne", "sizes", "floor_divide"}
+SPELT_OTHERWISE = {"rsqrt", "ne", "sizes", "floor_divide", "quantize"}
 
 
 def built(case, opset, dynamic):

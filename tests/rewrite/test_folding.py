@@ -95,7 +95,7 @@ def bits(array):
 
 @pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize("backend_class", [OnnxBackend, FxBackend])
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", [name for name in OPS if name != "dequantize"])
 def test_a_fold_gives_what_the_runtime_does(name, backend_class):
     compared = 0
     for dtype in OPS[name].accepts or dtypes.COMPUTABLE:

@@ -24,7 +24,7 @@ def data_text(data: Any) -> str:
         return str(data[()])
     if isinstance(data, np.ndarray | tuple):
         return f"[{', '.join(map(data_text, data))}]"
-    if isinstance(data, str) and data not in dtypes.COMPUTABLE:
+    if isinstance(data, str) and data not in dtypes.NAMED:
         return json.dumps(data)
     return str(data)
 

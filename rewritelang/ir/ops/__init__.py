@@ -1,7 +1,16 @@
 """The table of neutral operators: each has one meaning, whichever backend runs it."""
 
 from rewritelang.ir.op import REQUIRED, Cost, IllTyped, Kind, Op, Param
-from rewritelang.ir.ops import elementwise, indexing, layout, products, reductions, sizes, windows
+from rewritelang.ir.ops import (
+    elementwise,
+    indexing,
+    layout,
+    products,
+    quantization,
+    reductions,
+    sizes,
+    windows,
+)
 from rewritelang.ir.traits import Trait
 
 FAMILIES: dict[str, list[Op]] = {
@@ -11,6 +20,7 @@ FAMILIES: dict[str, list[Op]] = {
     "Convolutions and pools": windows.OPS,
     "Layout": layout.OPS,
     "Indexing": indexing.OPS,
+    "Quantization": quantization.OPS,
     "Sizes": sizes.OPS,
 }
 OPS: dict[str, Op] = {op.name: op for family in FAMILIES.values() for op in family}

@@ -154,7 +154,7 @@ def value_range(value: Value) -> Range:
 
 def _range(value: Value, range_of: Callable[[Value], Range] | None) -> Range:
     dtype = value.dtype
-    if dtype not in dtypes.COMPUTABLE:
+    if dtype not in dtypes.NAMED:
         return -math.inf, math.inf
     least, most = dtypes.limits(dtype)
     anything = (-math.inf, math.inf) if dtype in dtypes.FLOATS else (least, most)

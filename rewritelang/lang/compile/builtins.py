@@ -28,7 +28,7 @@ CONSTANTS: dict[str, Any] = {
     "inf": math.inf,
     "nan": math.nan,
     "pi": math.pi,
-    **{dtype: dtype for dtype in dtypes.COMPUTABLE},
+    **{dtype: dtype for dtype in dtypes.NAMED},
     **DTYPE_CLASSES,
 }
 FUNCTIONS: dict[str, Callable[..., Any]] = {}

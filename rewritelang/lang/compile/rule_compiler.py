@@ -37,7 +37,7 @@ from rewritelang.lang.syntax import tree
 TENSOR_TYPES: dict[str, tuple[str, ...] | None] = {
     "tensor": None,
     **DTYPE_CLASSES,
-    **{dtype: (dtype,) for dtype in dtypes.COMPUTABLE},
+    **{dtype: (dtype,) for dtype in dtypes.NAMED},
 }
 PARAMETER_TYPES = {kind.value: kind for kind in Kind if kind is not Kind.TENSOR}
 Clause = TypeVar("Clause")
@@ -329,7 +329,7 @@ class _RuleCompiler:
 
     def _example_tensor(self, name: str, annotation: tree.Annotation, data: Any) -> ExampleTensor:
         dtype = annotation.name.id if annotation.name else ""
-        if dtype not in dtypes.COMPUTABLE or annotation.shape is None:
+        if dtype not in dtypes.NAMED or annotation.shape is None:
             self.context.error(annotation.span, "an example's type is like f32[2, 3] or i64[]")
         shape = tuple(
             size.id if isinstance(size, tree.Name) else self._size(size)

@@ -39,7 +39,7 @@ class Place:
 
     def is_settled(self, found: Any) -> bool:
         """An axis that is still negative for want of a rank would mislead a rule's arithmetic."""
-        return not self.holds_axes or min(listed(found), default=0) >= 0
+        return not self.holds_axes or found is None or min(listed(found), default=0) >= 0
 
     def counted_like_found(self, wanted: Any) -> Any:
         """A pattern's axes as the node's are stored: from the front, and a set of them sorted."""

@@ -24,11 +24,12 @@ from rewritelang.backends.onnx.io.storage import (
     Payload,
     Store,
     Stored,
+    bytes_of,
     parse_file,
     set_external,
 )
 from rewritelang.errors import InputError
-from rewritelang.ir import Constant
+from rewritelang.ir import Constant, dtypes
 
 LARGEST_INLINE = 2**31 - 1  # protobuf's limit
 _ALIGNMENT = 64
@@ -120,6 +121,8 @@ def _write_data(model: ModelProto, store: Store, path: Path) -> None:
 def _write(file: BinaryIO, piece: bytes | Payload) -> None:
     if isinstance(piece, bytes):
         file.write(piece)
+    elif isinstance(piece, Constant) and piece.dtype in dtypes.PACKED:
+        file.write(bytes_of(piece))
     elif isinstance(piece, Constant):
         file.write(_contiguous(piece.array()).reshape(-1).view(np.uint8).data)
     else:

@@ -46,7 +46,11 @@ Payload = Stored | Constant
 
 
 def bytes_of(payload: Payload) -> bytes:
-    return payload.read() if isinstance(payload, Stored) else payload.array().tobytes()
+    if isinstance(payload, Stored):
+        return payload.read()
+    if payload.dtype in dtypes.PACKED:
+        return numpy_helper.from_array(payload.array()).raw_data
+    return payload.array().tobytes()
 
 
 class Store:

@@ -51,7 +51,7 @@ class Palette:
         if dtype == "bool":
             return True, False
         low, high = dtypes.limits(dtype)
-        if dtype in dtypes.INTEGERS:
+        if dtype not in dtypes.FLOATS:
             beside = [int(n) + step for n in self._literals if n <= high for step in (0, 1, -1)]
             return tuple(n for n in (*_WHOLE, *beside, high, low) if low <= n <= high)
         near = [n * factor for n in self._literals for factor in (1, -1, 1.001, 0.999)]
@@ -72,6 +72,8 @@ class Palette:
         count = math.prod(shape)
         if dtype == "bool":
             data = rng.random(count) < {"positive": 0.9, "small": 0.1, "offset": 1}.get(style, 0.5)
+        elif dtype in dtypes.PACKED:
+            data = rng.integers(0, 16, count) + dtypes.limits(dtype)[0]
         elif dtype in dtypes.INTEGERS:
             data = _integers(rng, dtype, count, style)
         else:

@@ -2,7 +2,10 @@
 
 from typing import Any
 
-from rewritelang.check.fuzz.generate import layout_generators  # noqa: F401  (it registers them)
+from rewritelang.check.fuzz.generate import (  # noqa: F401  (they register themselves)
+    layout_generators,
+    quantization_generators,
+)
 from rewritelang.check.fuzz.generate.generators import GENERATORS, elementwise
 from rewritelang.check.fuzz.generate.leaves import Wish, require_sizes
 from rewritelang.check.fuzz.generate.natives import native_call

@@ -40,6 +40,7 @@ class PendingCall:
         self.dtype = left.operand_dtype(call, wish, key)
         self.operand_names = [call.op.params[place].name for place in call.op.tensor_places]
         self.symbols = left.parameters.symbols
+        self.backend = left.parameters.sketch.target.name
         self._left = left
         self._parameters = left.parameters
         self._key = key
@@ -99,25 +100,26 @@ class PendingCall:
         """The operands that leave least freedom come first."""
         return sorted(names, key=lambda name: -self._left.weight(self._patterns[name]))
 
-    def tensor(self, name: str, shape: Shape, indices: int | None = None) -> Value:
-        value = self.optional(name, shape, indices)
+    def tensor(self, name: str, shape: Shape, indices: int | None = None, dtype: str = "") -> Value:
+        value = self.optional(name, shape, indices, dtype)
         if value is None:
             raise Refused(f"{self.op.name} needs '{name}'")
         return value
 
-    def optional(self, name: str, shape: Shape, indices: int | None = None) -> Value | None:
+    def optional(
+        self, name: str, shape: Shape, indices: int | None = None, dtype: str = ""
+    ) -> Value | None:
         if name in self._args:
             return self._args[name]
         param, pattern, key = self._params[name], self._patterns[name], f"{self._key}.{name}"
         if pattern is None and not self._rest:
             return None
-        dtype = self.dtype
-        if param.accepts:
-            usable = (dtype, "bool") if dtype in param.accepts else param.accepts[::-1]
+        if param.accepts and not dtype:
+            usable = (self.dtype, "bool") if self.dtype in param.accepts else param.accepts[::-1]
             dtype = self.pick(f"{name}.dtype", usable)
         if indices is None and not param.accepts:
             indices = self.wish.indices
-        wish = Wish(dtype, shape, indices)
+        wish = Wish(dtype or self.dtype, shape, indices)
         if param.default is None and self._left.leaves_out(pattern, key):
             value = None
         else:

@@ -192,7 +192,11 @@ def _known(target: BackendEntry) -> frozenset[str]:
 def _counted_from_end(op: Op, args: tuple[Any, ...]) -> tuple[Any, ...]:
     written = list(args)
     for index, param in enumerate(op.params):
-        if param.name in ("axis", "axes") and (rank := op.axis_range(args)):
+        if (
+            param.name in ("axis", "axes")
+            and args[index] is not None
+            and (rank := op.axis_range(args))
+        ):
             given = args[index]
             written[index] = given - rank if type(given) is int else tuple(a - rank for a in given)
     return tuple(written)

@@ -40,14 +40,14 @@ _NEVER_PROMOTE = {
     "hardsigmoid", "softplus", "softmax", "log_softmax", "mean", "amax", "amin", "matmul", "addmm",
     "linear", "attention", "pad", "max_pool", "tril", "triu",
 } | {name for name, op in OPS.items() if op.rearranges and op.tensor_places}  # fmt: skip
-_ON_ANY_DTYPE = {"cast", "full"} | {
+_ON_ANY_DTYPE = {"cast", "full", "quantize", "dequantize"} | {
     name for name, op in OPS.items() if op.rearranges and Trait.MAY_FAIL not in op.traits
 }
 
 
 def lift(node: Node, graph: Graph, source: Source) -> tuple[Op, Sequence[Any]] | None:
-    lifter = _LIFTERS.get(node.attrs.name)
-    if lifter is None or not node.outputs[0].is_tensor:
+    lifter = _LIFTERS.get(node.attrs.name or node.kind.rpartition(".")[0])
+    if lifter is None or not node.attrs.schema or not node.outputs[0].is_tensor:
         return None
     arguments = Arguments(node, graph, source)
     try:
@@ -64,7 +64,8 @@ def emit(e: Emission, op: Op, args: tuple[Any, ...]) -> Sequence[Value]:
     must_have(op.name in _EMITTERS, f"operator for {op.name}")
     for dtype in (value.dtype for value in tensors_in(args)):
         runs = dtype is None or dtype in dtypes.COMPUTABLE and dtype not in STORAGE_ONLY
-        must_have(runs or op.name in _ON_ANY_DTYPE, f"{op.name} on {dtype}")
+        is_stored = dtype not in dtypes.PACKED or op.name.endswith("quantize")
+        must_have(is_stored and (runs or op.name in _ON_ANY_DTYPE), f"{op.name} on {dtype}")
     results = _EMITTERS[op.name](e, op.name, *args)
     return results if op.multiple else [results]
 
