@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,6 @@ from rewritelang.ir import (
     TensorType,
     Unknown,
     Value,
-    depends_on,
     dtypes,
     folding,
     in_running_order,
@@ -30,7 +29,7 @@ from rewritelang.ir import (
 )
 from rewritelang.ir.constant import HALVES
 from rewritelang.ir.evaluation import evaluate
-from rewritelang.ir.graph import POSITION
+from rewritelang.ir.graph import POSITION, ancestors
 from rewritelang.ir.index import Index, call_key, contents_key
 from rewritelang.ir.lifting import lift
 from rewritelang.ir.ops import OPS, IllTyped, Kind, Op
@@ -145,7 +144,7 @@ class Builder:
             if value and value.producer and value.producer.position > node.position:
                 node.position = value.producer.position
         key = call_key(node)
-        twin = {call_key(root): root for root in self.roots if root.kind == kind}.get(key)
+        twin = self._root_calls.get(key)
         if twin is None and not (effects and effects & Effect.NO_MERGE):
             twin = self._calls.get(key) or self._index.caller(key)
         if twin is not None:
@@ -214,6 +213,10 @@ class Builder:
             self.graph.append(node)
         self.graph.set_outputs(outputs)
 
+    @cached_property
+    def _root_calls(self) -> dict[Hashable, Node]:
+        return {call_key(root): root for root in self.roots}
+
     def _folded(self, op: Op, args: tuple[Any, ...], types: Sequence[TensorType]) -> list[Value]:
         dtype = types[0].dtype
         if dtype in HALVES and Trait.SCALES in op.traits:
@@ -232,7 +235,7 @@ class Builder:
         return producer is None or (
             producer not in self.matched
             and producer.position <= self.position
-            and not any(depends_on(value, root) for root in self.roots)
+            and ancestors([value], self.position).keys().isdisjoint(self.roots)
         )
 
     def _with_tensors(self, op: Op, args: list[Any]) -> list[Any]:

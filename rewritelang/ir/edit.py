@@ -31,10 +31,10 @@ class Edit:
         for node in self.added:
             self.used.update(dict.fromkeys(filter(None, node.inputs)))
         self.dying = {}
-        dying = self.dying.keys()
+        dying, old = self.dying.keys(), set(self.old)
         for node in reversed(in_running_order(self.matched)):
             for value in node.outputs:
-                if value in self.used or not (value in self.old or value.users.keys() <= dying):
+                if value in self.used or not (value in old or value.users.keys() <= dying):
                     break
             else:
                 self.dying[node] = None

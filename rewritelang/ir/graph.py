@@ -324,14 +324,17 @@ def in_running_order(nodes: Iterable[Node]) -> list[Node]:
     return order
 
 
-def depends_on(value: Value, node: Node) -> bool:
-    """Whether `node` has to run before `value` exists. Costs the nodes positioned between them."""
-    stack, seen = [value], set()
+def ancestors(values: Iterable[Value], position: int) -> dict[Node, None]:
+    """The nodes that have to run before the values exist, as far back as a position."""
+    stack, found = list(values)[::-1], dict[Node, None]()
     while stack:
         producer = stack.pop().producer
-        if producer is node:
-            return True
-        if producer is not None and producer.position >= node.position and producer not in seen:
-            seen.add(producer)
+        if producer is not None and producer.position >= position and producer not in found:
+            found[producer] = None
             stack.extend(producer.operands())
-    return False
+    return found
+
+
+def depends_on(value: Value, node: Node) -> bool:
+    """Whether `node` has to run before `value` exists. Costs the nodes positioned between them."""
+    return node in ancestors([value], node.position)

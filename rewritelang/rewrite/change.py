@@ -1,7 +1,8 @@
 """An edit, with the rule that asks for it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from rewritelang.ir import Node
 from rewritelang.ir.edit import Edit
 from rewritelang.lang.compile.rule import Rule
 
@@ -16,3 +17,4 @@ DEAD_CODE = "dead code"
 @dataclass(eq=False, slots=True)
 class Change(Edit):
     rule: Rule | None = None
+    hoisted: dict[Node, int] = field(default_factory=dict)  # nodes that move up, to a position

@@ -3,10 +3,11 @@
 from collections.abc import Collection, Hashable
 from typing import Any
 
-from rewritelang.ir import Effect, Node, Number, Refused, Sym, Value, depends_on, dims, tensors_in
+from rewritelang.ir import Effect, Node, Number, Refused, Sym, Value, dims, tensors_in
 from rewritelang.ir.backend import Backend
 from rewritelang.ir.builder import Builder
 from rewritelang.ir.folding import FREE_BYTES
+from rewritelang.ir.graph import ancestors
 from rewritelang.ir.op import REQUIRED, same_shape
 from rewritelang.ir.ops import Cost, Kind
 from rewritelang.ir.traits import Trait
@@ -15,6 +16,8 @@ from rewritelang.rewrite.declared import require_meaning
 from rewritelang.rewrite.emptiness import require_elements
 from rewritelang.rewrite.match.matcher import Match
 from rewritelang.rewrite.match.transparency import is_no_op
+
+_FIXED = Effect.NO_MERGE | Effect.NO_REMOVE | Effect.NO_MATCH  # such a node keeps its place
 
 
 class Unchanged(Refused):
@@ -139,17 +142,21 @@ def _shape_origin(value: Value, region: Collection[Node]) -> frozenset[Hashable]
 
 
 def _check_order(change: Change, builder: Builder) -> None:
-    for value in change.used:
-        if value.producer is not None and value.producer not in builder.nodes:
-            for old in change.old:
-                if old.producer and depends_on(value, old.producer):
-                    raise Refused("the replacement reads what it replaces")
+    """Where a root is read before the replacement's inputs exist, their nodes have to move up."""
+    reused = (value for value in change.used if value.producer not in builder.nodes)
+    needed = ancestors(reused, builder.position)
+    if any(old.producer in needed for old in change.old):
+        raise Refused("the replacement reads what it replaces")
     for old, new in zip(change.old, change.new):
         ready = new.producer.position if new.producer else 0
         if ready > builder.position and any(
             user.position < ready and user not in change.dying for user in old.users
         ):
-            raise Refused("a root is read before the replacement's inputs exist")
+            late = ancestors(change.new, builder.position + 1)
+            if any(node.effects & _FIXED for node in late if node not in builder.nodes):
+                raise Refused("a root is read before the replacement's inputs exist")
+            change.hoisted = dict.fromkeys(late, builder.position)
+            return
 
 
 def _check_work(change: Change) -> None:

@@ -106,6 +106,8 @@ class Rewriter:
                 new.contents = new.contents if old.contents is None else old.contents
 
     def _swap_in(self, change: Change) -> None:
+        for node, position in change.hoisted.items():
+            node.position = position
         for node in change.added:
             node.stale = True
             self.graph.insert(node)

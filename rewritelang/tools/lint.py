@@ -137,15 +137,11 @@ def _problem(kind: str, rules: Iterable[str], message: str, span: Span) -> Probl
 
 def _static_problems(rules: Sequence[Rule], backends: list[str]) -> Iterator[Problem]:
     for mistake in misspelt_natives(rules, backends):
-        names = (rule.name for rule in rules if _contains(rule.definition, mistake.span))
+        names = (rule.name for rule in rules if rule.definition.contains(mistake.span))
         yield _problem("native", names, mistake.message, mistake.span)
     for rule, original in duplicates(rules):
         message = f"'{rule.name}' repeats '{original.name}' ({original.span})"
         yield _problem("duplicate", [rule.name, original.name], message, rule.span)
-
-
-def _contains(outer: Span, inner: Span) -> bool:
-    return outer.source is inner.source and outer.start <= inner.start < outer.end
 
 
 class _RuleCheck:

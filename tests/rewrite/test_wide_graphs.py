@@ -25,11 +25,11 @@ def fanned_out(count, body="v{0} = MatMul(x, w{0})", more=""):
 def tries(monkeypatch):
     seen = []
 
-    def may_head(search, pattern, node, real=roots._may_head):
+    def may_head(search, pattern, node, real=roots.may_head):
         seen.append(node)
         return real(search, pattern, node)
 
-    monkeypatch.setattr(roots, "_may_head", may_head)
+    monkeypatch.setattr(roots, "may_head", may_head)
     return seen
 
 

@@ -35,7 +35,7 @@ def test_declarations():
     assert [type(size) for size in a.annotation.shape] == [tree.Starred, tree.Name, tree.Name]
     assert type(b.annotation.shape[0]) is tree.Dots
     assert s.annotation.shape == ()
-    assert w.annotation[1:] == (True, None, None)
+    assert w.annotation[1:] == (True, None, None, False)
     assert (v.annotation.const, v.annotation.name.id) == (True, "float")
     assert c.value.value == 0
 

@@ -135,6 +135,18 @@ def _index(_: Scope, items: tuple, item: Any) -> int:
     return items.index(item)
 
 
+@function
+def _fold(_: Scope, steps: tuple) -> Any:
+    """A state after the last step: `fold(total + x for x in xs, total=0)`."""
+    return steps[-1]
+
+
+@function
+def _scan(_: Scope, steps: tuple) -> tuple:
+    """The list of the states after each step, written as `fold` is."""
+    return steps[1:]
+
+
 def _extreme(items: tuple, of_sizes: Callable, of_numbers: Callable) -> Any:
     items = items[0] if len(items) == 1 else items
     return of_numbers(items) if dims.is_static(items) else reduce(of_sizes, items)

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from rewritelang.errors import suggestion
@@ -46,9 +47,12 @@ class ExpressionCompiler:
                 self.context.error(expr.span, str(reason))
         return 0
 
-    def guard(self, expr: tree.Expr, names: Names) -> Expression:
+    def guards(self, expr: tree.Expr, names: Names) -> tuple[Expression, ...]:
+        """The sides of an `and` are kept apart, so that `explain` can point at the false one."""
+        if isinstance(expr, tree.Binary) and expr.operator == "and":
+            return self.guards(expr.left, names) + self.guards(expr.right, names)
         code = self.compile(expr, names)
-        return Expression(expr.span, lambda scope: values.truth(code(scope)))
+        return (Expression(expr.span, lambda scope: values.truth(code(scope))),)
 
     def compile(self, expr: tree.Expr, names: Names, whole: bool = False) -> Code:
         given = names.local.get(expr.id) if isinstance(expr, tree.Name) else None
@@ -76,6 +80,9 @@ class ExpressionCompiler:
                     return lambda scope: (then if values.truth(test(scope)) else otherwise)(scope)
                 case tree.ListOf():
                     return self._items(expr.items, names)
+                case tree.Comprehension(element=tree.Starred(value=items)):
+                    lists = self.compile(expr._replace(element=items), names)
+                    return lambda scope: tuple(chain.from_iterable(lists(scope)))
                 case tree.Comprehension():
                     questions = self._questions(expr, names)
                     return lambda scope: tuple(scope.counted(ask()) for ask in questions(scope))
@@ -88,6 +95,7 @@ class ExpressionCompiler:
                 tree.Literal: "'~'",
                 tree.Alternatives: "'|'",
                 tree.Named: "':='",
+                tree.Each: "'each'",
                 tree.Dots: "'...'",
             }.get(type(expr), "'*'")
             self.context.error(expr.span, f"{what} can't stand here; it belongs in a pattern")
@@ -244,6 +252,8 @@ class ExpressionCompiler:
         if name in names.macros:
             body = self.context.expand(call, names)
             return self.compile(*body, whole) if body else _invalid
+        if name in ("fold", "scan"):
+            return self._fold(name, call, names)
         if name in FUNCTIONS:
             return self._function(name, call, names)
         args, keywords = self._items(call.arguments, names), self._keywords(call, names)
@@ -267,6 +277,30 @@ class ExpressionCompiler:
             free = {param.name for param in OPS[name].params[len(given) :]}
             kept = {k: value for k, value in scope.lookup(key).items() if k in free}
             return values.call_operator(scope, name, given, kept | keywords(scope))
+
+        return code
+
+    def _fold(self, name: str, call: tree.Call, names: Names) -> Code:
+        """The keywords name the state and give its start; each element is the next state."""
+        steps = call.arguments[0] if len(call.arguments) == 1 else None
+        if not isinstance(steps, tree.Comprehension) or not call.keywords or call.rest:
+            example = f"{name}(total + x for x in xs, total=0)"
+            self.context.error(call.span, f"{name} takes a step and a start, as in {example}")
+            return _invalid
+        keys = {keyword.name: self.context.private(keyword.name) for keyword in call.keywords}
+        start = self._items([keyword.value for keyword in call.keywords], names)
+        questions = self._questions(steps, replace(names, local={**names.local, **keys}))
+        is_single = len(call.keywords) == 1
+
+        def code(scope: Scope) -> Any:
+            states = [start(scope)[0] if is_single else start(scope)]
+            pending = questions(scope)
+            while True:
+                parts = states[-1:] if is_single else states[-1]
+                scope.bindings.update(zip(keys.values(), parts, strict=True))
+                if (ask := next(pending, None)) is None:
+                    return FUNCTIONS[name](scope, tuple(states))
+                states.append(scope.counted(ask()))
 
         return code
 

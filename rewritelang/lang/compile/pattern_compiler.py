@@ -74,6 +74,10 @@ class PatternCompiler:
                     if name.span.text != "_":
                         self.context.error(name.span, "only a declared variable can be named here")
                     return inner
+                case tree.Each():
+                    hint = "or an item of a list: [each ...]"
+                    self.context.error(expr.span, f"`each` starts a rule's only root, {hint}")
+                    return p.Wildcard(expr.span)
                 case tree.Alternatives():
                     options = tuple(self.compile(each, names, place) for each in expr.options)
                     return p.Either(expr.span, options)
@@ -91,6 +95,16 @@ class PatternCompiler:
                 return self._call(expr, names, place)
             return p.Computed(expr.span, self.expressions.expression(expr, names))
 
+    def root(self, expr: tree.Expr, names: Names) -> p.Pattern:
+        if isinstance(expr, tree.Each):
+            return self._each(expr, names, Kind.TENSOR)
+        return self.compile(expr, names, Kind.TENSOR)
+
+    def _each(self, expr: tree.Each, names: Names, place: Kind | None) -> p.Each:
+        inner = self.compile(expr.value, names, place)
+        conditions = self.expressions.guards(expr.condition, names) if expr.condition else ()
+        return p.Each(expr.span, inner, conditions)
+
     def listing(
         self, span: Span, items: Sequence[tree.Expr], names: Names, place: Kind | None
     ) -> p.Listing:
@@ -101,10 +115,17 @@ class PatternCompiler:
         for item in items:
             if isinstance(item, tree.Dots):
                 parts.append(p.Star(item.span, p.Wildcard(item.span)))
+            elif isinstance(item, tree.Each):
+                each = self._each(item, names, place and ITEM_KINDS.get(place))
+                parts.append(p.Star(item.span, each))
             elif isinstance(item, tree.Starred):
                 parts.append(p.Star(item.span, self.compile(item.value, names, place)))
             else:
                 parts.append(self.compile(item, names, place and ITEM_KINDS.get(place)))
+        stars = [part for part in parts if isinstance(part, p.Star)]
+        if stars[1:] and any(isinstance(star.inner, p.Each) for star in stars):
+            hint = "to pass other items, write `each pattern | _`"
+            self.context.error(span, f"a list with `each` has no second stretch; {hint}")
         return p.Listing(span, tuple(parts))
 
     def _is_named_size(self, name: tree.Name, names: Names) -> bool:
@@ -146,8 +167,21 @@ class PatternCompiler:
                     return replace(call, span=expr.span, output=index)
                 hint = "only picks one result of an operator that has several; see take and slice"
                 self.context.error(expr.span, f"in a pattern, [{index}] {hint}")
+            case tree.Subscript(item=tree.Name() as which):
+                return self._any_result(expr, which, names)
             case _:
                 self.context.error(expr.span, "this can't be matched against a graph")
+        return p.Wildcard(expr.span)
+
+    def _any_result(self, expr: tree.Subscript, which: tree.Name, names: Names) -> p.Pattern:
+        call = self.compile(expr.value, names, Kind.TENSORS)
+        index = self.compile(which, names, Kind.INTEGER)
+        if isinstance(call, p.Call) and call.op.multiple:
+            name = index.name if isinstance(index, p.Capture) else self.context.private("_")
+            if isinstance(index, p.Capture | p.Wildcard):
+                return replace(call, span=expr.span, index=name)
+        hint = "picks any result of a neutral operator that has several, by a variable or `_`"
+        self.context.error(expr.span, f"in a pattern, [{which.id}] {hint}")
         return p.Wildcard(expr.span)
 
     def _call(self, call: tree.Call, names: Names, place: Kind | None) -> p.Pattern:

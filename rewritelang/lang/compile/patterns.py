@@ -58,6 +58,19 @@ class Star:
 
 
 @dataclass(eq=False, slots=True)
+class Each:
+    """One pattern for every item of a stretch of a list, or for any number of roots.
+
+    `names` are bound anew for every item, and to lists in the end. All others are shared.
+    """
+
+    span: Span
+    inner: Pattern
+    conditions: tuple[Expression, ...]
+    names: tuple[str, ...] = ()
+
+
+@dataclass(eq=False, slots=True)
 class Listing:
     span: Span
     items: tuple[Pattern, ...]
@@ -83,6 +96,7 @@ class Call:
     """A neutral operator. An argument that is None was left out, or goes to `rest`.
 
     `variable` is the operator variable that this is one choice for; it is bound to `op`'s name.
+    `index` is bound to the place of the result that is read, where any one may be.
     """
 
     span: Span
@@ -91,6 +105,7 @@ class Call:
     rest: str | None = None
     output: int | None = None
     variable: str | None = None
+    index: str | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -107,8 +122,9 @@ class Native:
 
 
 Pattern = (
-    Wildcard | Capture | Named | Exact | Computed | Star | Listing | Swap | Either | Call | Native
-)
+    Wildcard | Capture | Named | Exact | Computed | Star | Each | Listing | Swap | Either | Call
+    | Native
+)  # fmt: skip
 
 
 # Alternatives share their parts, so a plain recursion would be exponential.
@@ -121,7 +137,7 @@ def children(pattern: Pattern) -> tuple[Pattern, ...]:
             return tuple(filter(None, pattern.args))
         case Either():
             return pattern.options
-        case Named() | Star():
+        case Named() | Star() | Each():
             return (pattern.inner,)
         case Listing():
             return pattern.items
@@ -132,20 +148,23 @@ def children(pattern: Pattern) -> tuple[Pattern, ...]:
     return ()
 
 
-def walk(*roots: Pattern) -> Iterator[Pattern]:
+def walk(*roots: Pattern, into_each: bool = True) -> Iterator[Pattern]:
     """Each pattern within these, once, though alternatives may share it."""
     seen, stack = set(), list(reversed(roots))
     while stack:
         if (pattern := stack.pop()) not in seen:
             seen.add(pattern)
             yield pattern
-            stack.extend(reversed(children(pattern)))
+            if into_each or type(pattern) is not Each:
+                stack.extend(reversed(children(pattern)))
 
 
 def own_names(pattern: Pattern) -> set[str]:
     if isinstance(pattern, Capture | Named):
         return {pattern.name}
-    return set(filter(None, (getattr(pattern, "rest", None), getattr(pattern, "variable", None))))
+    return {
+        name for field in ("rest", "variable", "index") if (name := getattr(pattern, field, None))
+    }
 
 
 def names_in(*roots: Pattern) -> set[str]:
@@ -188,6 +207,6 @@ def _summary(pattern: Pattern) -> tuple[set[str], set[str], int, int]:
 @_once_each
 def heads(pattern: Pattern) -> list[Pattern]:
     """What may stand at the top of the pattern, names and alternatives aside."""
-    if isinstance(pattern, Named | Either):
+    if isinstance(pattern, Named | Either | Each):
         return [head for child in children(pattern) for head in heads(child)]
     return [pattern]

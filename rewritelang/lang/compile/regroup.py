@@ -33,7 +33,7 @@ def _with_regrouped_parts(pattern: p.Pattern) -> p.Pattern:
             return replace(pattern, args=tuple(arg and regrouped(arg) for arg in pattern.args))
         case p.Native():
             return replace(pattern, args=tuple(map(regrouped, pattern.args)))
-        case p.Named():
+        case p.Named() | p.Star() | p.Each():
             return replace(pattern, inner=regrouped(pattern.inner))
         case p.Either():
             return replace(pattern, options=tuple(map(regrouped, pattern.options)))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from rewritelang.errors import Span
 from rewritelang.ir.ops import Kind, Op
 from rewritelang.lang.compile.declarations import Declared
-from rewritelang.lang.compile.patterns import Listing, Pattern
+from rewritelang.lang.compile.patterns import Each, Listing, Pattern
 from rewritelang.lang.compile.scope import Expression
 from rewritelang.lang.syntax import tree
 
@@ -32,6 +32,7 @@ class Variable:
     name: str
     kind: Kind | None = None
     const: bool = False
+    each: bool = False  # stands for one item inside an `each` pattern, and for their list outside
     dtypes: tuple[str, ...] | None = None
     shape: Listing | None = None
     default: Expression | None = None
@@ -97,6 +98,10 @@ class Rule:
     @property
     def precedence(self) -> tuple[int, int, int, str]:
         return *self.rank, self.name
+
+    @property
+    def has_several_roots(self) -> bool:
+        return len(self.roots) > 1 or isinstance(self.roots[0], Each)
 
     @property
     def regroups(self) -> bool:

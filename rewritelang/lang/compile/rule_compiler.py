@@ -12,6 +12,7 @@ from rewritelang.ir.ops import GROUPS, Kind
 from rewritelang.lang.compile import patterns as p
 from rewritelang.lang.compile.builtins import DTYPE_CLASSES
 from rewritelang.lang.compile.declarations import Declared
+from rewritelang.lang.compile.each import settle_each
 from rewritelang.lang.compile.names import (
     DEEPEST_RULE,
     LARGEST_RULE,
@@ -118,9 +119,10 @@ class _RuleCompiler:
         lets = self._clauses(tree.Let)
         for let in lets:
             self._declare(let.name)
-        roots = tuple(self.patterns.compile(e, self.names, Kind.TENSOR) for e in rewrite.patterns)
+        roots = tuple(self.patterns.root(e, self.names) for e in rewrite.patterns)
         if len(self.context.diagnostics) == errors_before:
             self._check_roots(roots)
+            settle_each(roots, self.variables, lets, self.context)
         rule = Rule(self.definition, name.id, self.variables, roots, roots, phase=phase)
         self._read_options(rule)
         rule.lazy = {v.name: v.default for v in self.variables.values() if v.default}
@@ -130,9 +132,9 @@ class _RuleCompiler:
             names = Names(self.names.macros, earlier)
             rule.lazy[let.name.id] = self.expressions.expression(let.value, names)
         rule.guards = tuple(
-            self.expressions.guard(condition, self.names)
+            guard
             for where in self._clauses(tree.Where)
-            for condition in _conjuncts(where.condition)
+            for guard in self.expressions.guards(where.condition, self.names)
         )
         whole = len(rewrite.replacements) == 1
         rule.replacements = tuple(
@@ -206,6 +208,9 @@ class _RuleCompiler:
         if isinstance(annotation, tree.TensorList):
             self.context.error(annotation.span, "only an example lists tensors; write `tensors`")
             return variable
+        variable.each = annotation.each
+        if not annotation.name and not annotation.const:
+            return variable
         name = annotation.name.id if annotation.name else "tensor"
         if name in TENSOR_TYPES:
             variable.kind, variable.dtypes = Kind.TENSOR, TENSOR_TYPES[name]
@@ -213,9 +218,12 @@ class _RuleCompiler:
         elif name in GROUPS and not annotation.const and annotation.shape is None:
             variable.kind, variable.operators = Kind.STRING, GROUPS[name]
             self.context.operators[variable.name] = variable.operators
+            if variable.each:
+                self.context.error(annotation.span, "all items have one operator; drop the `each`")
         elif name not in PARAMETER_TYPES:
             hint = suggestion(
-                name.replace("loat3", "3"), [*TENSOR_TYPES, *PARAMETER_TYPES, *GROUPS, "const"]
+                name.replace("loat3", "3"),
+                [*TENSOR_TYPES, *PARAMETER_TYPES, *GROUPS, "const", "each"],
             )
             self.context.error(annotation.span, f"there is no type '{name}'{hint}")
         elif annotation.shape is not None or (annotation.const and name != "tensors"):
@@ -268,8 +276,10 @@ class _RuleCompiler:
                 continue
             if not all(isinstance(head, p.Call | p.Native) for head in p.heads(root)):
                 self.context.error(root.span, "a pattern needs an operator at its top")
-            elif index and not earlier & p.always_bound(root):
-                self.context.error(root.span, "a further root must share a tensor with one before")
+            elif isinstance(root, p.Each) and len(roots) > 1:
+                self.context.error(root.span, "`each` stands for all roots, so there is no other")
+            elif any(getattr(head, "index", None) for head in p.heads(root)):
+                self.context.error(root.span, "at the top, match all results or a numbered one")
 
     def _check_bindings(self, rule: Rule, rewrite: tree.Rewrite) -> None:
         def with_sizes(bound: set[str]) -> set[str]:
@@ -290,7 +300,9 @@ class _RuleCompiler:
             if isinstance(pattern, p.Capture) and pattern.name in lets:
                 self.context.error(pattern.span, "a `let` can't be matched; compare it in `where`")
         count, wanted = len(rewrite.replacements), len(rule.roots)
-        if wanted > 1 and count not in (1, wanted):
+        if count > 1 and isinstance(rule.roots[0], p.Each):
+            self.context.error(rewrite.span, "the replacement of `each` is one list")
+        elif wanted > 1 and count not in (1, wanted):
             self.context.error(rewrite.span, f"{wanted} roots need {wanted} replacements")
 
     def _example(self, clause: tree.Example) -> Example:
@@ -311,12 +323,18 @@ class _RuleCompiler:
                 self.context.error(name.span, f"give '{name.id}' a type or a value")
             else:
                 values[name.id] = data
+            is_list = type(values.get(name.id, ())) is tuple
+            if not is_list and name.id in self.variables and self.variables[name.id].each:
+                message = f"'{name.id}' is declared `each`, so give its items in brackets"
+                self.context.error(declaration.span, message)
         opset = None if "opset" in self.variables else values.pop("opset", None)
         return Example(clause.span, clause.fires, values, opset)
 
     def _example_list(self, given: tree.Declaration, tensors: tree.TensorList) -> tuple:
         name = given.name.id
-        if name not in self.variables or self.variables[name].kind not in (None, Kind.TENSORS):
+        variable = self.variables.get(name)
+        listed = Kind.TENSOR if variable and variable.each else Kind.TENSORS
+        if variable is None or variable.kind not in (None, listed):
             self.context.error(tensors.span, f"'{name}' is no list of tensors")
         elif given.value is not None:
             self.context.error(given.value.span, "give each tensor its data inside the brackets")
@@ -343,13 +361,6 @@ class _RuleCompiler:
         if not isinstance(size, int) or size < 0:
             self.context.error(expr.span, "a size is a whole number, or a name if it is dynamic")
         return size
-
-
-def _conjuncts(condition: tree.Expr) -> list[tree.Expr]:
-    """Kept apart, so that `explain` can point at the one that failed."""
-    if isinstance(condition, tree.Binary) and condition.operator == "and":
-        return _conjuncts(condition.left) + _conjuncts(condition.right)
-    return [condition]
 
 
 def compile_query(

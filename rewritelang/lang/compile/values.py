@@ -6,6 +6,7 @@ A question without a provable answer raises `Unknown`.
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial, reduce
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -202,8 +203,9 @@ def _operand(scope: Scope, arg: Any, neighbours: Sequence[Any]) -> Any:
 
 def is_of_kind(arg: Any, kind: Kind) -> bool:
     if kind in ITEM_KINDS:
-        item_type = _TYPES[ITEM_KINDS[kind]]
-        return isinstance(arg, tuple) and all(isinstance(item, item_type) for item in arg)
+        return isinstance(arg, tuple) and all(
+            map(isinstance, arg, repeat(_TYPES[ITEM_KINDS[kind]]))
+        )
     return isinstance(arg, _TYPES[kind])
 
 

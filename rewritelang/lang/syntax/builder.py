@@ -70,6 +70,7 @@ class TreeBuilder:
     where = _made_of_nodes(tree.Where)
     dots = _made_of_nodes(tree.Dots)
     named = _made_of_nodes(tree.Named)
+    each = _made_of_nodes(tree.Each)
     starred = _made_of_nodes(tree.Starred)
     conditional = _made_of_nodes(tree.Conditional)
     subscript = _made_of_nodes(tree.Subscript)
@@ -127,10 +128,10 @@ class TreeBuilder:
         return tree.Declaration(_span(parts), parts[0], _after(":", parts), _after("=", parts))
 
     def annotation(self, parts: Parts) -> tree.Annotation:
-        const = parts[0].text == "const"
-        rest = parts[1:] if const else parts
-        name = self.name(rest) if rest else None
-        return tree.Annotation(_span(parts), const, name, rest[1].items if rest[1:] else None)
+        types = [part.type for part in parts if type(part) is Token]
+        name = self.name(parts[len(types) - 1 :]) if types[-1] == "NAME" else None
+        shape = None if type(parts[-1]) is Token else parts[-1].items
+        return tree.Annotation(_span(parts), "CONST" in types, name, shape, "EACH" in types)
 
     def binary(self, parts: Parts) -> tree.Binary:
         return tree.Binary(_span(parts), parts[1].text, parts[0], parts[2])

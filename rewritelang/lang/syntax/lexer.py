@@ -26,7 +26,7 @@ CLAUSE_KEYWORDS = (
     "return",
 )
 # These are names wherever the grammar has no use for them as keywords.
-SOFT_KEYWORDS = frozenset({*ITEM_KEYWORDS, *CLAUSE_KEYWORDS, "const", "import"})
+SOFT_KEYWORDS = frozenset({*ITEM_KEYWORDS, *CLAUSE_KEYWORDS, "const", "each", "import"})
 
 _TOKEN = re.compile(
     r"""\s*(?:

@@ -1,5 +1,6 @@
 """From the text of a rule file to its syntax tree, with every syntax error at once."""
 
+import re
 from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
@@ -27,9 +28,9 @@ from rewritelang.lang.syntax.limits import (
 from rewritelang.lang.syntax.messages import explain
 from rewritelang.lang.syntax.tokens import Token, between, error_at
 
-_RESERVED = frozenset(
-    {"and", "or", "not", "in", "is", "if", "else", "for", "True", "False", "None"}
-)
+_INFIX_WORDS = frozenset({"and", "or", "not", "in", "is", "if", "else", "for"})
+_RESERVED = _INFIX_WORDS | {"True", "False", "None"}
+_OPERAND = re.compile(r"""[\w"'~]|\.\d""")
 _KEYWORDS = _RESERVED | SOFT_KEYWORDS
 
 
@@ -91,7 +92,30 @@ def _lines(source: Source) -> list[Line]:
     if len(source.text) > MAX_CHARACTERS:
         message = f"a rule file may have at most {MAX_CHARACTERS:,} characters"
         raise error_at(Span(source, 0, 0), message)
-    return logical_lines(source)
+    lines = logical_lines(source)
+    if "each" in source.text:
+        _settle_each(lines)
+    return lines
+
+
+def _settle_each(lines: list[Line]) -> None:
+    """`each` is a keyword in a type and before a pattern, and else a name.
+
+    `each(x)`, `each[0]` and `each -x` may be either: the name, if the file has one of its own.
+    """
+    names, unclear = [], []
+    for _, tokens in lines:
+        texts = ["", *(token.text for token in tokens), ""]
+        for index in (index for index, token in enumerate(tokens) if token.text == "each"):
+            before, after = texts[index], texts[index + 2]
+            if before == ":" and tokens[0].text == "rule":
+                continue
+            if before != "pattern" and after in ("(", "[", "-"):
+                unclear.append((tokens, index))
+            elif before == "pattern" or after in _INFIX_WORDS or not _OPERAND.match(after):
+                names.append((tokens, index))
+    for tokens, index in names and names + unclear:
+        tokens[index] = tokens[index]._replace(type="NAME")
 
 
 def _blocks(lines: list[Line]) -> Iterator[tuple[Line, list[Line]]]:
@@ -153,6 +177,8 @@ def _is_name(tokens: list[Token], index: int, possible: Container[str]) -> bool:
     before = tokens[index - 1].text if index else ""
     if word.text in _RESERVED:
         return before == "." or (before in ("(", ",") and after.text == "=")
+    if word.text == "each":
+        return word.type not in possible
     if index == 0 and after.type not in ("NAME", "NUMBER", "STRING") and has_arrow(tokens):
         # `where(c, a, b) -> ...` is a rewrite, and `where (a or b) and c` a guard.
         return "NAME" in possible

@@ -107,6 +107,8 @@ class Printer:
                 return ["*", self._operand(node.value, ATOM)]
             case tree.Named():
                 return [f"{node.name.id} := ", self._operand(node.value, CONDITIONAL)]
+            case tree.Each():
+                return self._each(node)
             case tree.Unary(operator="not"):
                 return ["not ", self._operand(node.operand, NOT)]
             case tree.Unary():
@@ -116,6 +118,17 @@ class Printer:
             case _:
                 first, *others = self._chain(node)
                 return Group(first, Indented(others))
+
+    def _each(self, node: tree.Each) -> Layout:
+        parts: list[Layout] = ["each "]
+        if isinstance(value := node.value, tree.Named):
+            parts.append(f"{value.name.id} := ")
+            value = value.value
+        parts.append(self._operand(value, OR))
+        if node.condition:
+            condition = [self._break(" ", node.condition), "if ", self._operand(node.condition, OR)]
+            parts.append(Indented(condition))
+        return Group(*parts)
 
     def _chain(self, node: tree.Expr) -> list[Layout]:
         """Operands of one precedence, with a break before each operator."""
@@ -145,9 +158,9 @@ class Printer:
 
     def _arguments(self, call: tree.Call) -> Layout:
         entries: list[Entry] = [*call.arguments, *call.keywords]
-        match entries:
+        match call.arguments:
             case [tree.Comprehension() as only] if only.span.start == only.element.span.start:
-                return self._comprehension("()", only, call.span.end)
+                return self._comprehension("()", only, call.span.end, call.keywords)
         if call.rest:
             entries.append(call.rest._replace(id=f"**{call.rest.id}"))
         return self._bracketed("()", entries, call.span.end)
@@ -158,18 +171,23 @@ class Printer:
     def _annotation(self, node: tree.Annotation | tree.TensorList) -> Layout:
         if isinstance(node, tree.TensorList):
             return self._bracketed("[]", node.items, node.span.end)
-        words = ["const"] * node.const + ([node.name.id] if node.name else [])
+        words = (
+            ["each"] * node.each + ["const"] * node.const + ([node.name.id] if node.name else [])
+        )
         shape = "" if node.shape is None else self._bracketed("[]", node.shape, node.span.end)
         return [" ".join(words), shape]
 
-    def _comprehension(self, brackets: str, node: tree.Comprehension, end: int) -> Layout:
+    def _comprehension(
+        self, brackets: str, node: tree.Comprehension, end: int, keywords: Sequence[Entry] = ()
+    ) -> Layout:
         opening = self._break("", node.element)
         targets = ", ".join(target.id for target in node.targets)
         parts = [self._entry(node.element), self._break(" ", node.targets[0])]
         parts += [f"for {targets} in ", self._operand(node.iterable, OR)]
         if node.condition:
             parts += [self._break(" ", node.condition), "if ", self._operand(node.condition, OR)]
-        content = Indented([opening, Group(parts)])
+        given = [[",", self._break(" ", each), self._entry(each)] for each in keywords]
+        content = Indented([opening, Group(Group(parts), *given)])
         return Group(brackets[0], content, self._closing(end), brackets[1])
 
     def _bracketed(self, brackets: str, entries: Sequence[Entry], end: int) -> Layout:

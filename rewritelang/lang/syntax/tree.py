@@ -115,6 +115,14 @@ class Named(NamedTuple):
     value: Expr
 
 
+class Each(NamedTuple):
+    """`each value if condition`, as a root or in a list."""
+
+    span: Span
+    value: Expr
+    condition: Expr | None = None
+
+
 class Alternatives(NamedTuple):
     """`a | b | c`."""
 
@@ -130,7 +138,7 @@ class Dots(NamedTuple):
 
 Expr = (
     Name | Literal | Attribute | Call | Unary | Binary | Compare | Conditional | Starred | ListOf
-    | Comprehension | Slice | Subscript | Named | Alternatives | Dots
+    | Comprehension | Slice | Subscript | Named | Each | Alternatives | Dots
 )  # fmt: skip
 
 
@@ -141,6 +149,7 @@ class Annotation(NamedTuple):
     const: bool
     name: Name | None
     shape: tuple[Expr, ...] | None
+    each: bool = False
 
 
 class ListedTensor(NamedTuple):

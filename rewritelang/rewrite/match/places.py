@@ -125,6 +125,8 @@ def as_kind(found: Any, variable: Variable, place: Place) -> Any:
         found = items_of(found)
     elif isinstance(found, Value):
         found = place.number_in(found)
+        if kind is Kind.INTEGER and isinstance(found, float) and found.is_integer():
+            found = int(found) if matches_element(int(found), 0, found, None) else None  # not -0.0
     elif isinstance(found, tuple) and len(found) == 1 and place.holds_axes:
         found = found[0]
     if kind is Kind.FLAG and found in (0, 1):

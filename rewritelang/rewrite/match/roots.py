@@ -7,26 +7,28 @@ from rewritelang.ir import Node, Value
 from rewritelang.ir.ops import Op
 from rewritelang.lang.compile import patterns as p
 from rewritelang.lang.compile.rule import Rule
+from rewritelang.rewrite.match.items import whole_lists
 from rewritelang.rewrite.match.places import NOWHERE
-from rewritelang.rewrite.match.search import Goal, Next, Search, done
+from rewritelang.rewrite.match.search import Goal, Next, Search
+from rewritelang.rewrite.match.siblings import rarest
 from rewritelang.rewrite.match.steps import bind, is_call_of, operator
 
 
 def goal_at(rule: Rule, node: Node) -> Goal:
     """All the rule's roots, the first at this node."""
-    later: Goal = done
+    later: Goal = whole_lists
     for pattern in rule.roots[:0:-1]:
         later = partial(_further_root, pattern, partial(_distinct, later))
-    return partial(_root, rule.roots[0], node, later)
+    return partial(root, rule.roots[0], node, later)
 
 
-def _root(pattern: p.Pattern, node: Node, later: Goal, search: Search) -> Next:
+def root(pattern: p.Pattern, node: Node, later: Goal, search: Search) -> Next:
     """Adds the values that the pattern stands for to the outputs."""
     if isinstance(pattern, (p.Call, p.Native)):
         outputs = node.outputs
         if pattern.output is not None:
             outputs = outputs[pattern.output : pattern.output + 1]
-        elif len(search.rule.roots) > 1 and not (node.op and node.op.multiple):
+        elif search.rule.has_several_roots and not (node.op and node.op.multiple):
             outputs = outputs[:1]
         search.outputs += outputs
         return operator(pattern, node, later, search) if outputs else None
@@ -34,10 +36,10 @@ def _root(pattern: p.Pattern, node: Node, later: Goal, search: Search) -> Next:
         search.refresh(node)
         # An operator variable has dozens of options, of which one can fit.
         options = pattern.options if search.on_miss else _options_for(pattern, node.op)
-        return search.choose([partial(_root, each, node, later) for each in options])
+        return search.choose([partial(root, each, node, later) for each in options])
     if isinstance(pattern, p.Named):
         naming = partial(_name_root, pattern, node, len(search.outputs), later)
-        return _root(pattern.inner, node, naming, search)
+        return root(pattern.inner, node, naming, search)
     assert isinstance(pattern, p.Capture)
     search.outputs.append(search.bindings[pattern.name])
     return later
@@ -50,8 +52,9 @@ def _name_root(pattern: p.Named, node: Node, earlier: int, later: Goal, search: 
 
 
 def _further_root(pattern: p.Pattern, later: Goal, search: Search) -> Next:
+    search.miss(pattern, "alone", None)  # unless a sibling gets further
     siblings = _siblings(search, pattern)
-    return search.choose(partial(_root, pattern, node, later) for node in siblings)
+    return search.choose(partial(root, pattern, node, later) for node in siblings)
 
 
 def _distinct(later: Goal, search: Search) -> Next:
@@ -59,22 +62,21 @@ def _distinct(later: Goal, search: Search) -> Next:
 
 
 def _siblings(search: Search, pattern: p.Pattern) -> Iterator[Node]:
-    """The nodes below a tensor that a further root shares with the earlier ones."""
+    """The nodes below a tensor that a further root shares with the earlier ones, or else all."""
     bound = [search.bindings.get(name) for name in sorted(p.always_bound(pattern))]
-    shared = [value for value in bound if isinstance(value, Value)]
     if isinstance(pattern, p.Capture):
-        yield from (value.producer for value in shared if value.producer)
-    elif shared:
-        rarest = min(shared, key=lambda value: (not value.users, len(value.users)))
-        fits = partial(_may_head, search, pattern)
-        for node in search.siblings.below(rarest, pattern, search.nodes[:], fits):
+        yield from (each.producer for each in bound if isinstance(each, Value) and each.producer)
+    else:
+        fits = partial(may_head, search, pattern)
+        anchor = rarest(bound) or search.graph
+        for node in search.siblings.below(anchor, pattern, search.nodes[:], fits):
             if fits(node) and not search.siblings.spend(search.rule):
                 search.gave_up = True
                 return
             yield node
 
 
-def _may_head(search: Search, pattern: p.Pattern, node: Node) -> bool:
+def may_head(search: Search, pattern: p.Pattern, node: Node) -> bool:
     search.refresh(node)
     return any(is_call_of(head, node, search.backend) for head in p.heads(pattern))
 

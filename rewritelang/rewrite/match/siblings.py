@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
-from rewritelang.ir import Node, Value
+from rewritelang.ir import Graph, Node, Value
 from rewritelang.ir.graph import POSITION
 from rewritelang.lang.compile import patterns as p
 from rewritelang.lang.compile.rule import Rule
@@ -17,7 +17,9 @@ from rewritelang.rewrite.match.transparency import is_no_op
 # to it, up to what it starts with.
 MOST_TRIES = 2048
 TRIES_PER_SEARCH = 32
-_WIDE = 32  # nodes below one tensor
+WIDE = 32  # nodes below one tensor
+Anchor = Value | Graph  # a tensor that the roots share, or the whole graph for want of one
+Groups = dict[tuple[Node, Hashable], list[Node]]  # by a member and what it shares with the others
 
 
 class _Listed(NamedTuple):
@@ -34,11 +36,12 @@ class Siblings:
 
     def __init__(self) -> None:
         self.unsure: dict[Node, None] = {}
-        self._lists: dict[tuple[Value, p.Pattern], _Listed] = {}
+        self.groups: dict[tuple[Anchor, p.Each], Groups] = {}
+        self._lists: dict[tuple[Anchor, p.Pattern], _Listed] = {}
         self._credit: dict[Rule, int] = {}
 
     def forget(self) -> None:
-        self._lists, self.unsure = {}, {}
+        self._lists, self.groups, self.unsure = {}, {}, {}
 
     def begin(self, rule: Rule) -> None:
         self._credit[rule] = min(self._credit.get(rule, MOST_TRIES) + TRIES_PER_SEARCH, MOST_TRIES)
@@ -49,29 +52,41 @@ class Siblings:
 
     def below(
         self,
-        shared: Value,
+        shared: Anchor,
         pattern: p.Pattern,
         matched: Collection[Node],
         fits: Callable[[Node], bool],
     ) -> Iterator[Node]:
         """Of many, only those that `fits` accepts, starting after the first of `matched`."""
         if (listed := self._lists.get((shared, pattern))) is None:
-            found = _descendants(shared, p.depth(pattern), fits)
-            if len(found) < _WIDE:
+            found = descendants(shared, p.depth(pattern), fits)
+            if len(found) < WIDE:
                 return iter(found)
             candidates = filter(found.__getitem__, found)
-            listed = _Listed(set(shared.users), sorted(candidates, key=POSITION))
+            listed = _Listed(set(_users(shared)), sorted(candidates, key=POSITION))
             self._lists[shared, pattern] = listed
         root, nodes = next(iter(matched)), listed.candidates
         self.unsure[root] = None
-        if any(node in shared.users and node not in listed.users for node in matched):
+        if any(node in _users(shared) and node not in listed.users for node in matched):
             return iter(())
         start = bisect.bisect_right(nodes, root.position, key=POSITION)
         places = itertools.chain(range(start, len(nodes)), range(start))
         return (nodes[place] for place in places if nodes[place].live)
 
 
-def _descendants(value: Value, levels: int, fits: Callable[[Node], bool]) -> dict[Node, bool]:
+def rarest(bound: Iterable[object]) -> Value | None:
+    """Of the tensors among these, the one with the fewest users."""
+    tensors = (value for value in bound if isinstance(value, Value))
+    return min(tensors, key=lambda value: (not value.users, len(value.users)), default=None)
+
+
+def _users(anchor: Anchor) -> Collection[Node]:
+    return anchor.nodes if isinstance(anchor, Graph) else anchor.users
+
+
+def descendants(value: Anchor, levels: int, fits: Callable[[Node], bool]) -> dict[Node, bool]:
+    if isinstance(value, Graph):
+        return {node: fits(node) for node in value.nodes}
     found: dict[Node, bool] = {}
     frontier = [(value, 0)]
     for each, distance in frontier:

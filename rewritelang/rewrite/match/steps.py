@@ -18,7 +18,7 @@ Argument = tuple[int, Step, p.Pattern, Param | None]
 _remembered = lru_cache(maxsize=1 << 12)
 
 
-def _one(pattern: p.Pattern, found: Any, place: Place, later: Goal, search: Search) -> Next:
+def any_pattern(pattern: p.Pattern, found: Any, place: Place, later: Goal, search: Search) -> Next:
     """Any pattern. It sees through a no-op, though one that asks for it is first tried on it."""
     kind = type(pattern)
     if type(found) is Value and kind is not p.Either and behind(found):
@@ -32,17 +32,19 @@ def _one(pattern: p.Pattern, found: Any, place: Place, later: Goal, search: Sear
 
 def _past_no_op(pattern: p.Pattern, found: Any, place: Place, later: Goal, search: Search) -> Next:
     search.nodes.append(found.producer)
-    return partial(_one, pattern, behind(found), place, later)
+    return partial(any_pattern, pattern, behind(found), place, later)
 
 
 def _in_turn(work: Iterable[tuple[p.Pattern, Any, Place]], later: Goal) -> Goal:
     for pattern, found, place in reversed(list(work)):
-        later = partial(_one, pattern, found, place, later)
+        later = partial(any_pattern, pattern, found, place, later)
     return later
 
 
 def _either(pattern: p.Either, found: Any, place: Place, later: Goal, search: Search) -> Next:
-    return search.choose(partial(_one, option, found, place, later) for option in pattern.options)
+    return search.choose(
+        partial(any_pattern, option, found, place, later) for option in pattern.options
+    )
 
 
 # Operators
@@ -52,6 +54,9 @@ def _operand(pattern: p.Call | p.Native, found: Any, _: Place, later: Goal, sear
     wanted = found if isinstance(found, tuple) else (found,)
     node = wanted[0].producer if wanted and isinstance(wanted[0], Value) else None
     if node is not None:
+        if type(pattern) is p.Call and pattern.index and wanted is not found:
+            later = _capture(pattern, pattern.index, node.outputs.index(found), later)
+            return operator(pattern, node, later, search)
         index = pattern.output or 0
         whole = pattern.output is None and (wanted is found or (node.op and node.op.multiple))
         if wanted == (node.outputs if whole else node.outputs[index : index + 1]):
@@ -98,7 +103,7 @@ def _arguments(given: Sequence[Argument], args: tuple, node: Node, later: Goal, 
     for index, step, pattern, param in given:
         found = args[index]
         if type(found) is Value and found.producer and found.producer.op in TRANSPARENT_OPS:
-            step = _one
+            step = any_pattern
         later = partial(step, pattern, found, Place(node, param) if param else NOWHERE, later)
     return later
 
@@ -220,14 +225,21 @@ def _placed(
             if lengths[1:]:
                 singles.append((part, items[end], inner))
             else:
-                later = partial(_one, part, items[end], inner, later)
+                later = partial(any_pattern, part, items[end], inner, later)
     return _in_turn(singles[::-1], later) if singles else later
 
 
 def _stretch(
     pattern: p.Pattern, items: tuple, part: slice, place: Place, later: Goal, search: Search
 ) -> Next:
-    return _one(pattern, items[part], place, later, search)
+    return any_pattern(pattern, items[part], place, later, search)
+
+
+def _each(pattern: p.Each, items: tuple, place: Place, later: Goal, search: Search) -> Next:
+    if not items:
+        return search.miss(pattern, "parameter", items)
+    search.lists.append((pattern, items, place.of_item()))
+    return later
 
 
 # Variables
@@ -238,7 +250,9 @@ def _wildcard(pattern: p.Wildcard, found: Any, place: Place, later: Goal, _: Sea
 
 
 def _named(pattern: p.Named, found: Any, place: Place, later: Goal, search: Search) -> Next:
-    return _one(pattern.inner, found, place, partial(bind, pattern, found, place, later), search)
+    return any_pattern(
+        pattern.inner, found, place, partial(bind, pattern, found, place, later), search
+    )
 
 
 def _capture(call: p.Call | p.Native, name: str, found: Any, later: Goal) -> Goal:
@@ -311,6 +325,7 @@ _STEPS: dict[type, Step] = {
     p.Exact: _exact,
     p.Computed: _computed,
     p.Listing: _listing,
+    p.Each: _each,
     p.Swap: _swap,
     p.Either: _either,
     p.Call: _operand,
