@@ -48,7 +48,7 @@ class Span(NamedTuple):
     def __str__(self) -> str:
         return f"{self.source.name}:{self.line}:{self.column}"
 
-    def contains(self, inner: Span) -> bool:
+    def contains(self, inner: "Span") -> bool:
         return self.source is inner.source and self.start <= inner.start < self.end
 
     def excerpt(self) -> str:

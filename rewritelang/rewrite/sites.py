@@ -16,6 +16,7 @@ from rewritelang.rewrite.driver import rewrite
 from rewritelang.rewrite.legality import legal_change
 from rewritelang.rewrite.match.matcher import Match, matches
 from rewritelang.rewrite.match.siblings import Siblings
+from rewritelang.rewrite.match.transparency import is_no_op
 from rewritelang.rewrite.wording import node_name, printable
 
 # An installed package's file is clear without the path of its environment.
@@ -49,6 +50,19 @@ def simplified_nodes(backend: Backend) -> list[tuple[Graph, Node]]:
     """The nodes, lifted and typed, that constant folding and CSE leave for rules."""
     rewrite(backend, [])
     return list(all_nodes(backend))
+
+
+def users_of(node: Node) -> list[Node]:
+    """In running order, and beyond any no-op, since patterns see through those."""
+    found: dict[Node, None] = {}
+    sources = [node]
+    for source in sources:
+        for user in (r for value in source.outputs for r in value.users if r.live):
+            if is_no_op(user):
+                sources.append(user)
+            else:
+                found[user] = None
+    return sorted(found, key=lambda user: user.position)
 
 
 def first_match(

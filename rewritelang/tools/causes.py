@@ -2,10 +2,11 @@
 
 import math
 import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from rewritelang.errors import Span
-from rewritelang.ir import Node, Number, Refused, Sym, Unknown, Value
+from rewritelang.ir import Node, Number, Refused, Sym, Unknown, Value, tensors_in
 from rewritelang.ir.backend import Backend, NeedsOpset
 from rewritelang.ir.ops.analysis import uniform_value
 from rewritelang.lang.compile import patterns as p
@@ -50,7 +51,46 @@ def cause_of(backend: Backend, rule: Rule, attempt: Attempt) -> Cause | None:
         return None
     if miss.found is attempt.node and not is_call_of(miss.pattern, miss.found, backend):
         return None
-    return Cause(miss.progress, miss.span, miss.cause, _message(backend, miss))
+    return missed(backend, miss)
+
+
+def missed(backend: Backend, miss: Miss) -> Cause:
+    message = _message(backend, miss)
+    if miss.cause not in ("different", "alone"):
+        message += _unknown_types(_involved(miss))
+    return Cause(miss.progress, miss.span, miss.cause, message)
+
+
+def _involved(miss: Miss) -> list[Value]:
+    """The tensors whose types the failed part may have needed."""
+    if miss.cause == "operator":
+        return miss.found.operands() if isinstance(miss.found, Node) and not miss.found.op else []
+    if miss.cause in ("guard", "unknown"):
+        assert miss.scope is not None
+        read = _NAME.findall(miss.span.text)
+        return tensors_in([miss.scope.bindings.get(name) for name in read])
+    return tensors_in([miss.found]) or (miss.node.operands() if miss.node else [])
+
+
+def _unknown_types(values: Iterable[Value]) -> str:
+    """A clause on the first tensor that isn't fully typed, and on where its type was lost."""
+    if (value := _first_untyped(values)) is None:
+        return ""
+    lacks = ["dtype"] * (value.dtype is None) + ["rank"] * (value.shape is None)
+    source = value
+    while source.producer and (earlier := _first_untyped(source.producer.operands())):
+        source = earlier
+    where = (
+        f"the result of {printable(source.producer.kind)}"
+        if source.producer
+        else f"the input '{printable(source.name)}'"
+    )
+    unknown = " and ".join(lacks) + (" are" if lacks[1:] else " is")
+    return f"; a tensor's {unknown} unknown here, as is the type of {where}"
+
+
+def _first_untyped(values: Iterable[Value]) -> Value | None:
+    return next((v for v in values if v.is_tensor and None in (v.dtype, v.shape)), None)
 
 
 def _message(backend: Backend, miss: Miss) -> str:
@@ -62,6 +102,10 @@ def _message(backend: Backend, miss: Miss) -> str:
             return f"this is false{_values_read(miss)}"
         case "unknown":
             return f"this can't be decided: {printable(str(found))}{_values_read(miss)}"
+        case "alone" if isinstance(pattern, p.Each):
+            return "it takes two nodes that agree on the shared variables and don't feed each other"
+        case "alone":
+            return "the roots before this one match, but no other node fits here"
         case "different":
             first, second = map(described, found)
             return f"'{miss.span.text}' is {first} elsewhere, but {second} here"
@@ -72,7 +116,7 @@ def _message(backend: Backend, miss: Miss) -> str:
     if isinstance(found, dict):
         return _parameters(pattern, found)
     if found is None:
-        return "the graph has nothing here, or a shape that isn't known"
+        return "the graph has nothing to compare here"
     return _other_constant(_wanted(miss), found)
 
 
@@ -165,6 +209,8 @@ def _refusal(backend: Backend, match: Match, refusal: Exception) -> Cause:
         kind = "unchanged"
     elif not isinstance(refusal, Refused):
         message = f"the replacement can't be built: {message}"
+    if kind == "replacement":
+        message += _unknown_types(value for node in match.nodes for value in node.operands())
     return Cause(WHOLE_MATCH, span, kind, message)
 
 

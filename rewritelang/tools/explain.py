@@ -22,6 +22,7 @@ from rewritelang.rewrite.sites import Site, rival_change
 from rewritelang.rewrite.wording import Result, counted
 from rewritelang.tools.absence import absence, missing_types
 from rewritelang.tools.causes import WHOLE_MATCH, Cause, cause_of
+from rewritelang.tools.fragments import fragments
 from rewritelang.tools.pointer import Pointer
 
 _GROUPS_SHOWN = 6
@@ -41,9 +42,9 @@ class Finding:
 class Group:
     """The nodes at which one part of the rule failed for one kind of cause.
 
-    `cause` is operator, constant, parameter, type, different, guard, unknown, reader, growth,
-    opset, replacement, unchanged, taken, late or absent. `is_near` says that the rule got at least
-    half as far as at its nearest miss.
+    `cause` is operator, constant, parameter, type, different, alone, guard, unknown, reader,
+    growth, opset, replacement, unchanged, taken, late or absent. `is_near` says that the rule got
+    at least half as far as at its nearest miss.
     """
 
     cause: str
@@ -71,6 +72,7 @@ _HEADINGS = {
     "parameter": "another parameter",
     "type": "another type",
     "different": "two values for one variable",
+    "alone": "too few roots",
     "guard": "a false guard",
     "unknown": "an unknown guard",
     "reader": "another reader",
@@ -119,14 +121,29 @@ def explain(backend: Backend, rules: Sequence[Rule], name: str) -> Explanation:
     observer = _Observer(backend, rule)
     observer.look(is_over=False)
     note = missing_types(backend) or _other_groupings(backend, rule)
+    parts = _fragments(backend, rule, {})
     outcome = rewrite(backend, _until_last_chance(rule, rules), Options(observe=observer.observe))
     observer.look(is_over=True)
-    fired, groups = outcome.counts[name], _grouped(observer.missed.values())
-    if not groups and not fired:
+    fired, missed = outcome.counts[name], list(observer.missed.values())
+    nearest = max((each.cause.progress for each in missed), default=0)
+    if not fired and nearest < WHOLE_MATCH:
+        parts = _fragments(backend, rule, parts)
+    nearer = [each for each in parts.values() if not fired and each.cause.progress > nearest]
+    groups = _grouped(missed + nearer)
+    if not missed and not fired:
         wanted = outcome.held.wanted_opsets
         findings = [Finding(text, 0, None) for text in absence(backend, rule, rules, wanted)]
-        groups = [Group("absent", Pointer.of(rule.written_roots[0].span), 0, findings)]
+        shown = sum(group.is_near for group in groups[: _GROUPS_SHOWN - 1])
+        groups.insert(shown, Group("absent", Pointer.of(rule.written_roots[0].span), 0, findings))
     return Explanation(name, fired, groups, note if groups else "")
+
+
+def _fragments(backend: Backend, rule: Rule, known: dict[Node, _Missed]) -> dict[Node, _Missed]:
+    """Adds to `known`, for each loaded node, the part of the pattern that gets furthest there."""
+    for node, cause in fragments(backend, rule):
+        if node.origin not in known or known[node.origin].cause.progress < cause.progress:
+            known[node.origin] = _Missed(cause, Site.of(backend, node))
+    return known
 
 
 def _other_groupings(backend: Backend, rule: Rule) -> str:

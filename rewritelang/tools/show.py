@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from rewritelang.errors import InputError, suggestion
 from rewritelang.ir import Node
 from rewritelang.ir.backend import Backend
-from rewritelang.rewrite.match.transparency import is_no_op
-from rewritelang.rewrite.sites import Site, simplified_nodes
+from rewritelang.rewrite.sites import Site, simplified_nodes, users_of
 from rewritelang.rewrite.wording import (
     Result,
     counted,
@@ -123,9 +122,9 @@ def neighbourhood(
         reason = "it has subgraphs, touches memory that is mutated, or has an unprintable kind"
         raise InputError(f"no pattern can match {Site.of(backend, chosen)}: {reason}")
     for _ in range(below):
-        if user := next(filter(can_spell, _users(root)), None):
+        if user := next(filter(can_spell, users_of(root)), None):
             root, depth = user, depth + 1
-    users = [Site.of(backend, user) for user in _users(root)]
+    users = [Site.of(backend, user) for user in users_of(root)]
     sites = Site.of(backend, chosen), Site.of(backend, root)
     return Neighbourhood(*sites, users, skeleton(backend, root, depth))
 
@@ -151,16 +150,3 @@ def _chosen(backend: Backend, wanted: str, nth: int | None) -> Node:
         has = counted(len(alike), f"'{printable(wanted)}' node")
         raise InputError(f"the model has {has}, counted from 1, so there is no number {nth}")
     return alike[(nth or 1) - 1]
-
-
-def _users(node: Node) -> list[Node]:
-    """In running order, and beyond any no-op, since patterns see through those."""
-    found: dict[Node, None] = {}
-    sources = [node]
-    for source in sources:
-        for user in (r for value in source.outputs for r in value.users if r.live):
-            if is_no_op(user):
-                sources.append(user)
-            else:
-                found[user] = None
-    return sorted(found, key=lambda user: user.position)

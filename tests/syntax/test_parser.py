@@ -117,6 +117,19 @@ def test_soft_keywords_and_continuation_lines(text, kind):
     assert [type(clause) for clause in clauses(text)] == [kind]
 
 
+@pytest.mark.parametrize("text", ["each(x)", "each -x", "each[0]", "each (x + y) * z"])
+def test_each_is_a_keyword_unless_the_file_has_that_name(text):
+    rule = f"rule r(x):\n    {text} -> x\n"
+    assert type(parsed(rule).items[0].clauses[0].patterns[0]) is tree.Each
+    for own in ("pattern each(x) = x", "rule s(each):", 'from "a.rw" import each'):
+        assert type(parsed(rule + own).items[0].clauses[0].patterns[0]) is not tree.Each
+
+
+def test_a_variable_may_be_called_each():
+    (where,) = clauses("where [each for each in f(each, each + 1) if each] == [x[1:each], each]")
+    assert "Each" not in str(shape(where))
+
+
 def test_spans_hold_balanced_brackets():
     product = expression("(a + b) * f(c)")
     assert (product.span.text, product.left.span.text) == ("(a + b) * f(c)", "(a + b)")

@@ -158,3 +158,48 @@ def test_a_left_out_operand_in_arithmetic_is_named():
     body = "y = LayerNormalization(x, x)"
     missed = rewritelang.parse(text).explain(models.model(VECTOR, body), "mine")
     assert "add is given None; declare another default" in str(missed)
+
+
+NEGATIONS = "a = Neg(x) b = Neg(a) y = Relu(b)"
+
+
+@pytest.mark.parametrize("body", [NEGATIONS, "s = Sigmoid(x) " + NEGATIONS.replace("(x)", "(s)")])
+def test_the_rest_of_a_pattern_is_found_under_another_operator(body):
+    found = nearest(opened(VECTOR, body), "rule mine(x):\n  sigmoid(-(-x)) -> sigmoid(x)")
+    assert found == ("operator", "sigmoid(-(-x))", "`-(-x)` matches, but it feeds relu")
+
+
+def test_an_inner_part_that_nearly_matches_is_shown_beside_what_is_absent():
+    backend = opened(VECTOR, "a = Mul(x, two) b = Neg(a) y = Relu(b)", weights="<float two = {2}>")
+    result = explained(backend, "rule mine(x):\n  sigmoid(-(x * 3)) -> x")
+    assert [group.cause for group in result.misses] == ["constant", "absent"]
+    assert "has 2 here, not 3" in str(result) and "has no sigmoid" in str(result)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "rule mine(x: float):\n  softmax(x, -1) -> x",
+        "rule mine(x: tensor[_]):\n  softmax(x, -1) -> x",
+        "rule mine(x, d: axis):\n  softmax(x, d) -> x",
+        "rule mine(x):\n  softmax(x, -1) -> x\n  where x.rank == 1",
+    ],
+)
+def test_an_unknown_type_is_traced_to_where_it_was_lost(rule):
+    model = models.model(VECTOR, "a = my.Op(x) b = Neg(a) c = Softmax(b) y = my.Op(c)")
+    text = str(rewritelang.parse(rule).explain(model, "mine"))
+    assert "dtype and rank are unknown here, as is the type of the result of my.Op" in text
+
+
+@pytest.mark.parametrize("pattern", ["each relu(xs)", "concat([each relu(xs)]), abs(_)"])
+def test_a_root_without_a_partner(pattern):
+    backend = opened(VECTOR, "a = Relu(x) y = Concat<axis=0>(a)")
+    cause, part, _ = nearest(backend, f"rule mine(xs: each):\n  {pattern} -> xs")
+    assert (cause, part) == ("alone", pattern.split(", ")[-1])
+
+
+def test_the_item_that_does_not_fit_is_pointed_at():
+    signature = "(float[2] x) => (float[6] y)"
+    backend = opened(signature, "a = Relu(x) b = Abs(x) y = Concat<axis=0>(a, a, b)")
+    rule = "rule mine(xs: each):\n  concat([each relu(xs)]) -> relu(concat(xs))"
+    assert nearest(backend, rule) == ("operator", "relu(xs)", "the graph has abs (onnx.Abs) here")

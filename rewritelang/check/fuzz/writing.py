@@ -61,7 +61,7 @@ def example_line(
             if bound.name in tensors:
                 parts.append(f"{name}: {tensors[bound.name]}")
         elif isinstance(bound, tuple) and bound and isinstance(bound[0], Value):
-            if all(each.name in tensors for each in bound):
+            if all(isinstance(each, Value) and each.name in tensors for each in bound):
                 parts.append(f"{name}: [{', '.join(tensors[each.name] for each in bound)}]")
         elif bound is None:
             parts += [f"{name} = None"] if variable.default else []

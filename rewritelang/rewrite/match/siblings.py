@@ -61,7 +61,8 @@ class Siblings:
         if (listed := self._lists.get((shared, pattern))) is None:
             found = descendants(shared, p.depth(pattern), fits)
             if len(found) < WIDE:
-                return iter(found)
+                # A neighbour that doesn't fit is still a near miss; any other node is not.
+                return (node for node in found if found[node] or isinstance(shared, Value))
             candidates = filter(found.__getitem__, found)
             listed = _Listed(set(_users(shared)), sorted(candidates, key=POSITION))
             self._lists[shared, pattern] = listed

@@ -22,7 +22,7 @@ class Context:
         if not self.before:
             return None if self.is_indented else {k: vocabulary.KEYWORDS[k] for k in ITEM_KEYWORDS}
         first, last = self.before[0], self.before[-1]
-        if first in ("rule", "operator", "example", "reject") and last in (":", "const"):
+        if first in ("rule", "operator", "example", "reject") and last in (":", "each", "const"):
             return vocabulary.TYPES
         lists = {"assume": vocabulary.LEVELS, "allow": vocabulary.ALLOWED}
         return vocabulary.PHASE_NAMES if first == "phase" else lists.get(first)

@@ -83,6 +83,10 @@ _ASSUMPTION_DOCS = {
 }
 _TYPE_DOCS = {
     "const": "A tensor whose data is known while rewriting.",
+    "each": (
+        "`each pattern` matches any number of roots, or every item of a list. A variable that is "
+        "declared `each` is one item there, and the list of them elsewhere."
+    ),
     "tensor": "A tensor of any dtype.",
     "tensors": "A list of tensors.",
     "number": "A number, or a constant that a scalar can stand for.",
@@ -98,7 +102,7 @@ KEYWORDS = _words("Keyword", _KEYWORD_DOCS, _KEYWORD_DOCS)
 LEVELS = _words("EnumMember", ASSUMPTIONS, _ASSUMPTION_DOCS)
 ALLOWED = _words("EnumMember", PERMISSIONS, {"growth": "New constants may outweigh the old."})
 PHASE_NAMES = _words("EnumMember", PHASES, dict.fromkeys(PHASES, _KEYWORD_DOCS["phase"]))
-TYPES = _words("Class", ["const", *TENSOR_TYPES, *PARAMETER_TYPES, *GROUPS], _TYPE_DOCS)
+TYPES = _words("Class", ["each", "const", *TENSOR_TYPES, *PARAMETER_TYPES, *GROUPS], _TYPE_DOCS)
 ATTRIBUTES = _documented("Property", builtins.ATTRIBUTES)
 CALLABLES = by_name(
     [
@@ -110,6 +114,7 @@ CALLABLES = by_name(
 VALUES = {
     **_documented("Constant", builtins.SETTINGS),
     **_words("Constant", [*builtins.CONSTANTS, "True", "False", "None"], _TYPE_DOCS),
+    **_words("Keyword", ["each"], _TYPE_DOCS),
     **_words("Module", ["aten", "onnx"], {"aten": "PyTorch's operators.", "onnx": "ONNX's."}),
 }
 

@@ -49,6 +49,7 @@ class Choices:
         self.asked: list[str] = []
         self.numbers: list[str] = []
         self.picked: dict[str, Any] = {}
+        self.prefix = ""  # of every key, so that each item of a list has choices of its own
         self.seed = 0
         for key in SEED_KEYS:
             self.seed = self.seed * MOST_OPTIONS + self.pick(key, range(MOST_OPTIONS))
@@ -58,6 +59,7 @@ class Choices:
         """The simplest option comes first; one that is repeated is likelier."""
         if len(options) == 1:
             return options[0]
+        key = self.prefix + key
         if key not in self.made:
             self.made[key] = self._draw(min(len(options), MOST_OPTIONS))
         self.asked.append(key)
@@ -86,4 +88,4 @@ class Choices:
 
     def rng(self, key: str) -> np.random.Generator:
         """For bulk data, which would be too slow to draw element by element."""
-        return np.random.default_rng([self.seed, zlib.crc32(key.encode())])
+        return np.random.default_rng([self.seed, zlib.crc32((self.prefix + key).encode())])

@@ -13,8 +13,11 @@ from rewritelang.check.fuzz.generate.operands import Operands
 from rewritelang.check.fuzz.generate.pending_call import PendingCall
 from rewritelang.ir import Node, Refused, Value, folding
 from rewritelang.ir.ops import OPS
+from rewritelang.ir.ops.layout import with_size
 from rewritelang.lang.compile import patterns as p
 from rewritelang.lang.compile.rule import ExampleTensor
+
+_GROUPS = (2, 3, 3, 4, 2, 5, 3, 7)  # how many roots `each` stands for
 
 
 class LeftSide(Operands):
@@ -28,8 +31,23 @@ class LeftSide(Operands):
                 self.parameters.value(variable.shape, self._leaves.example_shape(given), name)
         for index, root in enumerate(self.rule.roots):
             key = f"root{index}"
-            result = self.operand(root, self.free_wish(root, key), key)
-            self.roots += result if isinstance(result, tuple) else (result,)
+            for result in self._results(root, self.free_wish(root, key), key):
+                self.roots += result if isinstance(result, tuple) else (result,)
+
+    def _results(self, root: p.Pattern, wish: Wish, key: str) -> tuple:
+        if not isinstance(root, p.Each):
+            return (self.operand(root, wish, key),)
+        differ = self.choices.one_in(f"{key}.differ", 2)
+
+        def item() -> Any:
+            """Items are alike, or differ in the length of one axis."""
+            shape = wish.shape
+            if differ and shape:
+                shape = with_size(shape, axis, self.parameters.size(f"{key}.size"))
+            return self.operand(root.inner, wish._replace(shape=shape), key)
+
+        axis = self.choices.pick(f"{key}.axis", range(len(wish.shape) or 1)[::-1])
+        return self.parameters.items(root, self.choices.pick(f"{key}.length", _GROUPS), item)
 
     def call(self, call: p.Call | p.Native, wish: Wish, key: str) -> Any:
         if isinstance(call, p.Native):
@@ -47,6 +65,11 @@ class LeftSide(Operands):
             raise Refused(f"{call.span}: this is constant, so it is folded before rules run")
         if not call.op.multiple:
             return results
+        if call.index:
+            places = range(len(results))
+            usual = [self.parameters.item % len(results)] * 4 * len(results)
+            place = self.choices.pick(f"{key}.result", [*usual, *places])
+            return results[self.parameters.variable(call.index, place)]
         return tuple(results) if call.output is None else results[call.output]
 
 

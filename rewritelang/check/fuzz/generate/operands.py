@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from rewritelang.check.fuzz.generate import data
@@ -44,7 +44,7 @@ class Operands(ABC):
         # onnxruntime computes nothing in bfloat16.
         self.dtypes = [each for each in usual if each != "bf16" or sketch.target.name != "onnx"]
         self.blamed: list[str] = []
-        self._pinned = pinned
+        self._pinned = self.parameters.pinned
         self._leaves = Leaves(self.parameters)
 
     @abstractmethod
@@ -129,7 +129,8 @@ class Operands(ABC):
         for index, part in enumerate(pattern.items if isinstance(pattern, p.Listing) else ()):
             own = f"{key}.{index}"
             if isinstance(part, p.Star):
-                items.append((part.inner, own, self.choices.pick(f"{own}.length", _STRETCHES)))
+                lengths = LENGTHS if isinstance(part.inner, p.Each) else _STRETCHES
+                items.append((part.inner, own, self.choices.pick(f"{own}.length", lengths)))
             else:
                 items.append((part, own, None))
         total = sum(1 if length is None else length for _, _, length in items)
@@ -139,15 +140,21 @@ class Operands(ABC):
         def next_wish() -> Wish:
             return wish(len(made), total, made)
 
+        def add(item: p.Pattern | None, key: str) -> None:
+            if (single := self.tensor(item, next_wish(), key, False)) is not None:
+                made.append(single)
+
         for item, own, length in sorted(items, key=lambda each: -self.weight(each[0])):
             start = len(made)
             if length is not None and isinstance(item, p.Capture | p.Wildcard | None):
                 for value in self._free_tensors(item, next_wish, own, length):
                     made.append(value)  # one by one, since each wish looks at those before
+            elif isinstance(item, p.Each):
+                self.parameters.items(item, length or 1, partial(add, item.inner, own))
             elif length is not None:
                 made += self.operand(item, next_wish(), own)
-            elif (single := self.tensor(item, next_wish(), own, False)) is not None:
-                made.append(single)
+            else:
+                add(item, own)
             parts[own] = made[start:]
         return tuple(value for _, own, _ in items for value in parts[own])
 
@@ -257,7 +264,7 @@ def _possible_dtypes(rule: Rule, pattern: p.Pattern | None) -> frozenset[str]:
     match pattern:
         case p.Capture() if pattern.name in rule.variables:
             return frozenset(rule.variables[pattern.name].dtypes or _ANY)
-        case p.Named() | p.Star():
+        case p.Named() | p.Star() | p.Each():
             return _possible_dtypes(rule, pattern.inner)
         case p.Exact(value=bool()):
             return frozenset(["bool"])

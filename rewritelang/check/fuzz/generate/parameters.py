@@ -48,7 +48,8 @@ class Parameters:
     ) -> None:
         self.rule = rule
         self.choices = choices
-        self.pinned = pinned
+        self.pinned = dict(pinned)
+        self.item = 0  # the place in its list of the item that is being made
         self.bindings: dict[str, Any] = {}
         self.origins: dict[str, list[str]] = {}
         self.sketch = sketch
@@ -124,9 +125,43 @@ class Parameters:
                 return self.value(self.option(pattern, key), suggested, key)
             case p.Listing():
                 return self._listing(pattern, as_list(suggested), key)
+            case p.Each():
+                sizes = suggested or (self.size(f"{key}.size"),)
+                return self.items(
+                    pattern,
+                    len(sizes),
+                    lambda: self.value(pattern.inner, sizes[self.item % len(sizes)], key),
+                )
             case p.Swap():
                 return self._swap(pattern, len(suggested), key)
         return suggested
+
+    def items(self, each: p.Each, count: int, make: Callable[[], Any]) -> tuple:
+        """What `make` gives for every item, with the item's own variables in place of their lists.
+
+        Lists that are given already overrule the `count`.
+        """
+        tables = self.choices.forced, self.pinned, self.bindings
+        lists = [{n: as_list(table.pop(n)) for n in each.names if n in table} for table in tables]
+        lengths = [len(given) for table in lists for given in table.values()]
+        made, rows = [], []
+        try:
+            for self.item in range(lengths[-1] if lengths else count):
+                self.choices.prefix = f"item{self.item}."
+                for table, given in zip(tables, lists):
+                    table.update((name, items[self.item]) for name, items in given.items())
+                made.append(make())
+                rows.append([self.bindings.pop(name, None) for name in each.names])
+        finally:
+            self.choices.prefix, self.item = "", 0
+            for table, given in zip(tables, lists):
+                table.update(given)
+        self.bindings.update(zip(each.names, zip(*rows)))
+        for name in each.names:
+            self.origins[name] = [
+                key for key in self.choices.asked if "item" in key or "length" in key
+            ]
+        return tuple(made)
 
     def option(self, pattern: p.Either, key: str) -> p.Pattern:
         options = pattern.options
