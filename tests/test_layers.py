@@ -17,7 +17,7 @@ LAYERS = [
     {"check"},
     {"tools"},
     {"api", "testing"},
-    {"hosts"},
+    {"hosts", "pytest_plugin"},
     {"cli"},
     {"__init__", "__main__"},
 ]

@@ -155,7 +155,6 @@ class _RuleCheck:
         active = [rule] if rule.declared else [each for each in rules if not each.declared]
         interplay = Interplay(rule, active, backends)
         self.served = Served(rule.name, interplay.backends, *interplay.opsets())
-        self.skipped = 0
         self.problems = [
             _problem("loop", names, loop_message(names), spans[names[0]])
             for names in interplay.loops
@@ -174,23 +173,33 @@ class _RuleCheck:
         elif not interplay.cases and is_thorough:
             message = f"no model could be generated on which '{rule.name}' fires; `fuzz` says why"
             self.problems.append(_problem("idle", [rule.name], message, rule.span))
-        for example in rule.examples:
-            results = {name: check_example(rule, example, name, operators) for name in backends}
-            if any(each.status is not Status.UNSUPPORTED for each in results.values()):
-                refuted = {k: each for k, each in results.items() if each.status is Status.REFUTED}
-                self._report(rule, example, "fails", refuted)
-            elif is_thorough:
-                self._report(rule, example, "can't be run", results)
-            else:
-                self.skipped += 1
+        problems, self.skipped = example_problems(rule, backends, operators)
+        self.problems += problems
 
-    def _report(
-        self, rule: Rule, example: Example, verdict: str, results: dict[str, ExampleResult]
-    ) -> None:
-        if results:
-            line = "example" if example.fires else "reject"
-            lines = [f"this {line} of '{rule.name}' {verdict} on {' and '.join(results)}"]
-            for backend, result in results.items():
-                is_short = len(str(result)) <= _LONGEST_COUNTEREXAMPLE
-                lines.append(f"{backend}: {result if is_short else result.reason}")
-            self.problems.append(_problem("example", [rule.name], "\n".join(lines), example.span))
+
+def example_problems(
+    rule: Rule, backends: Sequence[str], operators: Operators | None = None
+) -> tuple[list[Problem], int]:
+    """Also counts the lines that only another backend might run."""
+    problems, skipped = [], 0
+    for example in rule.examples:
+        results = {name: check_example(rule, example, name, operators) for name in backends}
+        if refuted := {k: each for k, each in results.items() if each.status is Status.REFUTED}:
+            problems.append(_example_problem(rule, example, "fails", refuted))
+        elif all(each.status is Status.UNSUPPORTED for each in results.values()):
+            if len(backends) == len(BACKENDS):
+                problems.append(_example_problem(rule, example, "can't be run", results))
+            else:
+                skipped += 1
+    return problems, skipped
+
+
+def _example_problem(
+    rule: Rule, example: Example, verdict: str, results: dict[str, ExampleResult]
+) -> Problem:
+    line = "example" if example.fires else "reject"
+    lines = [f"this {line} of '{rule.name}' {verdict} on {' and '.join(results)}"]
+    for backend, result in results.items():
+        is_short = len(str(result)) <= _LONGEST_COUNTEREXAMPLE
+        lines.append(f"{backend}: {result if is_short else result.reason}")
+    return _problem("example", [rule.name], "\n".join(lines), example.span)
