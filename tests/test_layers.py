@@ -15,9 +15,9 @@ LAYERS = [
     {"rewrite"},
     {"backends"},
     {"check"},
-    {"tools"},
+    {"tools", "hosts"},
     {"api", "testing"},
-    {"hosts", "pytest_plugin"},
+    {"pytest_plugin"},
     {"cli"},
     {"__init__", "__main__"},
 ]

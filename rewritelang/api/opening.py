@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from numbers import Integral
 from typing import Any
 
-from rewritelang import backends
+from rewritelang import backends, hosts
 from rewritelang.errors import InputError
 from rewritelang.ir.backend import Backend
 from rewritelang.ir.dims import LARGEST_SIZE
@@ -16,7 +16,8 @@ def open_model(model: Any, sizes: Mapping[str, Size] | None = None, **opening: A
     if not isinstance(sizes, Mapping | None) or not all(isinstance(n, str) for n in sizes or ()):
         raise InputError("sizes are a dict of numbers or (low, high) pairs by name")
     bounds = {name: _bounds(name, size) for name, size in (sizes or {}).items()}
-    return backends.open_model(model, sizes=bounds, **opening)
+    opener = hosts.adapter(host) if (host := hosts.host_of(model)) else backends
+    return opener.open_model(model, sizes=bounds, **opening)
 
 
 def _bounds(name: str, size: Size) -> tuple[int, int | None]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from rewritelang.backends import BACKENDS, backend_name, is_location, names_function
 from rewritelang.errors import InputError
+from rewritelang.hosts import host_of
 
 
 def default_output(model: str) -> Path:
@@ -36,7 +37,8 @@ def check_writable(path: Path) -> None:
 
 
 def _suffixes(model: Any) -> tuple[str, ...]:
-    if (name := backend_name(model)) != "fx":
+    name = "onnx" if host_of(model) == "onnx_ir" else backend_name(model)
+    if name != "fx":
         return BACKENDS[name].suffixes
     if is_location(model):
         is_program = names_function(model) or Path(model).suffix.lower() == ".pt2"

@@ -59,7 +59,7 @@ class Result:
 
     @cached_property
     def model(self) -> Any:
-        """A ModelProto, an ExportedProgram or a GraphModule, as went in."""
+        """A model of the type that went in."""
         with exclusive:
             return self._backend.export()
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
+from inspect import signature
 from typing import TYPE_CHECKING, Any
 
+from rewritelang import hosts
 from rewritelang.api.job import Job
 from rewritelang.api.opening import Size, open_model
 from rewritelang.api.result import Result
@@ -21,7 +23,6 @@ from rewritelang.rewrite.run import Options
 if TYPE_CHECKING:
     from rewritelang.check.fuzz import FuzzReport, Operators, RuleResult, Transform
     from rewritelang.check.verify.inputs import Given
-    from rewritelang.ir.backend import Backend
     from rewritelang.tools.explain import Explanation
     from rewritelang.tools.lint import Checked
 
@@ -114,7 +115,7 @@ class Rules:
         allow_quantization_noise: bool = False,
         max_error: float | None = None,
     ) -> Result:
-        """Rewrite a path, a ModelProto, an ExportedProgram or a GraphModule, leaving it as it was.
+        """Rewrite a path, or a model of onnx, onnx_ir or torch, leaving it as it was.
 
         Verification raises `Mismatch`. It runs on `inputs` (arrays by name, an .npz file, or a
         list of those), or else on made-up ones, for at most `timeout` seconds a run.
@@ -196,14 +197,48 @@ class Rules:
     def _with_declarations(self) -> list[Rule]:
         return [*self, *(each for each in self.declarations if each.name not in self.names)]
 
-    def backend(self, *, allow_quantization_noise: bool = False) -> Callable[..., Any]:
-        """A backend for `torch.compile` that applies these rules, unverified, to each graph."""
+    def backend(
+        self,
+        compiler: str | Callable[..., Any] | None = None,
+        *,
+        allow_quantization_noise: bool = False,
+    ) -> Callable[..., Any]:
+        """A backend for `torch.compile` that applies these rules, unverified, to each graph.
+
+        `compiler` is the backend that then compiles it, such as "inductor". Without one, the
+        forward and the backward graph are rewritten and run eagerly.
+        """
+        inductor = hosts.adapter("inductor")
         from rewritelang.backends.fx.compiler import compile_backend
 
-        def apply(graphs: Backend) -> None:
-            rewrite(graphs, self._rules, Options(allow_quantization_noise=allow_quantization_noise))
+        options = Options(allow_quantization_noise=allow_quantization_noise)
+        if compiler is None:
+            return compile_backend(lambda graphs: rewrite(graphs, self._rules, options))
+        return inductor.RewritingBackend(inductor.InductorPass(self._rules, options), compiler)
 
-        return compile_backend(apply)
+    def inductor_pass(self, *, allow_quantization_noise: bool = False) -> Any:
+        """A pass for Inductor's pre-grad, joint and post-grad hooks. It doesn't verify."""
+        options = Options(allow_quantization_noise=allow_quantization_noise)
+        return hosts.adapter("inductor").InductorPass(self._rules, options)
+
+    def executorch_pass(self, **options: Any) -> Any:
+        """A pass for ExecuTorch's edge programs. The options are those of `apply`."""
+        return hosts.adapter("executorch").EdgePass(self._applying(options))
+
+    def onnx_ir_pass(self, **options: Any) -> Any:
+        """A functional pass for `onnx_ir`. The options are those of `apply`."""
+        return hosts.adapter("onnx_ir").IrPass(self._applying(options))
+
+    def _applying(self, options: Mapping[str, Any]) -> Callable[[Any], tuple[Result, bool]]:
+        """`apply` for a host's pass, which also has to say whether the model may have changed."""
+        signature(self.apply).bind(None, **options)  # a misspelt option fails here, not in the host
+        edits = bool(options.keys() - {"verify", "inputs", "timeout"})
+
+        def apply(model: Any) -> tuple[Result, bool]:
+            result = self.apply(model, **options)
+            return result, edits or bool(result.counts or result.cleanups)
+
+        return apply
 
 
 def _texts(rules: Iterable[Rule]) -> list[str]:

@@ -79,18 +79,18 @@ def backend_of(native_name: str) -> str:
     return next((n for n, each in BACKENDS.items() if native_name.startswith(each.prefixes)), "")
 
 
-def open_model(model: Any, **options: Any) -> Any:
+def open_model(model: Any, backend_class: Any = None, /, **options: Any) -> Any:
     """Open a path, `package.module:function`, ModelProto, ExportedProgram or GraphModule.
 
     The options are those of the backends' `open`. In `sizes`, inclusive bounds go by a dynamic
-    size's symbol or by `INPUT:AXIS`.
+    size's symbol or by `INPUT:AXIS`. A host may give a subclass of the model's backend.
     """
     name = backend_name(model)
     if is_location(model) and not names_function(model):
         model = Path(model)
     if name == "fx" and find_spec("torch") is None:
         raise InputError(f"{model} needs PyTorch: pip install 'rewritelang[torch]'")
-    opener = BACKENDS[name].backend_class().open
+    opener = (backend_class or BACKENDS[name].backend_class()).open
     given = {key: each for key, each in options.items() if each is not None and each is not False}
     own = inspect.signature(opener).parameters
     for option in given:
@@ -108,7 +108,7 @@ def backend_name(model: Any) -> str:
                 return name
         if "Module" in classes:
             raise InputError("a module has no graph yet: pass torch.export.export(module, inputs)")
-        wanted = "a path, a ModelProto, an ExportedProgram or a GraphModule"
+        wanted = "a path, a ModelProto, an onnx_ir.Model, an ExportedProgram or a GraphModule"
         raise InputError(f"a model is {wanted}, not {type(model).__name__}")
     if names_function(model):
         return "fx"

@@ -55,6 +55,7 @@ from rewritelang.threads import exclusive
 
 class FxBackend(Backend):
     name = "fx"
+    emission = Emission
     # By whether the tensor moves to another device, and by whether it has a gradient.
     lifted_in_context = ("cast", "identity", "take")
 
@@ -168,7 +169,7 @@ class FxBackend(Backend):
     # Rewriting
 
     def emit(self, builder: Builder, op: Op, args: tuple[Any, ...]) -> Sequence[Value]:
-        return registry.emit(Emission(builder, self.model), op, args)
+        return registry.emit(self.emission(builder, self.model), op, args)
 
     def emit_native(
         self,
@@ -178,7 +179,7 @@ class FxBackend(Backend):
         keywords: Mapping[str, Any],
         count: int,
     ) -> Sequence[Value]:
-        return native.emit_native(Emission(builder, self.model), name, args, keywords, count)
+        return native.emit_native(self.emission(builder, self.model), name, args, keywords, count)
 
     def objection(self, graph: Graph, old: Value, new: Value) -> str | None:
         return planning.objection(self.model, graph, old, new)

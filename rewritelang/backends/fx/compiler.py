@@ -12,7 +12,7 @@ from rewritelang.backends.fx.backend import FxBackend
 from rewritelang.backends.fx.io.source import Source
 
 
-def compile_backend(rewrite: Callable[[FxBackend], None]) -> Callable[..., Any]:
+def compile_backend(rewrite: Callable[[FxBackend], object]) -> Callable[..., Any]:
     """Rewrites the forward and the backward graph after differentiation.
 
     So gradients are those of the model as written, even where a rule's two sides agree in value

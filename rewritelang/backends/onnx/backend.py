@@ -76,16 +76,19 @@ class OnnxBackend(Backend):
         opset: int | None = None,
         inline: bool = False,
         sizes: Bounds | None = None,
+        store: Store | None = None,
     ) -> Self:
         """Raises `InputError`. With `opset` or `inline`, the graphs are the converted ones.
 
         `sizes` bounds dynamic sizes of the inputs, and the result holds only within those bounds.
+        `store` knows the tokens in a ModelProto.
         """
         bounds = dict(sizes or {})
         try:
-            proto, store = (
-                (model, Store()) if isinstance(model, ModelProto) else read_model(Path(model))
-            )
+            if isinstance(model, ModelProto):
+                proto, store = model, store or Store()
+            else:
+                proto, store = read_model(Path(model))
             opened = cls(proto, store, bounds)
             if inline and proto.functions:
                 opened = cls(inlined(opened._model), store, bounds, proto)

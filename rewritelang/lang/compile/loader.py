@@ -111,6 +111,10 @@ class _Loader:
         self._check_recursion()
         if self.diagnostics:
             raise RuleError(sorted(self.diagnostics, key=_place))
+        sources = tuple(self._macros)
+        for rules in (self.rules, *self.operators.values()):
+            for rule in rules:
+                rule.sources = sources
         return RuleSet(self.rules, self.operators)
 
     def _check_recursion(self) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from rewritelang.errors import Span
+from rewritelang.errors import Source, Span
 from rewritelang.ir.ops import Kind, Op
 from rewritelang.lang.compile.declarations import Declared
 from rewritelang.lang.compile.patterns import Each, Listing, Pattern
@@ -81,6 +81,7 @@ class Rule:
     native_calls: dict[tree.Call, str] = field(default_factory=dict)  # each with its name
     operators: Operators = field(default_factory=dict)  # those that its rule set declares
     declared: Declared | None = None  # the declaration that this rule is the lowering of
+    sources: tuple[Source, ...] = ()  # every file that was loaded with it, imports too
 
     @property
     def span(self) -> Span:

@@ -20,6 +20,8 @@ from rewritelang.backends.fx.io.source import (
     attribute,
     nested_nodes,
     original_target,
+    record_of,
+    recorded,
 )
 from rewritelang.backends.fx.memory.devices import Devices
 from rewritelang.backends.fx.memory.effects import effects_of, is_foreign
@@ -27,7 +29,7 @@ from rewritelang.backends.fx.memory.layouts import Placements
 from rewritelang.backends.fx.memory.mutation import freeze_mutation
 from rewritelang.backends.fx.ops.calls import Call, aten_call, make_call, schema_of
 from rewritelang.backends.fx.ops.names import kind_of
-from rewritelang.backends.fx.ops.spellings import as_aten
+from rewritelang.backends.fx.ops.spellings import as_aten, prim_as_aten
 from rewritelang.backends.fx.types import traced
 from rewritelang.backends.fx.types.symbols import Symbols
 from rewritelang.backends.fx.types.tensors import (
@@ -43,6 +45,7 @@ from rewritelang.ir import Effect, Graph, Node, Value
 METADATA_ASSERT = "_assert_tensor_metadata"
 COND = torch.ops.higher_order.cond
 WITH_GRAD_MODE = "higher_order.wrap_with_set_grad_enabled"
+_TRACED_LITERAL = "_tensor_constant"  # how make_fx names the data of a `torch.tensor` call
 
 
 class Model:
@@ -139,21 +142,21 @@ class _Loader:
     # Values that no node produces
 
     def _value(self, node: fx.Node | None, example: Any) -> Value:
-        value = Value(name=node.name if node else "", native=node)
-        if self.source.exact and (example is not None or (node and "val" in node.meta)):
+        value, key = Value(name=node.name if node else "", native=node), self.source.record_key
+        if self.source.exact and (example is not None or (node and key in node.meta)):
             self.model.symbols.describe(value, example)
         seen = self.source.examples.get(node) if node and not self.source.exact else example
         self.model.devices.note_example(value, seen)
         return value
 
     def _capture(self, node: fx.Node) -> Value:
-        value = self._value(node, node.meta.get("val"))
-        self.model.note_layout(value, node.meta.get("val"))
+        value = self._value(node, record_of(node))
+        self.model.note_layout(value, record_of(node))
         self.graph.captures.append(value)
         return value
 
     def _placeholder(self, node: fx.Node) -> Value:
-        model, example = self.model, node.meta.get("val")
+        model, example = self.model, record_of(node)
         value = self._value(node, example)
         model.placeholders.append(value)
         if node.name in self.source.lifted:
@@ -189,6 +192,8 @@ class _Loader:
         for value in state:
             tensor = model.stored[value]
             stays = self.source.trained or value in changing or value in model.boundaries
+            if self.source.in_place:
+                stays = stays or not value.name.startswith(_TRACED_LITERAL)
             if not stays and has_data(tensor):
                 value.const = stored_constant(tensor)
 
@@ -201,7 +206,7 @@ class _Loader:
         target = original_target(source)
         kind = schema_of(target).kind if isinstance(target, OpOverload) else kind_of(target)
         self.model.targets.setdefault(kind, target)
-        bodies = self._bodies(source, kind)
+        bodies = [] if self.source.in_place else self._bodies(source, kind)
         call, inputs = self._arguments(source, target, bool(bodies))
         outputs, unpacked = self._outputs(source, call)
         if unpacked:
@@ -210,6 +215,8 @@ class _Loader:
         effects = _body_effects(bodies) if bodies else effects_of(call)
         if source.meta.get("unbacked_bindings"):
             effects |= Effect.OPAQUE  # it defines sizes that other nodes' types mention
+        if self.source.in_place and effects and source.is_impure():
+            effects |= Effect.NO_REMOVE  # such as the wait for a collective
         if call.name == METADATA_ASSERT and self._always_holds(call, inputs[0]):
             # Reading nothing, it blocks no match, and goes with the dead code.
             call, inputs, effects = make_call(target, call.filled([None])[0])[0], [], Effect.OPAQUE
@@ -238,7 +245,7 @@ class _Loader:
             values = schema_of(target).arranged(args, kwargs)
             if values is None:
                 raise InputError(f"the arguments of {source.name} don't fit {target}")
-            return make_call(target, values)
+            return prim_as_aten(target, values) or make_call(target, values)
         own: dict[int, str] = {}
         if isinstance(target, torch.nn.Module):
             own = {id(t): n for n, t in (*target.named_parameters(), *target.named_buffers())}
@@ -246,9 +253,11 @@ class _Loader:
         def state(tensor: torch.Tensor) -> Value:
             return self._attribute(f"{source.target}.{own[id(tensor)]}")
 
-        if found := as_aten(target, args, kwargs, self.source.trained, state):
-            return make_call(found[0].overload, found[1])
         call, inputs = make_call(target, args, kwargs)
+        if found := as_aten(target, args, kwargs, self.source.trained, state):
+            spelled, read = make_call(found[0].overload, found[1])
+            if set(inputs) <= set(read):  # or the call would be written without an operand
+                return spelled, read
         if own:
             weights = target.parameters() if getattr(target, "max_norm", None) else ()
             inputs += map(state, (*target.buffers(), *weights))
@@ -268,7 +277,7 @@ class _Loader:
 
     def _outputs(self, source: fx.Node, call: Call) -> tuple[list[Value], bool]:
         """A sequence that is only ever indexed becomes one output for each item."""
-        example = source.meta.get("val") if self.source.exact else self.source.examples.get(source)
+        example = record_of(source) if self.source.exact else self.source.examples.get(source)
         several = isinstance(example, tuple | list) and not isinstance(example, torch.Size)
         several = several or bool(call.schema and call.schema.returns_several)
         if several and all(_picks_item(user) for user in source.users):
@@ -317,7 +326,7 @@ class _Loader:
 
     def _always_holds(self, call: Call, subject: Value) -> bool:
         """An input's dtype is the caller's choice, so that check stays."""
-        example = subject.native.meta.get("val") if subject.native else self.model.stored[subject]
+        example = recorded(subject) if subject.native else self.model.stored[subject]
         if not self.source.exact or example is None or subject in self.graph.inputs:
             return False
         stated = {name: call.argument(name) for name in ("dtype", "device", "layout")}

@@ -6,27 +6,52 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch._ops import OperatorBase
 
 from rewritelang.backends.fx.io.loading import Model
 from rewritelang.backends.fx.io.planning import Plan
-from rewritelang.backends.fx.io.programs import has_training_calls
-from rewritelang.backends.fx.io.source import Source
+from rewritelang.backends.fx.io.programs import dialect_of, has_training_calls
+from rewritelang.backends.fx.io.source import EXAMPLE_VALUE, VAL, Source
 from rewritelang.backends.fx.io.writing import Writer, outside_values
+from rewritelang.backends.fx.memory.effects import is_pure_python
 from rewritelang.backends.fx.memory.gradients import frozen
 
 
 def module_source(module: fx.GraphModule) -> Source:
-    """Sizes in the metadata are an example's, unless an exported program guarantees them."""
+    """Sizes in the metadata are an example's, unless the graph was made for just those."""
     ranges = getattr(module, "range_constraints", None)
     if ranges is not None:
         return Source(module, trained=has_training_calls(module), ranges=ranges)
+    if is_from_dynamo(module.graph):
+        return Source(module, trained=module.training, record_key=EXAMPLE_VALUE)
+    if _is_from_make_fx(module.graph):
+        return Source(module, dialect_of(module.graph), trained=module.training)
     examples = {
         node: node.meta[key]
         for node in module.graph.nodes
-        for key in ("example_value", "val")
+        for key in (EXAMPLE_VALUE, VAL)
         if key in node.meta
     }
     return Source(module, exact=False, trained=module.training, examples=examples)
+
+
+def is_from_dynamo(graph: fx.Graph) -> bool:
+    """Its guards hold each run to the static sizes in the metadata."""
+    return any(EXAMPLE_VALUE in node.meta for node in graph.nodes) and not any(
+        VAL in node.meta for node in graph.find_nodes(op="placeholder")
+    )
+
+
+def _is_from_make_fx(graph: fx.Graph) -> bool:
+    """Such a graph has its sizes written into its calls, unlike one that fakes merely ran on."""
+    calls = [node for node in graph.nodes if node.op.startswith("call")]
+    operators = [node for node in calls if isinstance(node.target, OperatorBase)]
+    return (
+        bool(operators)
+        and all(VAL in node.meta for node in graph.find_nodes(op="placeholder") if node.users)
+        and all(node.op == "call_function" for node in calls)
+        and all(isinstance(n.target, OperatorBase) or is_pure_python(n.target) for n in calls)
+    )
 
 
 def write_graph(model: Model, plan: Plan, typed: bool) -> Writer:

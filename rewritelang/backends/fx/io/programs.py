@@ -20,7 +20,7 @@ from rewritelang.backends.fx.io.planning import Plan
 from rewritelang.backends.fx.io.source import Source, nested_nodes
 from rewritelang.backends.fx.io.writing import Writer, outside_values, tensor_of
 from rewritelang.backends.fx.memory.gradients import frozen
-from rewritelang.backends.fx.ops.calls import schema_of
+from rewritelang.backends.fx.ops.calls import is_composite, schema_of
 from rewritelang.backends.fx.types.bounds import assert_bounds, narrowed_ranges
 from rewritelang.backends.fx.types.tensors import has_data
 from rewritelang.ir import Value
@@ -51,7 +51,7 @@ def program_source(program: ExportedProgram, extra_files: Mapping[str, Any]) -> 
             samples = pytree.tree_leaves((args, [kwargs[name] for name in keywords]))
     return Source(
         program.graph_module,
-        dialect=_dialect(program),
+        dialect="default" if program.dialect == "TRAINING" else dialect_of(program.graph),
         trained=learns or has_training_calls(program.graph_module),
         program=program,
         extra_files=extra_files,
@@ -76,10 +76,9 @@ def has_training_calls(module: fx.GraphModule) -> bool:
     return False
 
 
-def _dialect(program: ExportedProgram) -> str:
-    if program.dialect == "TRAINING":
-        return "default"
-    targets = {node.target for node in program.graph.nodes}
+def dialect_of(graph: fx.Graph) -> str:
+    """Of a graph that went through the dispatcher."""
+    targets = {node.target for node in graph.nodes}
     operators = (each for each in targets if isinstance(each, torch._ops.OpOverload))
     return "functional" if any(map(_would_be_decomposed, operators)) else "core"
 
@@ -88,8 +87,7 @@ def _would_be_decomposed(operator: torch._ops.OpOverload) -> bool:
     schema = schema_of(operator)
     if not schema.name or "core" in schema.tags or schema.name in _BESIDE_CORE:
         return False
-    composite = torch._C.DispatchKey.CompositeImplicitAutograd
-    return schema.name in ("t", "transpose") or operator.has_kernel_for_dispatch_key(composite)
+    return schema.name in ("t", "transpose") or is_composite(operator)
 
 
 def write_program(model: Model, plan: Plan, freezes: bool) -> ExportedProgram:

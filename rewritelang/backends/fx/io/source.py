@@ -14,6 +14,8 @@ from rewritelang.backends.fx.types.bounds import Bounds
 from rewritelang.ir import Node, Value
 
 DIALECTS = ("default", "functional", "core")
+# Where a node's metadata has its fake value: as make_fx and export put it, and as Dynamo does.
+VAL, EXAMPLE_VALUE = "val", "example_value"
 
 
 @dataclass
@@ -22,6 +24,8 @@ class Source:
 
     `exact` says that the sizes in the nodes' metadata hold for every run. Where they don't,
     `examples` has a result for each node, good for its dtype and rank only.
+    `in_place` marks a compiler's own graph. That compiler visits the bodies itself, and may put
+    other data into the attributes.
     """
 
     module: fx.GraphModule | None
@@ -30,6 +34,8 @@ class Source:
     trained: bool = False
     differentiable: bool = True  # false for the graphs that autograd has made
     keeps_strides: bool = False  # whoever reads the outputs relies on their exact layout
+    in_place: bool = False
+    record_key: str = VAL
     program: ExportedProgram | None = None
     extra_files: Mapping[str, Any] = field(default_factory=dict)
     lifted: Mapping[str, Any] = field(default_factory=dict)  # state, by its placeholder's name
@@ -64,7 +70,11 @@ class Frame(NamedTuple):
 
 def recorded(value: Value) -> Any:
     """The fake tensor or number that the model records for a loaded value."""
-    return None if value.native is None else value.native.meta.get("val")
+    return None if value.native is None else record_of(value.native)
+
+
+def record_of(node: fx.Node) -> Any:
+    return node.meta[VAL] if VAL in node.meta else node.meta.get(EXAMPLE_VALUE)
 
 
 def first_inputs(node: Node) -> list[Value]:

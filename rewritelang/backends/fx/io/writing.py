@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,14 +13,25 @@ from torch import fx
 
 from rewritelang.backends.fx.io.loading import COND, Model
 from rewritelang.backends.fx.io.planning import Plan, Step
-from rewritelang.backends.fx.io.source import attribute, first_inputs, original_target, recorded
+from rewritelang.backends.fx.io.source import (
+    EXAMPLE_VALUE,
+    attribute,
+    first_inputs,
+    original_target,
+    record_of,
+    recorded,
+)
 from rewritelang.backends.fx.memory.effects import Sharing, sharing
 from rewritelang.backends.fx.memory.layouts import Placements
 from rewritelang.backends.fx.types.tensors import strides, to_tensor
 from rewritelang.ir import Unknown, Value
 
 RULE_KEY = "rewritelang.rule"
-_INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "custom")
+# Where a node comes from, and what the partitioner of a training graph is to do with it.
+INHERITED = (
+    "stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "custom", "debug_handle",
+    "seq_nr", "partitioner_tag", "recompute", "ac_graph_id",
+)  # fmt: skip
 
 
 def outside_values(model: Model, plan: Plan) -> dict[Value, torch.device]:
@@ -38,10 +50,11 @@ def outside_values(model: Model, plan: Plan) -> dict[Value, torch.device]:
             found = outside_values(model, body) | found
     note(plan.outputs, plan.graph.native.outputs if plan.graph.native else plan.outputs, None)
     given = {*plan.graph.inputs, *plan.graph.captures}
+    given.update(value for value in model.paths if not (model.source.in_place and value.const))
     return {
         value: device
         for value, device in found.items()
-        if value not in given and value not in model.paths and value not in model.fixed
+        if value not in given and value not in model.fixed
     }
 
 
@@ -63,7 +76,7 @@ def _is_loaded(step: Step) -> bool:
 class Writer:
     """Its user binds the values that come from outside, then calls `write`.
 
-    `attributes` collects what the graph's module must hold. `typed` gives new nodes a `val`.
+    `attributes` collects what the graph's module must hold. `typed` gives new nodes a fake value.
     """
 
     def __init__(self, model: Model, module: torch.nn.Module | None, typed: bool) -> None:
@@ -73,6 +86,7 @@ class Writer:
         self.nodes: dict[Value, fx.Node] = {}
         self.attributes: dict[str, Any] = {}
         self._module = module
+        self._key = model.source.record_key
         self._taken = {node.name for node in module.graph.nodes} if module else set()  # type: ignore[union-attr]
         self._serials: dict[str, int] = {}
         self._results: dict[Hashable, Any] = {}
@@ -85,20 +99,38 @@ class Writer:
                 "placeholder", old.target, old.args, {}, old.name, old.type
             )
             node.name, node.meta = old.name, dict(old.meta)  # even a name such as `input`
+            if hasattr(old, "_dynamo_source"):  # AOTAutograd asks for it
+                node._dynamo_source = old._dynamo_source
         else:
             node = self.graph.placeholder(self.fresh_name(name or value.name))
             node.target = node.name
             if self.typed:
-                node.meta["val"] = self._fake(value, device or self.model.device)
+                node.meta[self._key] = self._fake(value, device or self.model.device)
         self.nodes[value] = node
         return node
 
     def hold(self, value: Value, device: torch.device) -> None:
-        """Bind a constant or lifted state to a new attribute."""
-        path = self._attach("folded", tensor_of(self.model, value, device))
-        node = self.nodes[value] = self.graph.create_node("get_attr", path)
+        """Bind a constant or lifted state to a new attribute, or to a call that makes it."""
+        tensor = tensor_of(self.model, value, device)
+        is_compiled = self._key == EXAMPLE_VALUE or self.model.source.in_place
+        make = self._made if is_compiled and value.const else self._attribute
+        node = self.nodes[value] = make(value, tensor)
         if self.typed:
-            node.meta["val"] = self._fake(value, device)
+            node.meta[self._key] = self._fake(value, device)
+
+    def _attribute(self, _: Value, tensor: Any) -> fx.Node:
+        return self.graph.create_node("get_attr", self._attach("folded", tensor))
+
+    def _made(self, value: Value, tensor: Any) -> fx.Node:
+        """A compiler runs its graph on fake tensors, and a real one among them would stop it."""
+        assert value.const is not None
+        call = partial(self.graph.create_node, "call_function", name=self.fresh_name("constant"))
+        placed = {"dtype": tensor.dtype, "device": tensor.device}
+        if (fill := value.const.uniform() if tensor.numel() else 0) is not None:
+            return call(torch.ops.aten.full.default, (list(tensor.shape), fill), placed)
+        if self._key == EXAMPLE_VALUE:
+            return call(torch.tensor, (tensor.tolist(),), placed)
+        return call(torch.ops.aten.lift_fresh_copy.default, (self._attribute(value, tensor),))
 
     def fresh_name(self, stem: str) -> str:
         """One that no loaded node or attribute has, so that theirs stay as they were."""
@@ -152,14 +184,14 @@ class Writer:
         if _is_loaded(step):
             node.meta = dict(step.node.native.node.meta)
             if self.typed and self._may_have_other_strides(step):
-                node.meta["val"] = self._example(step, placements)
+                node.meta[self._key] = self._example(step, placements)
             return node
         if origin is not None:
-            node.meta = {key: kept for key, kept in origin.node.meta.items() if key in _INHERITED}
+            node.meta = {key: kept for key, kept in origin.node.meta.items() if key in INHERITED}
         if step.node.rule:
             node.meta["custom"] = {**node.meta.get("custom", {}), RULE_KEY: step.node.rule}
         if self.typed:
-            node.meta["val"] = self._example(step, placements)
+            node.meta[self._key] = self._example(step, placements)
         return node
 
     def _verbatim(self, step: Step) -> fx.Node:
@@ -203,8 +235,8 @@ class Writer:
             "call_function", operator.getitem, (sequence, index), {}, name
         )
         node.meta = dict((old or sequence).meta)
-        if "val" in sequence.meta and (old is None or value.is_tensor):
-            node.meta["val"] = sequence.meta["val"][index]
+        if self._key in sequence.meta and (old is None or value.is_tensor):
+            node.meta[self._key] = sequence.meta[self._key][index]
         return node
 
     def _fake(self, value: Value, device: torch.device, order: tuple[int, ...] = ()) -> Any:
@@ -214,7 +246,7 @@ class Writer:
         """Of a loaded call. One that defines sizes keeps its record, which others refer to."""
         if step.call.schema is None or "unbacked_bindings" in step.node.native.node.meta:
             return False
-        now = (self._node_of(value).meta.get("val") for value in step.inputs)
+        now = (record_of(self._node_of(value)) for value in step.inputs)
         before = map(recorded, first_inputs(step.node))
         is_tensor = all(value.is_tensor for value in step.outputs)
         return is_tensor and list(map(strides, now)) != list(map(strides, before))
@@ -222,7 +254,7 @@ class Writer:
     def _example(self, step: Step, placements: Placements) -> Any:
         """Built from the type and the layout if they are known, as a fake run is much slower."""
         symbols = self.model.symbols
-        operands = [self._node_of(value).meta.get("val") for value in step.inputs]
+        operands = [record_of(self._node_of(value)) for value in step.inputs]
         layouts = [placements[value].layout for value in step.outputs]
         is_view = sharing(step.call, step.inputs, step.outputs[0]) is Sharing.STRIDED
         runs = step.call.schema is not None and all(each is not None for each in operands)

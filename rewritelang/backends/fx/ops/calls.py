@@ -182,6 +182,11 @@ def aten(name: str) -> Schema:
     return schema_of(getattr(getattr(torch.ops.aten, packet), overload or "default"))
 
 
+def is_composite(overload: OpOverload) -> bool:
+    """Whether the dispatcher takes it apart into other operators."""
+    return overload.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
 _overloads: dict[str, list[Schema]] = {}
 
 

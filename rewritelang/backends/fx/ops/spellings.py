@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from rewritelang.backends.fx.memory.effects import is_foreign
-from rewritelang.backends.fx.ops.calls import Schema, choose_overload, overloads
+from rewritelang.backends.fx.ops.calls import Call, Schema, aten_call, choose_overload, overloads
 from rewritelang.ir import Number, Value
 from rewritelang.ir.constant import HALVES
 
@@ -204,6 +204,15 @@ def as_aten(
     keywords = given.pop() if given and isinstance(given[-1], dict) else {}
     given = [state(arg) if isinstance(arg, torch.Tensor) else arg for arg in given]
     return choose_overload(overloads(f"aten.{name}"), given, keywords)
+
+
+def prim_as_aten(target: Any, values: list[Any]) -> tuple[Call, list[Value]] | None:
+    """Inductor's decompositions spell a cast and a range with these."""
+    if target is torch.ops.prims.convert_element_type.default:
+        return aten_call("_to_copy", values[0], dtype=values[1])
+    if target is torch.ops.prims.iota.default and values[1:3] == [0, 1]:
+        return aten_call("arange", values[0], dtype=values[3], device=values[4])
+    return None
 
 
 def _spelling(target: Any, args: Any, kwargs: Any, trained: bool) -> Spelling:

@@ -107,7 +107,7 @@ class Symbols:
             axes = order or range(len(sizes))
             inner = (axes[axes.index(axis) + 1 :] for axis in range(len(sizes)))
             strides = [math.prod(sizes[axis] for axis in each) for each in inner]
-            with self._faking():
+            with self.faking():
                 self._fakes[key] = torch.empty_strided(sizes, strides, dtype=dtype, device=device)
         return self._fakes[key]
 
@@ -118,7 +118,7 @@ class Symbols:
         log = logging.getLogger("torch._subclasses.fake_tensor")  # prints a traceback on failure
         was_disabled, log.disabled = log.disabled, True
         try:
-            with self._faking():
+            with self.faking():
                 return call.target(*args, **kwargs)
         except Exception as failure:  # a fake kernel may raise anything
             raise Unknown(f"{call.target}: {str(failure).splitlines()[0]}") from None
@@ -129,17 +129,17 @@ class Symbols:
         return build_size(size, self._known_symint, lambda function, a, b: function(a, b))
 
     @contextmanager
-    def _faking(self) -> Iterator[None]:
+    def faking(self) -> Iterator[Any]:
         """The shape environment belongs to the caller's model, which must gain no guards."""
-        mode = self._fake_mode()
+        mode = self.fake_mode()
         if (env := mode.shape_env) is None:
             with mode:
-                yield
+                yield mode
         else:
             with mode, env.suppress_guards(), env.ignore_fresh_unbacked_symbols():
-                yield
+                yield mode
 
-    def _fake_mode(self) -> Any:
+    def fake_mode(self) -> Any:
         if self._mode is None:
             from torch._subclasses import FakeTensorMode
             from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -149,7 +149,7 @@ class Symbols:
 
     def _known_symint(self, size: Sym) -> Any:
         if size not in self._symints and size.atom and size.atom.kind not in _FROM_ATOM:
-            env = self._fake_mode().shape_env
+            env = self.fake_mode().shape_env
             if self._owns_mode:
                 self._symints[size] = self._new_symint(env, size)
         return self._symints.get(size)

@@ -82,7 +82,9 @@ class Store:
         if dtype is None or min(shape, default=0) < 0:
             raise InputError(f"tensor '{tensor.name}' has no valid type")
         stored = self.payload(tensor)
-        if not isinstance(stored, Stored):
+        if isinstance(stored, Constant):
+            return Constant(dtype, shape, partial(_parsed, tensor, stored), native=tensor)
+        if stored is None:
             if tensor.data_location == TensorProto.EXTERNAL:
                 return None
             return Constant(dtype, shape, partial(_parsed, tensor), native=tensor)
@@ -203,13 +205,16 @@ def _length(tensor: TensorProto, available: int) -> int:
     return -(-math.prod(tensor.dims) * int(bits[0]) // 8) if bits else available
 
 
-def _parsed(tensor: TensorProto, stored: Stored | None = None) -> np.ndarray:
-    if stored is not None:
+def _parsed(tensor: TensorProto, payload: Payload | None = None) -> np.ndarray:
+    dtype = DTYPES.get(tensor.data_type)
+    if isinstance(payload, Constant) and dtype in dtypes.COMPUTABLE:  # in memory, and not copied
+        return payload.array().view(dtypes.to_numpy(dtype)).reshape(tensor.dims[:])
+    if payload is not None:
+        data = bytes_of(payload)
         tensor = TensorProto(
-            name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=stored.read()
+            name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=data
         )
     try:
-        dtype = DTYPES.get(tensor.data_type)
         if dtype in dtypes.COMPUTABLE and (data := tensor.raw_data):  # at a third of onnx's cost
             return np.frombuffer(data, dtypes.to_numpy(dtype)).reshape(tensor.dims[:])
         return numpy_helper.to_array(tensor)
