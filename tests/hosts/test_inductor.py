@@ -182,6 +182,14 @@ def test_nodes_that_stay_are_the_same_and_views_have_their_bases_memory():
     assert torch._C._is_alias_of(sine.meta["val"], view.meta["val"])
 
 
+def test_a_new_node_is_not_taken_for_an_old_one_of_its_name():
+    module = make_fx(lambda x: x.sum(0).unsqueeze(0).sin(), tracing_mode="fake")(torch.ones(2, 3))
+    STD.inductor_pass()(module.graph)  # FX renames each `sum` to `sum_1`
+    module.recompile()
+    assert calls(module) == ["sum", "sin"]
+    assert module(torch.ones(2, 3)).shape == (1, 3)
+
+
 def test_an_attribute_is_no_constant_since_the_compiler_may_swap_it():
     weight = torch.nn.Parameter(torch.ones(3), requires_grad=False)
     module = make_fx(lambda x: (x * weight).sin())(torch.randn(3))

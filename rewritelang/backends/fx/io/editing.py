@@ -37,13 +37,11 @@ class Editor:
     def take_over(self, writer: Writer) -> list[fx.Node]:
         """Make the graph equal to one that was written from it. Gives the new nodes."""
         graph, end = self._graph, self._graph.output_node()
-        left = {_identity(node): node for node in graph.nodes}
         placed: dict[fx.Node, fx.Node] = {}
         added, rewired = [], []
         for written in writer.graph.nodes:
-            node = end if written.op == "output" else left.get(_identity(written))
-            if node is None:
-                if written.op == "get_attr":
+            if (node := writer.originals.get(written)) is None:
+                if written.op == "get_attr" and not _has(self._module, written.target):
                     self._module.register_buffer(written.target, writer.attributes[written.target])
                 with graph.inserting_before(end):
                     node = graph.node_copy(written, placed.__getitem__)
@@ -164,11 +162,8 @@ class Editor:
         return node
 
 
-def _identity(node: fx.Node) -> tuple[Any, ...]:
-    """The writer keeps the names of loaded calls, and reads each attribute once."""
-    if node.op == "get_attr":
-        return node.op, node.target
-    return node.op, node.name, node.target if isinstance(node.target, str) else id(node.target)
+def _has(module: fx.GraphModule, path: str) -> bool:
+    return hasattr(module, path.partition(".")[0])
 
 
 def _operands(arguments: Any) -> list[fx.Node]:

@@ -76,6 +76,7 @@ def _is_loaded(step: Step) -> bool:
 class Writer:
     """Its user binds the values that come from outside, then calls `write`.
 
+    `originals` has the loaded node behind each that differs from it in its operands at most.
     `attributes` collects what the graph's module must hold. `typed` gives new nodes a fake value.
     """
 
@@ -84,6 +85,7 @@ class Writer:
         self.typed = typed
         self.graph = fx.Graph()
         self.nodes: dict[Value, fx.Node] = {}
+        self.originals: dict[fx.Node, fx.Node | None] = {}
         self.attributes: dict[str, Any] = {}
         self._module = module
         self._key = model.source.record_key
@@ -99,6 +101,7 @@ class Writer:
                 "placeholder", old.target, old.args, {}, old.name, old.type
             )
             node.name, node.meta = old.name, dict(old.meta)  # even a name such as `input`
+            self.originals[node] = old
             if hasattr(old, "_dynamo_source"):  # AOTAutograd asks for it
                 node._dynamo_source = old._dynamo_source
         else:
@@ -157,7 +160,7 @@ class Writer:
         old = plan.graph.native.module.graph.output_node()
         remaining = iter(results)
         output = self.graph.output(fx.map_arg(old.args[0], lambda _: next(remaining)), old.type)
-        output.meta = dict(old.meta)
+        output.meta, self.originals[output] = dict(old.meta), old
         return output
 
     def _node_of(self, value: Value) -> fx.Node:
@@ -165,6 +168,7 @@ class Writer:
             path = self._attach(self.model.paths[value], self.model.stored[value])
             node = self.nodes[value] = self.graph.create_node("get_attr", path)
             node.meta = dict(value.native.meta) if value.native else {}
+            self.originals[node] = value.native
         return self.nodes[value]
 
     def _attach(self, path: str, held: Any, replaces: bool = False) -> str:
@@ -208,6 +212,7 @@ class Writer:
             target = self._attach(str(target), original_target(old))
         node = self.graph.create_node(old.op, target, name=old.name, type_expr=old.type)
         node._update_args_kwargs(args, kwargs)  # `create_node` would search them for SymInts
+        self.originals[node] = old
         return node
 
     def _from_call(self, step: Step) -> fx.Node:
@@ -234,7 +239,7 @@ class Writer:
         node = self.graph.create_node(
             "call_function", operator.getitem, (sequence, index), {}, name
         )
-        node.meta = dict((old or sequence).meta)
+        node.meta, self.originals[node] = dict((old or sequence).meta), old
         if self._key in sequence.meta and (old is None or value.is_tensor):
             node.meta[self._key] = sequence.meta[self._key][index]
         return node
