@@ -21,8 +21,10 @@ if TYPE_CHECKING:
     from rewritelang.errors import InputError as InputError
     from rewritelang.errors import RewritelangError as RewritelangError
     from rewritelang.errors import RuleError as RuleError
+    from rewritelang.rewrite.targets.leftovers import TargetMissed as TargetMissed
 
 _EXPORTS = {
+    "rewrite.targets.leftovers": ("TargetMissed",),
     "api.inspecting": ("find", "show"),
     "api.result": ("Result",),
     "api.rules": ("Rules", "load", "parse"),

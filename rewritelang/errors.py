@@ -78,12 +78,13 @@ class RuleError(InputError):
         super().__init__("\n".join(map(str, self.diagnostics)))
 
 
-def suggestion(name: str, known: Iterable[str]) -> str:
+def suggestion(name: str, known: Iterable[str], most: int = 1) -> str:
     """A "did you mean" clause to append to a message, or nothing."""
     known = list(known)
     close = [each for each in known if each != name and each.lower() == name.lower()]
-    close = close or difflib.get_close_matches(name, known, n=1)
-    return f"; did you mean '{close[0]}'?" if close else ""
+    close = close or difflib.get_close_matches(name, known, n=most)
+    names = " or ".join(f"'{each}'" for each in close[:most])
+    return f"; did you mean {names}?" if close else ""
 
 
 def printable(text: str) -> str:

@@ -1,11 +1,18 @@
 """Looking into a model. `opening` is `opset`, `sizes`, `trust` and so on, as for `apply`."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 from rewritelang.api.opening import open_model
+from rewritelang.api.rules import load
 from rewritelang.lang.compile.loader import query_from_text
 from rewritelang.tools import find as finding
+from rewritelang.tools.fit import Fit
 from rewritelang.tools.show import DEFAULT_DEPTH, Histogram, Neighbourhood, histogram, neighbourhood
+
+if TYPE_CHECKING:
+    pass
 
 
 def find(pattern: str, model: Any, **opening: Any) -> finding.Found:
@@ -21,12 +28,16 @@ def show(
     nth: int | None = None,
     depth: int | None = None,
     below: int = 0,
+    target: str | None = None,
     **opening: Any,
-) -> Histogram | Neighbourhood:
+) -> Histogram | Neighbourhood | Fit:
     """The model's operators; or, as a rule, `depth` levels up to a node and `below` after it.
 
     `node` is a node's name or an operator, and then `nth` picks among its nodes, from 1.
+    With `target`, it gives what `Rules.fit` does for the standard rules.
     """
+    if target is not None:
+        return load("std").fit(model, target, **opening)
     backend = open_model(model, **opening)
     if node is None:
         return histogram(backend)

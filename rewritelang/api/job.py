@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,17 +13,20 @@ from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rewritelang.api.opening import open_model
+from rewritelang.api.opening import BORDER_OPTIONS, open_model
 from rewritelang.api.result import Result
-from rewritelang.errors import InputError, printable
+from rewritelang.errors import InputError, RuleError, printable
 from rewritelang.ir.backend import Backend
 from rewritelang.ir.semantics import Runner
 from rewritelang.lang.compile.rule import Rule
+from rewritelang.lang.compile.target import Target
 from rewritelang.rewrite.change import Change
+from rewritelang.rewrite.contradictions import require_consistent_sizes
 from rewritelang.rewrite.declared import declare, stands_in
 from rewritelang.rewrite.driver import rewrite
 from rewritelang.rewrite.run import Options, Outcome
 from rewritelang.rewrite.sites import all_nodes
+from rewritelang.rewrite.targets.leftovers import TargetMissed, leftovers
 from rewritelang.threads import exclusive
 
 if TYPE_CHECKING:
@@ -44,21 +48,22 @@ class Job:
         timeout: float | None = None,
         **opening: Any,
     ) -> None:
-        _check_budget(options.max_error, verifies=inputs is not None)
+        check_budget(options.max_error, verifies=inputs is not None)
         self.seconds: dict[str, float] = {}
         self.outcome = Outcome()
         self._rules = rules
         self._model = model
         self._options = options
         self._timeout = timeout
-        self._opening = opening
+        opening["target"] = options.target
+        self._opening: Any = opening
         with self._stage("read model"), exclusive:
             self.backend = self._open(model, **opening)
             self._given = None
             if inputs is not None:  # read now, so that unusable ones are refused at once
-                from rewritelang.check.verify.inputs import given_arrays
+                from rewritelang.api.feeding import arrays_for
 
-                self._given = [given_arrays(each, self.backend.graphs[0].inputs) for each in inputs]
+                self._given = [arrays_for(each, self.backend, model, opening) for each in inputs]
                 self._nodes = [node for _, node in all_nodes(self.backend)]
 
     def _open(self, model: Any, **opening: Any) -> Backend:
@@ -71,7 +76,22 @@ class Job:
             before = self.backend.node_count()
             options = replace(self._options, observe=observe)
             self.outcome = rewrite(self.backend, self._rules, options)
+            if self._opening.get("sizes") or self._opening.get("shapes"):
+                require_consistent_sizes(self.backend, self._unpinned)
+            if options.target:
+                self._require_fit(options.target)
             return Result(self._model, self.backend, before, self.outcome)
+
+    def _require_fit(self, target: Target) -> None:
+        if left := leftovers(self.backend, target, self.outcome.obstacles):
+            from rewritelang.tools.natives import misspelt_operators
+
+            if mistakes := list(misspelt_operators([target], [self.backend.name])):
+                raise RuleError(mistakes)
+            raise TargetMissed(target.name, left)
+
+    def _unpinned(self) -> Backend:
+        return open_model(self._model, **self._opening | dict.fromkeys(["sizes", "shapes"]))
 
     def finish(self, result: Result, output: Path | None = None) -> None:
         """Verify the result, and write it only if it is right. Raises `Mismatch`."""
@@ -88,14 +108,16 @@ class Job:
         from rewritelang.check.verify import Mismatch, Verifier
 
         # An ONNX model is exported just as it is run, but with all its weights in memory.
-        shipped = written or (None if self.backend.name == "onnx" else result.model)
-        plain: Any = self._opening | {"opset": None, "inline": False, "trust": True}
+        is_as_run = self.backend.name == "onnx" and self._options.target is None
+        shipped = written or (None if is_as_run else result.model)
+        plain: Any = self._opening | {"opset": None, "inline": False, "target": None, "trust": True}
 
         def runner() -> Runner:
             if shipped is None:
                 return self.backend.runner()
             try:
-                return self._open(shipped, **plain | {"sizes": None}).runner(original=True)
+                as_written = plain | dict.fromkeys(BORDER_OPTIONS)
+                return self._open(shipped, **as_written).runner(original=True)
             except InputError as error:
                 raise Mismatch(f"no rule is to blame, but the result won't open: {error}") from None
 
@@ -122,10 +144,17 @@ class Job:
         self.seconds[name] = time.perf_counter() - start
 
 
-def _check_budget(max_error: Any, verifies: bool) -> None:
+def check_budget(max_error: Any, verifies: bool) -> None:
     if max_error is None:
         return
     if not (isinstance(max_error, Real) and 0 <= float(max_error) < math.inf):
         raise InputError(f"--max-error is a number from 0 up, such as 0.05, not {max_error!r}")
     if not verifies:
         raise InputError("--max-error is measured by verification, which is switched off")
+
+
+def listed_inputs(inputs: Given | Sequence[Given]) -> list[Given]:
+    given = [inputs] if isinstance(inputs, str | os.PathLike | Mapping) else list(inputs)
+    if not all(isinstance(each, str | os.PathLike | Mapping) for each in given):
+        raise InputError("inputs are a dict of arrays by name, an .npz file or a list of those")
+    return given

@@ -9,21 +9,23 @@ from inspect import signature
 from typing import TYPE_CHECKING, Any
 
 from rewritelang import hosts
-from rewritelang.api.job import Job
+from rewritelang.api.job import Job, listed_inputs
 from rewritelang.api.opening import Size, open_model
 from rewritelang.api.result import Result
+from rewritelang.api.targets import find_target
 from rewritelang.backends import is_location
 from rewritelang.errors import InputError, suggestion
 from rewritelang.lang.compile.loader import library_operators, load_rules, rules_from_text
-from rewritelang.lang.compile.rule import Operators as Declarations
-from rewritelang.lang.compile.rule import Rule, RuleSet
+from rewritelang.lang.compile.rule import LOWERING_PHASES, Rule, RuleSet
 from rewritelang.rewrite.driver import rewrite
 from rewritelang.rewrite.run import Options
 
 if TYPE_CHECKING:
     from rewritelang.check.fuzz import FuzzReport, Operators, RuleResult, Transform
     from rewritelang.check.verify.inputs import Given
+    from rewritelang.lang.compile.target import Target
     from rewritelang.tools.explain import Explanation
+    from rewritelang.tools.fit import Fit
     from rewritelang.tools.lint import Checked
 
 
@@ -45,9 +47,14 @@ def parse(text: str) -> Rules:
 class Rules:
     """Checked rules in order of precedence. Immutable; `+` joins two sets."""
 
-    def __init__(self, rules: Iterable[Rule], operators: Declarations | None = None) -> None:
-        own = rules.operators if isinstance(rules, RuleSet) else {}
-        self._rules = RuleSet(rules, operators or own)
+    def __init__(self, rules: Iterable[Rule], target: Target | None = None) -> None:
+        """`target` is the one that the rules are aimed at."""
+        self._rules = rules if isinstance(rules, RuleSet) else RuleSet(rules, {})
+        self.target = target
+
+    def _with(self, rules: Iterable[Rule], target: Target | None = None) -> Rules:
+        own = self._rules
+        return Rules(RuleSet(rules, own.operators, own.targets), target or self.target)
 
     @property
     def declarations(self) -> Rules:
@@ -79,17 +86,34 @@ class Rules:
         for name in sorted(ours.keys() & theirs.keys()):
             if _texts(ours[name]) != _texts(theirs[name]):
                 raise InputError(f"the two sets declare the operator '{name}' differently")
-        return Rules([*self, *other], {**ours, **theirs})
+        if both := self._rules.targets.keys() & other._rules.targets.keys():
+            raise InputError(f"both sets have a target named '{min(both)}'")
+        targets = self._rules.targets | other._rules.targets
+        joined = RuleSet([*self, *other], {**ours, **theirs}, targets)
+        return Rules(joined, self.target or other.target)
+
+    def aimed_at(self, target: str | None) -> Rules:
+        """With the target's own rules and all lowerings, unless their names are taken."""
+        if target is None:
+            return self
+        found, further = find_target(target, self._rules.targets)
+        rules = {rule.name: rule for rule in (*self.lowerings, *reversed(further), *self)}
+        return self._with(rules.values(), found)
+
+    @property
+    def active(self) -> list[Rule]:
+        """Those that run: without a target, nothing would say where to legalize."""
+        return [rule for rule in self if self.target or rule.phase != LOWERING_PHASES[-1]]
 
     def select(self, *names: str) -> Rules:
         """Only these rules. A name may be a glob, and has to match some rule."""
         chosen = self._matching(names)
-        return Rules([rule for rule in self if rule.name in chosen], self._rules.operators)
+        return self._with(rule for rule in self if rule.name in chosen)
 
     def ignore(self, *names: str) -> Rules:
         """All but these rules. A name may be a glob, and has to match some rule."""
         dropped = self._matching(names)
-        return Rules([rule for rule in self if rule.name not in dropped], self._rules.operators)
+        return self._with(rule for rule in self if rule.name not in dropped)
 
     def _matching(self, globs: Iterable[str]) -> set[str]:
         found: set[str] = set()
@@ -109,6 +133,11 @@ class Rules:
         opset: int | None = None,
         inline: bool = False,
         sizes: Mapping[str, Size] | None = None,
+        shapes: Mapping[str, Sequence[int | None]] | None = None,
+        cut_from: Sequence[str] = (),
+        cut_to: Sequence[str] = (),
+        rename: Mapping[str, str] | None = None,
+        target: str | None = None,
         training: bool = False,
         example_inputs: Any = None,
         trust: bool = False,
@@ -121,33 +150,51 @@ class Rules:
         list of those), or else on made-up ones, for at most `timeout` seconds a run.
         `opset` converts an ONNX model first, and `inline` replaces the calls of its local functions
         by their bodies. `sizes` gives dynamic sizes a number, or bounds such as `(1, None)`.
+        `shapes` pins an input's axes, `cut_from` and `cut_to` make values the inputs and the
+        outputs, and `rename` gives those other names.
+        `target` lowers the model to what that declares, or raises `TargetMissed`.
         `training` keeps a PyTorch model's parameters and their gradients.
         `example_inputs` type a traced module, and `trust` allows a pickled one.
         `allow_quantization_noise` lets rules change rounding ahead of a quantizer.
         `max_error` is how far rules that approximate may move the outputs.
         """
-        given = [inputs] if isinstance(inputs, str | os.PathLike | Mapping) else list(inputs)
-        if not all(isinstance(each, str | os.PathLike | Mapping) for each in given):
-            raise InputError("inputs are a dict of arrays by name, an .npz file or a list of those")
+        given = listed_inputs(inputs)
         if given and not verify:
             raise InputError("inputs are only used to verify, which is switched off")
         if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < 1e6):
             raise InputError(f"the timeout is a number of seconds above 0, not {timeout!r}")
         opening = {
             "sizes": sizes,
+            "shapes": shapes,
+            "cut_from": cut_from,
+            "cut_to": cut_to,
+            "rename": rename,
             "training": training,
             "opset": opset,
             "inline": inline,
             "example_inputs": example_inputs,
             "trust": trust,
         }
-        options = Options(allow_quantization_noise=allow_quantization_noise, max_error=max_error)
-        job = Job(self._rules, model, given if verify else None, options, timeout, **opening)
+        rules = self.aimed_at(target)
+        options = Options(
+            allow_quantization_noise=allow_quantization_noise,
+            max_error=max_error,
+            target=rules.target,
+        )
+        job = Job(rules.active, model, given if verify else None, options, timeout, **opening)
         result = job.rewrite()
         job.finish(result)
         if not is_location(model):
             _ = result.model  # built now, since the caller may go on to change the argument
         return result
+
+    def fit(self, model: Any, target: str, **opening: Any) -> Fit:
+        """What a target lacks of the model, and what lowering would leave. Opens it as `apply`."""
+        from rewritelang.tools.fit import fit
+
+        rules = self.aimed_at(target)
+        assert rules.target is not None
+        return fit(open_model(model, **opening, target=rules.target), rules.active, rules.target)
 
     def explain(self, model: Any, rule: str, **opening: Any) -> Explanation:
         """Where and why one rule misses, with the others at work. Opens the model as `apply`."""
@@ -213,13 +260,13 @@ class Rules:
 
         options = Options(allow_quantization_noise=allow_quantization_noise)
         if compiler is None:
-            return compile_backend(lambda graphs: rewrite(graphs, self._rules, options))
-        return inductor.RewritingBackend(inductor.InductorPass(self._rules, options), compiler)
+            return compile_backend(lambda graphs: rewrite(graphs, self.active, options))
+        return inductor.RewritingBackend(inductor.InductorPass(self.active, options), compiler)
 
     def inductor_pass(self, *, allow_quantization_noise: bool = False) -> Any:
         """A pass for Inductor's pre-grad, joint and post-grad hooks. It doesn't verify."""
         options = Options(allow_quantization_noise=allow_quantization_noise)
-        return hosts.adapter("inductor").InductorPass(self._rules, options)
+        return hosts.adapter("inductor").InductorPass(self.active, options)
 
     def executorch_pass(self, **options: Any) -> Any:
         """A pass for ExecuTorch's edge programs. The options are those of `apply`."""

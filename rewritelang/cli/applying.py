@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rewritelang.api.job import Job
-from rewritelang.api.opening import Size
+from rewritelang.api.opening import BORDER_OPTIONS, Size
 from rewritelang.api.outputs import check_output, check_writable, default_output
 from rewritelang.api.result import Result
 from rewritelang.api.rules import Rules
@@ -25,7 +25,7 @@ from rewritelang.rewrite.wording import table
 if TYPE_CHECKING:
     from rewritelang.tools.report.record import Recorder
 
-_OPENING = ("opset", "inline", "sizes", "training", "trust")
+_OPENING = ("opset", "inline", "training", "trust", *BORDER_OPTIONS)
 
 
 @dataclass
@@ -41,6 +41,10 @@ class Application:
     opset: int | None
     inline: bool
     sizes: dict[str, Size]
+    shapes: dict[str, list[int | None]]
+    cut_from: Sequence[str]
+    cut_to: Sequence[str]
+    rename: dict[str, str]
     training: bool
     trust: bool
     allow_quantization_noise: bool
@@ -63,9 +67,10 @@ class Application:
                 profile=self.profile,
                 allow_quantization_noise=self.allow_quantization_noise,
                 max_error=self.max_error,
+                target=rules.target,
             )
             opening = {name: getattr(self, name) for name in _OPENING}
-            job = Job(list(rules), self.model, inputs, options, self.timeout, **opening)
+            job = Job(rules.active, self.model, inputs, options, self.timeout, **opening)
             gc.freeze()  # no collection need visit the model, which lives to the end
             result = self._work(job, expected, output)
         lines = [str(result), f"Wrote {output}" if output else "Wrote no model: a dry run."]

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 Decorator = Callable[[Any], Any]
 _LOCATION = click.Path(readable=False)  # only so that shells complete it; checked on use
+_NEIGHBOURHOOD = ("nth", "depth", "below")
 _FILE = click.Path(readable=False, path_type=Path)
 
 
@@ -38,18 +39,32 @@ def _set_json(context: click.Context, _: click.Parameter, value: bool) -> None:
         context.obj.as_json = value
 
 
-def _sizes(_: click.Context, __: click.Parameter, given: Sequence[str]) -> dict[str, Any]:
-    sizes: dict[str, Any] = {}
-    for text in given:
-        parts = re.fullmatch(r"(.+)=(?:(\d{1,18})|(\d{0,18})\.\.(\d{0,18}))", text)
-        if parts is None:
-            raise click.BadParameter(f"'{text}' isn't NAME=N or NAME=LOW..HIGH, as in batch=1..")
-        name, *numbers = parts.groups()
-        exact, low, high = (int(each) if each else None for each in numbers)
-        size = (low, high) if exact is None else exact
-        if sizes.setdefault(name, size) != size:
-            raise click.BadParameter(f"'{name}' is given twice")
-    return sizes
+def _assignments(
+    *names: str, form: str, example: str, parse: Callable[..., Any], pattern: str, help: str
+) -> Decorator:
+    """A repeatable `NAME=VALUE`, as a dict. `parse` gets the groups of the value's `pattern`."""
+
+    def collect(_: click.Context, __: click.Parameter, given: Sequence[str]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for text in given:
+            if (parts := re.fullmatch(f"(.+)=(?:{pattern})", text)) is None:
+                raise click.BadParameter(f"'{text}' isn't {form}, as in {example}")
+            name, value = parts[1], parse(*parts.groups()[1:])
+            if found.setdefault(name, value) != value:
+                raise click.BadParameter(f"'{name}' is given twice")
+        return found
+
+    settings = {"metavar": form.split()[-1], "help": f"{help} Repeatable."}
+    return click.option(*names, multiple=True, callback=collect, **settings)  # type: ignore[arg-type]
+
+
+def _size(*numbers: str | None) -> Any:
+    exact, low, high = (int(each) if each else None for each in numbers)
+    return (low, high) if exact is None else exact
+
+
+def _shape(text: str) -> list[int | None]:
+    return [None if size == "_" else int(size) for size in re.findall(r"\d+|_", text)]
 
 
 def _flag(*names: str, help: str) -> Decorator:
@@ -62,8 +77,10 @@ def _number(
     return click.option(name, type=click.IntRange(least, most), metavar="N", help=help, **settings)
 
 
-def _names(name: str, metavar: str, help: str) -> Decorator:
-    return click.option(name, multiple=True, metavar=metavar, help=f"{help} Repeatable.")
+def _names(name: str, metavar: str, help: str, *parameter: str) -> Decorator:
+    return click.option(
+        name, *parameter, multiple=True, metavar=metavar, help=f"{help} Repeatable."
+    )
 
 
 def _locations(metavar: str, required: bool = True) -> Decorator:
@@ -83,16 +100,39 @@ _choosing = _together(
 _opening = _together(
     _number("--opset", "Convert an ONNX model to this opset first.", least=1),
     _flag("--inline", help="Inline an ONNX model's local functions first."),
-    click.option(
+    _assignments(
         "--size",
         "sizes",
-        multiple=True,
-        metavar="NAME=LOW..HIGH",
-        callback=_sizes,
-        help="Bound a dynamic size (either end optional), or pin it with NAME=N. Repeatable.",
+        form="NAME=N or NAME=LOW..HIGH",
+        example="batch=1..",
+        pattern=r"(\d{1,18})|(\d{0,18})\.\.(\d{0,18})",
+        parse=_size,
+        help="Bound a dynamic size (either end optional), or pin it with NAME=N.",
+    ),
+    _assignments(
+        "--shape",
+        "shapes",
+        form="INPUT=SIZES",
+        example="image=1,3,_,_",
+        pattern=r"\[?((?:(?:\d{1,18}|_)(?:, ?|(?=\]?$)))*)\]?",
+        parse=_shape,
+        help="Pin an input's axes, as in x=1,3,224,224; _ leaves one as it is.",
+    ),
+    _names("--from", "VALUE", "Cut the model: these values become its inputs.", "cut_from"),
+    _names("--to", "VALUE", "Cut the model: these values become its outputs.", "cut_to"),
+    _assignments(
+        "--rename",
+        form="OLD=NEW",
+        example="input.1=image",
+        pattern="(.+)",
+        parse=str,
+        help="Rename an input or an output.",
     ),
     _flag("--training", help="Keep a PyTorch model's parameters and their gradients."),
     _flag("--trust", help="Allow a pickled GraphModule (.pt), which can run any code."),
+)
+_target = click.option(
+    "--target", metavar="NAME", help="A target of RULES or of the library, or a file with one."
 )
 _optional = _flag("--all", "optional", help="Include the optional files in subfolders.")
 _backends = click.option(
@@ -105,19 +145,24 @@ _backends = click.option(
 
 
 def _load(
-    locations: Sequence[str], select: Sequence[str], ignore: Sequence[str], optional: bool = False
+    locations: Sequence[str],
+    select: Sequence[str],
+    ignore: Sequence[str],
+    optional: bool = False,
+    target: str | None = None,
 ) -> Rules:
     from rewritelang.api.rules import load
 
     rules = load(*locations, optional=optional)
-    unwanted = set(rules.names) - set(rules.ignore(*ignore).names)
-    rules = rules.select(*select) if select else rules
+    everything = rules.aimed_at(target)
+    unwanted = set(everything.names) - set(everything.ignore(*ignore).names)
+    rules = rules.select(*select).aimed_at(target) if select else everything
     return rules.ignore(*unwanted.intersection(rules.names))
 
 
-def _load_for(model: str, *choice: Sequence[str]) -> Rules:
+def _load_for(model: str, *choice: Any, target: str | None = None) -> Rules:
     """A model that a function makes brings its own operators."""
-    rules = _load(*choice)  # type: ignore[arg-type]
+    rules = _load(*choice, target=target)  # type: ignore[misc]
     return _told_to_torch(rules, ["fx"]) if Path(model).suffix.lower() == ".pt2" else rules
 
 
@@ -167,6 +212,7 @@ def commands() -> None:
 @_number("--timeout", "Seconds that verification waits for one run.", least=1, most=999_999)
 @_choosing
 @_opening
+@_target
 @_flag("--allow-quantization-noise", help="Let rules change rounding ahead of a quantizer.")
 @click.option(
     "--max-error", type=float, metavar="E", help="How far approximations may move the outputs."
@@ -181,6 +227,7 @@ def apply(
     locations: Sequence[str],
     select: Sequence[str],
     ignore: Sequence[str],
+    target: str | None,
     **options: Any,
 ) -> None:
     """Rewrite a model, verify the result and write it."""
@@ -188,7 +235,7 @@ def apply(
     from rewritelang.cli.applying import Application
 
     Application(model, **options).run(
-        terminal, partial(_load_for, model, locations, select, ignore)
+        terminal, partial(_load_for, model, locations, select, ignore, target=target)
     )
 
 
@@ -264,21 +311,29 @@ def find(terminal: Terminal, pattern: str, model: str, expect: int | None, **ope
 
 
 @commands.command()
-@click.argument("model", type=_LOCATION)
-@click.argument("node", required=False)
+@_locations("[RULES]... MODEL [NODE]")
 @_number("--nth", "Which of an operator's nodes, from 1.", least=1)
 @_number("--depth", "Levels of operators up to the node.", least=1)
 @_number("--below", "Levels of operators after the node.", default=0)
 @_opening
+@_target
 @_reporting
-def show(terminal: Terminal, model: str, node: str | None, **options: Any) -> None:
+def show(terminal: Terminal, locations: Sequence[str], target: str | None, **options: Any) -> None:
     """Count operators, or print a node's surroundings as a rule.
 
     NODE is the name of a node or of its result, or an operator such as `rsqrt` or `onnx.Pow`.
+    With --target, list what that lacks and what `std` and RULES can't lower.
     """
     from rewritelang.api import inspecting
 
-    terminal.report(inspecting.show(model, node, **options))
+    if target is None:
+        if locations[2:]:
+            raise InputError("name a model and at most one node; rules go with --target")
+        terminal.report(inspecting.show(*locations, **options))
+        return
+    locations, model = _rules_and_model(["std", *locations])
+    opening = {name: value for name, value in options.items() if name not in _NEIGHBOURHOOD}
+    terminal.report(_load_for(model, locations, (), ()).fit(model, target, **opening))
 
 
 @commands.command()

@@ -18,7 +18,6 @@ from rewritelang import backends
 from rewritelang.backends.onnx.backend import OnnxBackend
 from rewritelang.backends.onnx.io import wire
 from rewritelang.backends.onnx.io.storage import Payload, Store, bytes_of
-from rewritelang.backends.onnx.io.writing import write
 from rewritelang.errors import InputError
 from rewritelang.ir import Constant
 
@@ -52,7 +51,7 @@ class _IrBackend(OnnxBackend):
         """It shares every unchanged weight with the original."""
         weights = self._model.store
         assert isinstance(weights, _Weights)
-        model = ir.serde.deserialize_model(write(self._model, self.graphs[0]))
+        model = ir.serde.deserialize_model(self._written())
         _swap_tensors(model, weights.behind_stand_in)
         source = weights.source
         return (

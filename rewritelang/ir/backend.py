@@ -53,6 +53,9 @@ class Backend(Emitter):
         return sum(v.const.nbytes for graph in graphs for v in graph.constants() if v.const)
 
     @abstractmethod
+    def output_names(self) -> list[str]: ...
+
+    @abstractmethod
     def native_names(self, kind: str) -> tuple[str, ...]:
         """The names by which a pattern may ask for this kind: `aten.add.Tensor` and `aten.add`."""
 
@@ -90,6 +93,18 @@ class Backend(Emitter):
     def may_be_zero(self, graph: Graph, size: Dim) -> bool:
         """In a run in which the model as it came succeeds."""
         return dims.bounds(size)[0] <= 0
+
+    def opset_objection(self, node: Node) -> str | None:
+        """Why the node has no form in the older opset that the model is to be written in."""
+        return None
+
+    def only_checks(self, node: Node) -> bool:
+        """Whether it does nothing but fail on inputs that the model doesn't take."""
+        return False
+
+    def written_copies(self) -> list[tuple[str, str]]:
+        """The kind of each copy that writing adds to the graphs, and where."""
+        return []
 
     def taken_branch(self, node: Node) -> Graph | None:
         """The body that a conditional with a constant condition runs; it has captures only."""

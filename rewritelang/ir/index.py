@@ -1,5 +1,8 @@
 """Look-up tables over one graph: what is computed already, and where each size can be had."""
 
+from __future__ import annotations
+
+import copy
 from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
@@ -30,6 +33,12 @@ class Index:
         self._constants: dict[Hashable, list[Value]] = {}
         self._holders: dict[Sym, list[Value]] = {}
         self._unsorted: list[Value] = []  # not in `_holders` yet, which many graphs never need
+
+    def without_calls(self) -> Index:
+        """Shares the values, but knows no node."""
+        view = copy.copy(self)
+        view._calls = {}
+        return view
 
     def caller(self, key: Hashable) -> Node | None:
         """A live node with this `call_key`."""

@@ -96,6 +96,7 @@ class Op:
     specified: Callable[..., Any] | None = None
     error_scale: Callable[..., Any] | None = None
     bounds: tuple[float, float] | None = None  # of the result's elements
+    integer_range: Callable[..., Any] | None = None  # likewise, from those of the operands
     traits: Trait = Trait.NONE
     cost: Cost = Cost.PASS
     commutative: bool = False

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 
 from rewritelang.errors import InputError, suggestion
@@ -11,6 +12,11 @@ def standard_library() -> Path:
     """A wheel carries `rules/` inside the package; a checkout has it beside."""
     package = Path(__file__).parents[1]
     return package / "std" if (package / "std").is_dir() else package.parent / "rules"
+
+
+@lru_cache(maxsize=1 << 10)
+def is_in_library(path: str) -> bool:
+    return Path(path).resolve().is_relative_to(standard_library().resolve())
 
 
 def rule_files(locations: Iterable[str | os.PathLike]) -> dict[Path, bool]:

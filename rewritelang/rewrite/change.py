@@ -11,6 +11,8 @@ FOLDING = "constant folding"
 MERGING = "common subexpressions"
 SHARING = "duplicate weights"
 BRANCHING = "constant branches"
+RESPELLING = "other spellings for the target"
+CHECKS = "checks that the target lacks"
 DEAD_CODE = "dead code"
 
 

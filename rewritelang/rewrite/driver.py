@@ -10,7 +10,7 @@ from typing import NamedTuple
 from rewritelang.ir import Graph, Node, Refused, Unknown
 from rewritelang.ir.backend import Backend, NeedsOpset
 from rewritelang.ir.folding import Allowance
-from rewritelang.lang.compile.rule import DEFAULT_PHASE, PHASES, Rule
+from rewritelang.lang.compile.rule import DEFAULT_PHASE, LOWERING_PHASES, PHASES, Rule
 from rewritelang.rewrite.change import Change
 from rewritelang.rewrite.declared import declare
 from rewritelang.rewrite.emptiness import NeedsBounds
@@ -22,6 +22,8 @@ from rewritelang.rewrite.match.tree import DecisionTree
 from rewritelang.rewrite.quantizers import AheadOfQuantizer, Quantizers
 from rewritelang.rewrite.rewriter import Rewriter
 from rewritelang.rewrite.run import Options, Outcome, RewriteLoop, Run, StepLimitReached
+from rewritelang.rewrite.targets.conformance import Conformance
+from rewritelang.rewrite.targets.lowering import Lowering
 
 # Rewrites in a row that one node's descendants may undergo without the graph shrinking.
 MOST_GENERATIONS = 500
@@ -38,6 +40,7 @@ class Phase(NamedTuple):
     own: DecisionTree
     all: DecisionTree
     depth: int
+    lowerings: DecisionTree | None = None  # for the nodes that the target lacks
 
 
 class Attempt(NamedTuple):
@@ -53,7 +56,7 @@ class Attempt(NamedTuple):
 def rewrite(backend: Backend, rules: Sequence[Rule], options: Options | None = None) -> Outcome:
     """Rewrite the backend's graphs in place. Raises `RewriteLoop`."""
     run = _new_run(backend, rules, options or Options())
-    phases = _phases(tuple(rules))
+    phases = _phases(tuple(rules), run.target is not None)
     with contextlib.suppress(StepLimitReached):
         for graph in backend.graphs:
             _GraphDriver(run, phases, graph).rewrite()
@@ -81,15 +84,18 @@ def survey(backend: Backend, rule: Rule) -> Iterator[Attempt]:
 
 def _new_run(backend: Backend, rules: Sequence[Rule], options: Options) -> Run:
     declare(backend, rules)
-    return Run(backend, options, Allowance(backend.weight_bytes()), Quantizers(backend))
+    target = Conformance(options.target, backend) if options.target else None
+    return Run(backend, options, Allowance(backend.weight_bytes()), Quantizers(backend), target)
 
 
 @lru_cache(maxsize=8)
-def _phases(rules: tuple[Rule, ...]) -> list[Phase]:
+def _phases(rules: tuple[Rule, ...], has_target: bool) -> list[Phase]:
     """Cached, so that the trees that one model grew serve the next."""
     ordered = sorted(rules, key=lambda rule: rule.precedence)
-    phases = []
+    phases: list[Phase] = []
     for place, name in enumerate(PHASES):
+        if has_target and name in LOWERING_PHASES:
+            return [*phases, _lowering_phase(ordered)]
         if own := [rule for rule in ordered if rule.phase == name]:
             also = DEFAULT_PHASE if place > PHASES.index(DEFAULT_PHASE) else name
             active = [rule for rule in ordered if rule.phase in (name, also)]
@@ -97,6 +103,21 @@ def _phases(rules: tuple[Rule, ...]) -> list[Phase]:
             start = tree if len(own) == len(active) else DecisionTree(own)
             phases.append(Phase(name, start, tree, max(rule.depth for rule in active)))
     return phases
+
+
+def _lowering_phase(rules: Sequence[Rule]) -> Phase:
+    """A user's rule of an earlier phase was held back if its result needs lowering in turn. The
+    simplifications of single nodes tell the search which new nodes would vanish."""
+    always = [rule for rule in rules if rule.phase == DEFAULT_PHASE]
+    lowerings = [
+        rule
+        for rule in rules
+        if rule.phase in LOWERING_PHASES
+        or not rule.is_standard
+        or (rule.phase == DEFAULT_PHASE and rule.depth == 1)
+    ]
+    tree, depth = DecisionTree(always), max((r.depth for r in (*always, *lowerings)), default=1)
+    return Phase(LOWERING_PHASES[0], tree, tree, depth, DecisionTree(lowerings))
 
 
 def _first_change(
@@ -125,6 +146,8 @@ def _first_change(
 
 def _allowed_change(rewriter: Rewriter, match: Match) -> Change:
     change = legal_change(rewriter.backend, match)
+    if rewriter.run.target:
+        rewriter.run.target.require_no_new_fault(change)
     if rewriter.run.magnifies(match):
         raise AheadOfQuantizer
     if not match.rule.grows and not rewriter.affords(change):
@@ -145,6 +168,7 @@ class _GraphDriver:
         self._recent: deque[str] = deque(maxlen=100)
         self._blocked: dict[Node, None] = {}
         self._siblings = Siblings()
+        self._lowering: Lowering | None = None
 
     def rewrite(self) -> None:
         with self._timed("clean-up"):
@@ -158,7 +182,10 @@ class _GraphDriver:
         self._rewriter.reach, outcome = phase.depth - 1, self._run.outcome
         is_sweep = phase.own is phase.all
         waiting = phase.own.starts(self._graph.nodes, self._names_of)
-        if not is_sweep:
+        if phase.lowerings and (target := self._run.target):
+            self._lowering = Lowering(self._rewriter, target, phase.lowerings)
+            waiting, is_sweep = list(filter(target.faults, self._graph.nodes)), False
+        elif not is_sweep:
             waiting = [node for node in waiting if phase.own.candidates(node, self._names_of)]
         steps = -1
         while waiting and steps != outcome.steps:
@@ -193,29 +220,37 @@ class _GraphDriver:
                 for rule in tree.candidates(node, self._names_of):
                     if apply(rule, node):
                         break
+                else:
+                    if self._lowering and (change := self._lowering.change_at(node)):
+                        self._commit(change, node)
             if node.live and reach:
                 worklist.spread(node, reach - 1)
 
     def _apply(self, rule: Rule, node: Node) -> bool:
         match, result = _first_change(self._rewriter, self._siblings, rule, node)
         if isinstance(result, Change):
-            self._recent.append(rule.name)
-            self._rewrites_left -= 1
-            if result.root.generation >= MOST_GENERATIONS or not self._rewrites_left:
-                raise RewriteLoop(sorted(set(self._recent)), node)
-            self._rewriter.commit(result)
-            self._run.outcome.held.note(node, rule.name, None)
-            if node.live:
-                self._rewriter.worklist.push(node)
+            self._commit(result, node)
             return True
         if isinstance(result, OtherUser | Growth):
             self._blocked[node] = None
         elif isinstance(result, Unchanged | Unknown):  # the rule itself has nothing to say here
             result = None
+        elif isinstance(result, NeedsOpset) and (target := self._run.options.target):
+            result = None if target.opset or target.operators else result
         elif match and isinstance(result, NeedsOpset | NeedsBounds) and self._run.magnifies(match):
             result = Refused(f"{result}, and a quantizer would magnify its rounding")
         self._run.outcome.held.note(node, rule.name, result)
         return False
+
+    def _commit(self, change: Change, node: Node) -> None:
+        self._recent.append(change.name)
+        self._rewrites_left -= 1
+        if change.root.generation >= MOST_GENERATIONS or not self._rewrites_left:
+            raise RewriteLoop(sorted(set(self._recent)), node)
+        self._rewriter.commit(change)
+        self._run.outcome.held.note(node, change.name, None)
+        if node.live:
+            self._rewriter.worklist.push(node)
 
     def _apply_timed(self, rule: Rule, node: Node) -> bool:
         outcome, start = self._run.outcome, time.perf_counter()

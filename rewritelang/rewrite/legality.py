@@ -1,6 +1,7 @@
 """Builds a match's replacement, and refuses it unless it keeps the engine's guarantees."""
 
 from collections.abc import Collection, Hashable
+from functools import partial
 from typing import Any
 
 from rewritelang.ir import Effect, Node, Number, Refused, Sym, Value, dims, tensors_in
@@ -32,7 +33,7 @@ class Growth(Refused):
     """The new constants outweigh those that go by more than the model may grow."""
 
 
-def legal_change(backend: Backend, match: Match) -> Change:
+def legal_change(backend: Backend, match: Match, may_add_work: bool = False) -> Change:
     """Raises `Refused` or `Unknown`. Growth in size is left to the caller's allowance."""
     builder, rule = match.scope.builder, match.rule
     old, new = _results(match)
@@ -41,7 +42,8 @@ def legal_change(backend: Backend, match: Match) -> Change:
     for before, after in zip(old, new):
         _check_type(change, before, after)
     _check_order(change, builder)
-    _check_work(change)
+    if not may_add_work:
+        _check_work(change)
     for before, after in zip(old, new):
         if objection := backend.objection(builder.graph, before, after):
             raise Refused(objection)
@@ -64,15 +66,25 @@ def growth_reason(change: Change) -> str:
     return f"the new constants would enlarge the model by {growth:,} bytes{cause}"
 
 
-def _results(match: Match) -> tuple[list[Value], list[Value]]:
-    scope, old = match.scope, match.outputs
-    if len(old) > 1:
-        scope.outputs = max((i + 1 for i, value in enumerate(old) if value.users), default=1)
+def replacements(match: Match) -> list[Value]:
+    """All results, for a match at a node that is in no graph yet and so has no users."""
+    results = _evaluated(match, len(match.outputs))
+    return list(map(partial(_as_tensor, match.scope.builder), results, match.outputs))
+
+
+def _evaluated(match: Match, count: int) -> list[Any]:
+    match.scope.outputs = count
     results: list[Any] = []
     for replacement in match.rule.replacements:
-        result = replacement.evaluate(scope)
+        result = replacement.evaluate(match.scope)
         several = isinstance(result, tuple) and result and isinstance(result[0], Value)
         results += result if several else [result]
+    return results
+
+
+def _results(match: Match) -> tuple[list[Value], list[Value]]:
+    scope, old = match.scope, match.outputs
+    results = _evaluated(match, max((i + 1 for i, v in enumerate(old) if v.users), default=1))
     if len(results) < scope.outputs:
         raise OtherUser(f"{scope.outputs} results are read, but the replacement has {len(results)}")
     if len(match.rule.replacements) > len(old):

@@ -12,6 +12,7 @@ from rewritelang.ir.lifting import lift
 from rewritelang.rewrite.change import BRANCHING, DEAD_CODE, FOLDING, MERGING, SHARING, Change
 from rewritelang.rewrite.legality import Growth, growth_reason
 from rewritelang.rewrite.match.transparency import behind
+from rewritelang.rewrite.naming import pass_names_on
 from rewritelang.rewrite.run import Run
 from rewritelang.rewrite.worklist import Worklist
 
@@ -78,7 +79,7 @@ class Rewriter:
         if not may_fold and self.index.add_if_ordinary(node):
             return
         stays = node.bodies or node.is_unused()
-        if stays or not ((may_fold and self._fold(node)) or self._merge(node)):
+        if stays or not ((may_fold and self.fold(node)) or self._merge(node)):
             self.index.add(node)
 
     def affords(self, change: Change) -> bool:
@@ -99,6 +100,7 @@ class Rewriter:
         generation = root.generation + (_extent(change.added) >= _extent(change.dying))
         for node in change.added:
             node.rule, node.origin, node.generation = change.name, root.origin, generation
+        pass_names_on(change)
         for old, new in zip(change.old, change.new):
             if new.producer in change.added:
                 new.dtype = old.dtype or new.dtype
@@ -145,7 +147,7 @@ class Rewriter:
     def shared(self, value: Value) -> Value:
         return self.index.shared(value, self.backend)
 
-    def _replace(self, name: str, node: Node, values: Sequence[Value]) -> bool:
+    def _replace(self, name: str, node: Node, values: Sequence[Value], pays: bool = False) -> bool:
         """Replace the node's first outputs, if no later one is read and nothing objects."""
         pairs = [(old, new) for old, new in zip(node.outputs, values) if old.users]
         if any(value.users for value in node.outputs[len(values) :]) or any(
@@ -156,23 +158,22 @@ class Rewriter:
         change = Change(name, self.graph, old, new, (node,))
         if self.backend.review(change):
             return False
-        if name == FOLDING and not self.affords(change):
+        if pays and not self.affords(change):
             self.run.outcome.held.note(node, FOLDING, Growth(growth_reason(change)))
             return False
         self.commit(change)
         return True
 
-    def _fold(self, node: Node) -> bool:
+    def fold(self, node: Node, at_any_size: bool = False) -> bool:
         if node.effects & Effect.NO_FOLD:
             return False
         if (same := behind(node.outputs[0])) is not None and same.const:
             return self._replace(FOLDING, node, [same])
-        constants = folding.known_contents(node) or self._computed(node)
-        return bool(constants) and self._replace(
-            FOLDING, node, [self.shared(Value.of(constant)) for constant in constants or ()]
-        )
+        constants = folding.known_contents(node) or self._computed(node, at_any_size) or ()
+        values = [self.shared(Value.of(constant)) for constant in constants]
+        return bool(values) and self._replace(FOLDING, node, values, pays=not at_any_size)
 
-    def _computed(self, node: Node) -> list[Constant] | None:
+    def _computed(self, node: Node, at_any_size: bool) -> list[Constant] | None:
         operands = _data_read(node)
         outputs = node.outputs if node.op is None or node.op.multiple else node.outputs[:1]
         types = [value.type for value in outputs]
@@ -180,7 +181,7 @@ class Rewriter:
         if None in sizes or not all(v.const for v in operands) or not outputs[0].is_tensor:
             return None
         room = self.run.allowance.left + sum(v.const.nbytes for v in operands if v.const)
-        if sum(size for size in sizes if size and size > folding.FREE_BYTES) > room:
+        if not at_any_size and sum(n for n in sizes if n and n > folding.FREE_BYTES) > room:
             self.run.outcome.held.note(node, FOLDING, Growth("the result would enlarge the model"))
             return None
         if (op := node.op) is None:

@@ -8,10 +8,12 @@ from rewritelang.errors import CheckError
 from rewritelang.ir import Graph, Node
 from rewritelang.ir.backend import Backend
 from rewritelang.ir.folding import Allowance
+from rewritelang.lang.compile.target import Target
 from rewritelang.rewrite.change import Change
 from rewritelang.rewrite.held import HeldBack
 from rewritelang.rewrite.match.matcher import Match
 from rewritelang.rewrite.quantizers import Quantizers, is_approximated
+from rewritelang.rewrite.targets.conformance import Conformance
 
 
 class RewriteLoop(CheckError):
@@ -50,6 +52,7 @@ class Options:
     observe: Callable[[Change], None] | None = None
     progress: Callable[[str, int, int], None] | None = None
     profile: bool = False
+    target: Target | None = None
     allow_quantization_noise: bool = False
     max_error: float | None = None
 
@@ -65,6 +68,7 @@ class Outcome:
     cleanups: Counter[str] = field(default_factory=Counter)
     steps: int = 0
     held: HeldBack = field(default_factory=HeldBack)
+    obstacles: dict[Node, str] = field(default_factory=dict)  # to lowering for the target
     attempts: Counter[str] = field(default_factory=Counter)
     seconds: dict[str, float] = field(default_factory=dict)
     phase_seconds: dict[str, float] = field(default_factory=dict)
@@ -76,6 +80,7 @@ class Run:
     options: Options
     allowance: Allowance
     quantizers: Quantizers
+    target: Conformance | None
     outcome: Outcome = field(default_factory=Outcome)
 
     def magnifies(self, match: Match) -> bool:

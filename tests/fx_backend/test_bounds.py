@@ -39,7 +39,8 @@ def test_bounds_reach_the_symbols_and_survive_reopening(program):
 
 @pytest.mark.parametrize("bounds", [(5, 8), (5, 5)])
 def test_the_result_has_the_bounds_as_its_ranges(program, bounds, tmp_path):
-    assert open_model(program, sizes={"x:0": bounds}).sample_inputs() is None
+    samples = open_model(program, sizes={"x:0": bounds}).sample_inputs()
+    assert samples[0].shape == (5, 4) if bounds == (5, 5) else samples is None
     torch.export.save(rewritten(program, sizes={"x:0": bounds})[0], tmp_path / "out.pt2")
     module = torch.export.load(tmp_path / "out.pt2").module()
     given = torch.randn(5, 4), torch.randn(10)
@@ -89,7 +90,7 @@ def test_a_bound_that_leaves_out_the_example_is_asserted(tmp_path):
 
     sizes = [{0: torch.export.Dim("n", min=1)}]
     program = torch.export.export(First(), (torch.ones(4, 8),), dynamic_shapes=sizes)
-    rewritelang.load("std").apply(program, sizes={"x:0": 1}).save(tmp_path / "pinned.pt2")
+    rewritelang.load("std").apply(program, sizes={"x:0": (1, 2)}).save(tmp_path / "pinned.pt2")
     module = torch.export.load(tmp_path / "pinned.pt2").module()
     assert module(torch.ones(1, 8)).shape == (8,)
     with pytest.raises(RuntimeError):

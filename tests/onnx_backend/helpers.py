@@ -28,6 +28,12 @@ def rewritten(model, rules="", opset=None):
     return backend
 
 
+def without_shapes(model):
+    """Writing adds those that were inferred."""
+    del model.graph.value_info[:]
+    return model
+
+
 def op_types(graph):
     return [node.op_type for node in graph.node if node.op_type != "Constant"]
 

@@ -16,7 +16,15 @@ from onnx import TensorProto, helper, numpy_helper
 from rewritelang.backends.onnx import OnnxBackend
 from rewritelang.backends.onnx.io import saving
 from rewritelang.errors import InputError
-from tests.onnx_backend.helpers import DROP_NO_OPS, floats, op_types, parsed, rewritten, run
+from tests.onnx_backend.helpers import (
+    DROP_NO_OPS,
+    floats,
+    op_types,
+    parsed,
+    rewritten,
+    run,
+    without_shapes,
+)
 
 X = floats(2, 200)
 
@@ -119,7 +127,7 @@ def test_text_goes_in_and_out(tmp_path):
 
 def test_unloaded_references_are_kept(tmp_path):
     model = onnx.load(saved(tmp_path / "in.onnx", "weights.bin"), load_external_data=False)
-    assert rewritten(model).export() == model
+    assert without_shapes(rewritten(model).export()) == model
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from tests.onnx_backend.helpers import (
     op_types,
     parsed,
     rewritten,
+    without_shapes,
 )
 
 SWAP = "rule swap(x):\n    abs(x) -> maximum(x, -x)\n"
@@ -73,7 +74,7 @@ def test_new_nodes_record_their_origin_and_rule(ir):
         assert (notes, node.doc_string) == ({"rewritelang.rule": "swap"}, "source")
     else:
         assert (notes, node.doc_string) == ({}, "source\nrewritelang.rule: swap")
-    assert node.output == ["a"] and result.graph.value_info == model.graph.value_info
+    assert node.output == ["a"] and result.graph.value_info[:1] == model.graph.value_info[:]
     assert result.SerializeToString() == rewritten(model, SWAP).export().SerializeToString()
 
 
@@ -105,7 +106,7 @@ def test_initializers_are_constant_before_ir_4_and_overridable_after():
     result = rewritten(old).export()
     assert op_types(result.graph) == ["Add"]
     assert_same_results(old, result, floats(2))
-    assert rewritten(new).export() == new
+    assert without_shapes(rewritten(new).export()) == new
 
 
 def test_an_unsorted_graph_is_sorted():

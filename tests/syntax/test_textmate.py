@@ -20,6 +20,7 @@ LINES = {
     "rule": "rule r(x):",
     "pattern": "pattern p(x) = x",
     "operator": "operator my.Op(x) = x",
+    "target": "target chip:",
     "from": 'from "a.rw" import p',
     "import": 'from "a.rw" import p',
     "const": "rule r(w: const f32):",

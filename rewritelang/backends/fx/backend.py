@@ -10,16 +10,23 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from rewritelang.backends import PICKLE_SUFFIXES
+from rewritelang.backends.border import Border, Bounds, Cut
 from rewritelang.backends.files import replacing
 from rewritelang.backends.fx.archive.unusable import explain_unusable
-from rewritelang.backends.fx.io import planning, running, saving
+from rewritelang.backends.fx.io import border, pinning, planning, running, saving
 from rewritelang.backends.fx.io.loading import COND, Model
 from rewritelang.backends.fx.io.modules import write_module
 from rewritelang.backends.fx.io.opening import open_source
-from rewritelang.backends.fx.io.programs import write_program
+from rewritelang.backends.fx.io.programs import (
+    decomposed,
+    program_source,
+    takes_only_core,
+    write_program,
+)
 from rewritelang.backends.fx.io.source import DIALECTS, Source
 from rewritelang.backends.fx.memory.gradients import Gradients
 from rewritelang.backends.fx.ops import names, native, traits
@@ -49,6 +56,7 @@ from rewritelang.ir.edit import Edit
 from rewritelang.ir.ops import Kind, Op
 from rewritelang.ir.semantics import Runner
 from rewritelang.ir.traits import Trait
+from rewritelang.lang.compile.target import Target
 from rewritelang.rewrite import declared
 from rewritelang.threads import exclusive
 
@@ -62,6 +70,7 @@ class FxBackend(Backend):
     def __init__(self, source: Source) -> None:
         self.source = source
         self.model = Model(source)
+        self._given = self.model  # before it was decomposed
         self.graphs = [self.model.graph]
         self._is_loaded = False  # until then lifting only types a node
         self.gradients = Gradients(self.model)
@@ -79,7 +88,9 @@ class FxBackend(Backend):
         example_inputs: Any = None,
         trust: bool = False,
         training: bool = False,
-        sizes: Mapping[str, tuple[int, int | None]] | None = None,
+        sizes: Bounds | None = None,
+        edits: Border | None = None,
+        target: Target | None = None,
     ) -> Self:
         """From a path, `package.module:function`, an ExportedProgram or a GraphModule.
 
@@ -92,9 +103,12 @@ class FxBackend(Backend):
         backend = cls(dataclasses.replace(source, trained=source.trained or training))
         if example_inputs is not None and not source.exact:
             backend = cls(running.with_examples(backend.model, example_inputs))
-        if sizes:
-            bounds = resolve(backend.model.graph.inputs, sizes)
-            backend = cls(dataclasses.replace(backend.source, bounds=bounds))
+        backend = (edits or Border()).applied_to(backend.bounded(sizes, {}) if sizes else backend)
+        if target and takes_only_core(target) and backend.source.dialect != "core":
+            given, backend = backend.model, backend._edited(decomposed, backend.source.bounds)
+            # A functional program gives its updates as outputs, so they couldn't be compared.
+            if not given.mutated.intersection(given.placeholders):
+                backend._given = given
         return backend
 
     @classmethod
@@ -112,11 +126,46 @@ class FxBackend(Backend):
     def reopen(self) -> Self:
         if self.source.module is None:
             inputs = {value.name: value.type for value in self.model.placeholders}
-            again = self.blank(inputs, dialect=self.source.dialect)
+            fresh = self.blank(inputs, dialect=self.source.dialect)
         else:
-            again = type(self)(self.source)
-        again.declarations = self.declarations
-        return again
+            fresh = type(self)(self.source)
+        fresh.declarations = self.declarations
+        fresh._given = fresh.model if self._given is self.model else self._given
+        return fresh
+
+    # Editing the border
+
+    def output_names(self) -> list[str]:
+        graph = self.model.graph
+        return [value.name for value in (graph.native or graph).outputs]
+
+    def named_values(self) -> Mapping[str, Value]:
+        computed = (value for node in self.model.graph.nodes for value in node.outputs)
+        return {v.name: v for v in (*self.model.placeholders, *computed) if v.native is not None}
+
+    def bounded(self, sizes: Bounds, ranks: Mapping[str, int]) -> Self:
+        if ranks:
+            raise InputError(f"the rank of input '{min(ranks)}' is unknown; give example_inputs")
+        bounds = {**self.source.bounds, **resolve(self.model.graph.inputs, sizes)}
+        pins = {name: low for name, (low, high) in bounds.items() if low == high}
+        if self.source.program is None or not pins:
+            return type(self)(dataclasses.replace(self.source, bounds=bounds))
+        left = {name: ends for name, ends in bounds.items() if name not in pins}
+        return self._edited(partial(pinning.pinned, numbers=pins), left)
+
+    def cut(self, part: Cut) -> Self:
+        return self._edited(partial(border.cut, model=self.model, part=part), self.source.bounds)
+
+    def renamed(self, names: Mapping[str, str]) -> Self:
+        return self._edited(partial(border.renamed, names=names), self.source.bounds)
+
+    def _edited(self, edit: Callable[[ExportedProgram], ExportedProgram], bounds: Any) -> Self:
+        source = self.source
+        if source.program is None:
+            raise InputError("this takes an exported program; pass the module to torch.export")
+        with exclusive:
+            edited = program_source(edit(source.program), source.extra_files)
+        return type(self)(dataclasses.replace(edited, trained=source.trained, bounds=bounds))
 
     # Reading
 
@@ -227,6 +276,13 @@ class FxBackend(Backend):
         results = result if call.unpacked else [result]
         return list(map(to_array, results)) if all(map(has_data, results)) else None
 
+    def only_checks(self, node: Node) -> bool:
+        return node.is_unused() and node.attrs.name.startswith(("_assert", "sym_constrain_range"))
+
+    def written_copies(self) -> list[tuple[str, str]]:
+        steps = (step for step in self._plan().steps if step.outputs is not step.node.outputs)
+        return [(str(step.call.target), f"ahead of {step.node.origin.name}") for step in steps]
+
     def taken_branch(self, node: Node) -> Graph | None:
         inner = (each for body in node.bodies for each in body.nodes)
         if not node.bodies or any(each.effects & Effect.NO_MATCH for each in (node, *inner)):
@@ -274,7 +330,7 @@ class FxBackend(Backend):
 
     def runner(self, original: bool = False) -> Runner:
         if original:
-            return running.original_runner(self.model)
+            return running.original_runner(self._given)
         return running.plan_runner(self.model, self._plan())
 
     def has_kernel(self, kind: str) -> bool:

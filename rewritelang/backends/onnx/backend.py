@@ -11,21 +11,22 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from onnx import GraphProto, ModelProto, TensorProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
-from rewritelang.backends.onnx.io import protos, running, saving
+from rewritelang.backends.border import Border, Bounds, Cut
+from rewritelang.backends.onnx.io import border, conversion, protos, running, saving
 from rewritelang.backends.onnx.io.conversion import converted
 from rewritelang.backends.onnx.io.inlining import inlined
 from rewritelang.backends.onnx.io.loading import load
 from rewritelang.backends.onnx.io.naming import FreshNames
 from rewritelang.backends.onnx.io.storage import Store, read_model
-from rewritelang.backends.onnx.io.writing import adds_copy, identity_count, write
-from rewritelang.backends.onnx.model import Model, Scope, steering_data
+from rewritelang.backends.onnx.io.writing import Named, adds_copy, identity_count, node_proto, write
+from rewritelang.backends.onnx.model import Model, Scope, own_inputs, steering_data
 from rewritelang.backends.onnx.ops import native, traits
 from rewritelang.backends.onnx.ops.emission import Emission
 from rewritelang.backends.onnx.ops.neutral import registry
 from rewritelang.backends.onnx.types import control, emptiness
-from rewritelang.backends.onnx.types.bounds import Bounds
+from rewritelang.backends.onnx.types.bounds import dynamic_axes
 from rewritelang.backends.onnx.types.inference import Inference
 from rewritelang.errors import InputError
 from rewritelang.ir import (
@@ -46,6 +47,7 @@ from rewritelang.ir.folding import LARGEST_FOLD, static_bytes
 from rewritelang.ir.ops import Op
 from rewritelang.ir.semantics import CannotRun, Runner
 from rewritelang.ir.traits import Trait
+from rewritelang.lang.compile.target import Target
 from rewritelang.rewrite import declared
 
 BLANK_OPSET = 24
@@ -58,11 +60,16 @@ class OnnxBackend(Backend):
     widens_half = True
 
     def __init__(
-        self, proto: ModelProto, store: Store, bounds: Bounds, given: ModelProto | None = None
+        self,
+        proto: ModelProto,
+        store: Store,
+        bounds: Bounds,
+        given: ModelProto | None = None,
     ) -> None:
         """`given` is the model before its conversion to another opset, or inlining."""
         self._model = Model(proto, store, bounds)
         self._given = given or proto
+        self._target: Target | None = None
         self._bodies = control.Bodies(self, self._model)
         self._inference = Inference(self._model, self._bodies)
         self._declared_types = declared.DeclaredTypes(self)
@@ -77,30 +84,33 @@ class OnnxBackend(Backend):
         inline: bool = False,
         sizes: Bounds | None = None,
         store: Store | None = None,
+        edits: Border | None = None,
+        target: Target | None = None,
     ) -> Self:
         """Raises `InputError`. With `opset` or `inline`, the graphs are the converted ones.
 
         `sizes` bounds dynamic sizes of the inputs, and the result holds only within those bounds.
         `store` knows the tokens in a ModelProto.
         """
-        bounds = dict(sizes or {})
         try:
             if isinstance(model, ModelProto):
                 proto, store = model, store or Store()
             else:
                 proto, store = read_model(Path(model))
-            opened = cls(proto, store, bounds)
-            if inline and proto.functions:
+            opened = (edits or Border()).applied_to(cls(proto, store, sizes or {}))
+            proto, bounds = opened._given, opened._model.sizes.bounds
+            if target and target.opset:  # a newer one is reached first, an older one last
+                if opset not in (None, target.opset):
+                    raise InputError(f"target {target.name} has opset {target.opset}, not {opset}")
+                opset = max(target.opset, opened.opset)
+            lacks = target and not all(target.has_operator([k]) for k in opened._model.functions)
+            if (inline or lacks) and proto.functions:
                 opened = cls(inlined(opened._model), store, bounds, proto)
-            if opset is None or opset == opened.opset:
-                return opened
-            current = opened._model
-            return cls(
-                converted(current.proto, opset, opened._lookup(), current.names),
-                store,
-                bounds,
-                proto,
-            )
+            if opset not in (None, opened.opset):
+                current, lookup = opened._model, _lookup(opened._named)
+                newer = converted(current.proto, opset, lookup, current.names)
+                opened = cls(newer, store, bounds, proto)
+            return opened._aimed_at(target)
         except InputError as error:
             source = "the model" if isinstance(model, ModelProto) else model
             raise InputError(f"{source}: {error}") from None
@@ -129,9 +139,43 @@ class OnnxBackend(Backend):
 
     def reopen(self) -> Self:
         model = self._model
-        again = type(self)(model.proto, model.store, model.sizes.bounds, self._given)
-        again.declarations = self.declarations
-        return again
+        fresh = type(self)(model.proto, model.store, model.sizes.bounds, self._given)
+        fresh.declarations = self.declarations
+        return fresh._aimed_at(self._target)
+
+    def _aimed_at(self, target: Target | None) -> Self:
+        self._target = target
+        if target is not None:
+            self._model.written_opset = target.opset or self.opset
+            self._model.lacks_constant = not target.has_operator(["onnx.Constant"])
+        return self
+
+    # Editing the border
+
+    def output_names(self) -> list[str]:
+        return [declared.name for declared in self._model.main.output]
+
+    def named_values(self) -> Mapping[str, Value]:
+        self.type_graphs()
+        return self.graphs[0].native.values
+
+    def bounded(self, sizes: Bounds, ranks: Mapping[str, int]) -> Self:
+        model = self._model
+        proto = border.with_ranks(model, ranks) if ranks else model.proto
+        return type(self)(proto, model.store, {**model.sizes.bounds, **sizes})
+
+    def cut(self, part: Cut) -> Self:
+        proto = border.cut(self._model, self.graphs[0], part)
+        axes = dynamic_axes(proto.graph)
+        left = {*axes, *axes.values()}
+        bounds = {name: ends for name, ends in self._model.sizes.bounds.items() if name in left}
+        return type(self)(proto, self._model.store, bounds)
+
+    def renamed(self, names: Mapping[str, str]) -> Self:
+        model, proto = self._model, border.renamed(self._model, names)
+        places = dict(zip(dynamic_axes(model.main), dynamic_axes(proto.graph)))
+        bounds = {places.get(name, name): ends for name, ends in model.sizes.bounds.items()}
+        return type(self)(proto, model.store, bounds)
 
     # Reading
 
@@ -228,6 +272,27 @@ class OnnxBackend(Backend):
         except CannotRun:
             return None
 
+    def opset_objection(self, node: Node) -> str | None:
+        known, wanted = self._model.signature(node.kind), self._model.written_opset
+        if known is None or not known.standard or known.since <= wanted:
+            return None
+        values = {f"value{i}": v for i, v in enumerate((*own_inputs(node), *node.outputs)) if v}
+        names = {value: name for name, value in values.items()}
+        proto = NodeProto(
+            input=[names[value] if value else "" for value in own_inputs(node)],
+            output=[names[value] for value in node.outputs],
+        )
+        if node.bodies:
+            proto.op_type = node.native.op_type
+            proto.attribute.extend(node.native.attribute)
+        else:
+            node_proto(node, known, proto)
+        return conversion.objection(proto, self.opset, wanted, lambda n: values.get(n) or Value())
+
+    def written_copies(self) -> list[tuple[str, str]]:
+        graphs = (body for graph in self.graphs for body in graph.walk())
+        return [("onnx.Identity", "an output")] * sum(map(identity_count, graphs))
+
     def taken_branch(self, node: Node) -> Graph | None:
         return control.taken_branch(node)
 
@@ -245,13 +310,20 @@ class OnnxBackend(Backend):
         )
 
     def export(self) -> ModelProto:
-        result = write(self._model, self.graphs[0])
+        result = self._written()
         for tensor, _ in protos.tensors_of(result):
             self._model.store.inline(tensor)
         return result
 
     def save(self, path: Path, check: Callable[[Path], None] | None = None) -> None:
-        saving.save(write(self._model, self.graphs[0]), self._model.store, Path(path), check)
+        saving.save(self._written(), self._model.store, Path(path), check)
+
+    def _written(self) -> ModelProto:
+        model, named = self._model, Named()
+        if model.written_opset == model.opset:
+            return write(model, self.graphs[0])
+        proto = write(model, self.graphs[0], named=named)
+        return converted(proto, model.written_opset, _lookup(lambda: named), set(named))
 
     # Running
 
@@ -306,23 +378,23 @@ class OnnxBackend(Backend):
             declared.expand(copy)
         except NeedsOpset as need:
             fresh = copy.reopen()
-            newer = converted(proto, need.opset, fresh._lookup(), fresh._model.names)
+            newer = converted(proto, need.opset, _lookup(fresh._named), fresh._model.names)
             return self._expanded(newer, inputs)
         return write(copy._model, copy.graphs[0])
 
-    def _lookup(self) -> Callable[[str], Value]:
-        """Finds a typed value by its name. The graphs are typed when it is first asked."""
+    def _named(self) -> Named:
+        self.type_graphs()
+        named = Named()
+        for body in (body for graph in self.graphs for body in graph.walk()):
+            for name, value in body.native.values.items():
+                named.setdefault(name, []).append(value)
+        return named
 
-        @cache
-        def values() -> dict[str, Value]:
-            self.type_graphs()
-            bearers: dict[str, list[Value]] = {}
-            for body in (body for graph in self.graphs for body in graph.walk()):
-                for name, value in body.native.values.items():
-                    bearers.setdefault(name, []).append(value)
-            return {name: _any_of(each) for name, each in bearers.items()}
 
-        return lambda name: values().get(name) or Value()
+def _lookup(named: Callable[[], Named]) -> Callable[[str], Value]:
+    """Finds a typed value by its name. `named` is called only once one is asked for."""
+    named = cache(named)
+    return cache(lambda name: _any_of(named().get(name) or [Value()]))
 
 
 def _has_no_size(value: Value) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from onnx import FunctionProto, GraphProto, ModelProto
 
+from rewritelang.backends.border import Bounds
 from rewritelang.backends.onnx.io.protos import domain_of, split_kind
 from rewritelang.backends.onnx.io.storage import Store
 from rewritelang.backends.onnx.ops import traits
@@ -16,7 +17,7 @@ from rewritelang.backends.onnx.ops.schemas import (
     Signature,
     signature,
 )
-from rewritelang.backends.onnx.types.bounds import Bounds, InputSizes
+from rewritelang.backends.onnx.types.bounds import InputSizes
 from rewritelang.errors import InputError
 from rewritelang.ir import Dim, Effect, Graph, Node, Shape, Sym, Value, dtypes
 from rewritelang.ir.traits import Trait
@@ -52,6 +53,8 @@ class Model:
         self.opset: int = self.opsets.get("", OLDEST_OPSET)
         if self.opset > NEWEST_OPSET:
             raise InputError(f"opset {self.opset} is newer than the installed onnx; upgrade it")
+        self.written_opset = self.opset
+        self.lacks_constant = False  # the target does, so that all constants are initializers
         self.functions: dict[str, Graph] = {}  # by kind, callers first
         self.function_kinds: set[str] = set()
         self.unclear_functions: dict[str, str] = {}  # why a call may not mean the body

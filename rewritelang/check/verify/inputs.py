@@ -168,7 +168,7 @@ def _indexed_sizes(value: Value) -> Iterator[Dim]:
 def given_arrays(given: Given, inputs: Sequence[Value]) -> Arrays:
     """One array for each input, from a mapping or an .npz file: by name, or else in order."""
     source = "the inputs" if isinstance(given, Mapping) else str(given)
-    found = given if isinstance(given, Mapping) else _read_npz(given)
+    found = given if isinstance(given, Mapping) else read_npz(given)
     names = [value.name for value in inputs]
     if len(found) == len(names) and not found.keys() & names:
         found = dict(zip(names, found.values()))  # positional arguments have no telling names
@@ -197,7 +197,7 @@ def _fitted(given: Any, value: Value, source: str) -> np.ndarray:
     return array.astype(wanted, copy=False)
 
 
-def _read_npz(path: str | os.PathLike) -> dict[str, np.ndarray]:
+def read_npz(path: str | os.PathLike) -> dict[str, np.ndarray]:
     try:
         with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             return {name: np.asarray(archive[name]) for name in archive.files}

@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from rewritelang.check.error import output_error
@@ -30,7 +29,6 @@ from rewritelang.ir import Node
 from rewritelang.ir.backend import Backend
 from rewritelang.ir.semantics import CannotRun, Runner
 from rewritelang.lang.compile.rule import Rule
-from rewritelang.lang.sources import standard_library
 from rewritelang.rewrite.change import Change
 from rewritelang.rewrite.driver import rewrite
 from rewritelang.rewrite.run import Options, Outcome
@@ -128,7 +126,8 @@ class Verifier:
 
     def _within_budget(self, cases: Sequence[Case], runs: list[ModelRun]) -> Verification:
         """The budget is for approximations alone: no other rule's mistake may hide in it."""
-        self._verify_without({rule.name for rule in self.rules if rule.approximates}, cases)
+        if not all(run.agrees for run in runs):
+            self._verify_without({rule.name for rule in self.rules if rule.approximates}, cases)
         found, budget = Verification(Verdict.WITHIN_BUDGET, runs), self.options.max_error
         names = ", ".join(self._approximations())
         assert found.error is not None and budget is not None
@@ -149,7 +148,7 @@ class Verifier:
         The library's rules are fuzzed, and making the rewrites again takes time.
         """
         fired = [rule for rule in self.rules if rule.name in self.outcome.counts]
-        own = [rule for rule in fired if "trusted" in rule.assumptions or not _is_standard(rule)]
+        own = [rule for rule in fired if "trusted" in rule.assumptions or not rule.is_standard]
         has_branches = any(node.bodies for node in self.nodes)
         if own or (fired and (has_branches or not all_outputs_tell)):
             backend = self.backend.reopen()
@@ -317,10 +316,6 @@ class Verifier:
     def _progress(self, stage: str, done: int = 0, total: int = 0) -> None:
         if self.options.progress:
             self.options.progress(stage, done, total)
-
-
-def _is_standard(rule: Rule) -> bool:
-    return Path(rule.span.source.name).resolve().is_relative_to(standard_library().resolve())
 
 
 def _outputs(new_runner: Callable[[], Runner], cases: Sequence[Case]) -> list[Outputs]:

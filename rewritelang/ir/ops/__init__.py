@@ -39,6 +39,9 @@ GROUPS: dict[str, tuple[Op, ...]] = {
         if op.params[0].name == "a" and (Trait.DIVIDES | Trait.DISCONTINUOUS) not in op.traits
     ),
     "reduction": tuple(op for op in reductions.OPS if op.params[1].name == "axes"),
+    "layout": tuple(
+        op for op in (*layout.OPS, *indexing.OPS) if op.tensor_places == (0,) and not op.multiple
+    ),
 }
 
 __all__ = ["GROUPS", "FAMILIES", "OPS", "REQUIRED", "Cost", "IllTyped", "Kind", "Op", "Param"]

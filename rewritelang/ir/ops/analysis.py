@@ -165,7 +165,10 @@ def _range(value: Value, range_of: Callable[[Value], Range] | None) -> Range:
     node = value.producer
     if node is None or node.op is None or range_of is None or node.effects & Effect.NO_MATCH:
         return anything
-    found = _computed_range(node.op, node.args, range_of)
+    if node.op.integer_range and dtype in dtypes.INTEGERS:
+        found = node.op.integer_range(range_of, *node.args)
+    else:
+        found = _computed_range(node.op, node.args, range_of)
     if found is None or math.isnan(found[0]) or math.isnan(found[1]):
         return anything
     low, high = found

@@ -22,6 +22,7 @@ from rewritelang.ir.op import (
     require,
     same_shape,
 )
+from rewritelang.ir.ops import ranges
 from rewritelang.ir.traits import Trait
 
 BOOL = ("bool",)
@@ -103,7 +104,8 @@ def _division(name: str, doc: str, reference: Callable, symbolic: Callable, trai
 
     scale = like_operand if symbolic is _remainder else None
     more = {"symbolic": symbolic, "defined": defined, "error_scale": scale}
-    return _binary(name, doc, reference, traits=traits, **more)
+    bounds = ranges.remainder if name == "remainder" else None if scale else ranges.quotient
+    return _binary(name, doc, reference, traits=traits, integer_range=bounds, **more)
 
 
 def absolute(*_: Any) -> int:
@@ -214,8 +216,23 @@ OPS = [
         defined=_cast_fits,
         traits=Trait.CORRECTLY_ROUNDED | Trait.CONVERTS | Trait.SELECTS | Trait.MAKES_NO_NAN,
     ),
-    _unary("neg", "`-x`.", np.negative, accepts=_SIGNED, symbolic=np.negative, traits=_NEGATES),
-    _unary("abs", "The magnitude.", np.abs, accepts=NUMERIC, traits=EXACT | Trait.WRAPS),
+    _unary(
+        "neg",
+        "`-x`.",
+        np.negative,
+        accepts=_SIGNED,
+        symbolic=np.negative,
+        traits=_NEGATES,
+        integer_range=ranges.negated,
+    ),
+    _unary(
+        "abs",
+        "The magnitude.",
+        np.abs,
+        accepts=NUMERIC,
+        traits=EXACT | Trait.WRAPS,
+        integer_range=ranges.magnitude,
+    ),
     _unary("sqrt", "The square root.", np.sqrt, traits=Trait.CORRECTLY_ROUNDED),
     _unary("rsqrt", "`1 / sqrt(x)`.", lambda x: 1 / np.sqrt(x), traits=Trait.DIVIDES),
     _unary("reciprocal", "`1 / x`.", lambda x: 1 / x, traits=_QUOTIENT),

@@ -18,6 +18,7 @@ from rewritelang.ir.op import (
     require,
     require_equal,
 )
+from rewritelang.ir.ops import ranges
 from rewritelang.ir.ops.elementwise import MOVES, X, broadcast_shapes
 from rewritelang.ir.traits import Trait
 
@@ -211,5 +212,6 @@ OPS = [
         _pad_shape,
         _pad,
         traits=Trait.EXACT | Trait.PADS,
+        integer_range=ranges.padded,
     ),
 ]

@@ -19,6 +19,7 @@ from rewritelang.ir.op import (
     require_equal,
     same_shape,
 )
+from rewritelang.ir.ops import ranges
 from rewritelang.ir.ops.elementwise import X, absolute
 from rewritelang.ir.ops.layout import as_size, with_size
 from rewritelang.ir.traits import Trait
@@ -50,7 +51,8 @@ def _reduction(
 
 def _extreme(name: str, which: str, function: Callable) -> Op:
     doc = f"The {which} element over `axes`; unspecified with NaN."
-    return _reduction(name, doc, function, NUMERIC, traits=Trait.EXACT | Trait.ORDERS)
+    traits = Trait.EXACT | Trait.ORDERS
+    return _reduction(name, doc, function, NUMERIC, traits=traits, integer_range=ranges.extreme)
 
 
 def _norm(name: str, doc: str, params: tuple[Param, ...], *functions: Any, **more: Any) -> Op:
@@ -63,8 +65,8 @@ def _position(name: str, doc: str, function: Callable) -> Op:
     def reference(x: Array, axis: int, keepdim: bool) -> Array:
         return function(x, axis=axis, keepdims=keepdim)
 
-    traits = Trait.ORDERS | Trait.DISCONTINUOUS
-    return Op(name, doc, (X, AXIS, KEEPDIM), _reduced, reference, NUMERIC, "i64", traits=traits)
+    more: Any = {"traits": Trait.ORDERS | Trait.DISCONTINUOUS, "integer_range": ranges.position}
+    return Op(name, doc, (X, AXIS, KEEPDIM), _reduced, reference, NUMERIC, "i64", **more)
 
 
 def _topk_shapes(x: Value, k: Dim, axis: int, _: bool) -> list[Shape]:
@@ -164,7 +166,14 @@ def _over_groups(x: Value, groups: int, *rest: Any) -> Shape:
 
 
 OPS = [
-    _reduction("sum", "The sum over `axes` (by default all).", np.sum, NUMERIC, on_sizes=True),
+    _reduction(
+        "sum",
+        "The sum over `axes` (by default all).",
+        np.sum,
+        NUMERIC,
+        on_sizes=True,
+        integer_range=ranges.summed,
+    ),
     _reduction("prod", "The product over `axes`.", np.prod, NUMERIC, on_sizes=True),
     _reduction("mean", "The mean over `axes`; unspecified of no elements.", mean, FLOATS),
     _extreme("amax", "largest", np.max),
@@ -183,7 +192,15 @@ OPS = [
         traits=Trait.EXACT | Trait.ORDERS | Trait.DISCONTINUOUS,
         multiple=True,
     ),
-    Op("cumsum", "The running sum.", (X, AXIS), same_shape, np.cumsum, NUMERIC),
+    Op(
+        "cumsum",
+        "The running sum.",
+        (X, AXIS),
+        same_shape,
+        np.cumsum,
+        NUMERIC,
+        integer_range=ranges.summed,
+    ),
     Op(
         "softmax",
         "`exp(x)` divided by its sum along `axis`.",

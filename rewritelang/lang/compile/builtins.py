@@ -282,6 +282,15 @@ def _swapped(scope: Scope, rank: int, a: int, b: int) -> tuple:
 
 
 @function
+def _subscripts(_: Scope, equation: str) -> tuple:
+    """The labels of each operand of an `einsum`, then of its result, as lists of numbers."""
+    terms = equation.replace("->", ",").split(",")
+    if not all(term.isalpha() == bool(term) and len(set(term)) == len(term) for term in terms):
+        raise Unknown(f"'{equation}' has an ellipsis or a diagonal")
+    return tuple(tuple(map(ord, term)) for term in terms)
+
+
+@function
 def _transpose(scope: Scope, x: Value, a: int, b: int) -> Value:
     """A `permute` that exchanges two axes; also a pattern."""
     return call_operator(scope, "permute", (x, _swapped(scope, x.rank, a, b)), {})

@@ -26,6 +26,7 @@ from rewritelang.lang.compile.rule_compiler import (
     compile_query,
     compile_rule,
 )
+from rewritelang.lang.compile.target import Target, compile_target
 from rewritelang.lang.sources import rule_files, standard_library
 from rewritelang.lang.syntax import tree
 from rewritelang.lang.syntax.parser import (
@@ -50,7 +51,7 @@ def load_rules(locations: Iterable[str | os.PathLike], everything: bool = False)
             continue
         if named or everything or not is_optional(read_source(path)):
             loader.add_rules(loader.parse(path), path)
-    if not (loader.rules or loader.operators or loader.diagnostics):
+    if not (loader.rules or loader.operators or loader.targets or loader.diagnostics):
         raise InputError(f"there is no rule in {', '.join(map(str, locations))}")
     return loader.finish()
 
@@ -101,6 +102,7 @@ class _Loader:
     def __init__(self, with_library: bool = True) -> None:
         self.diagnostics: list[Diagnostic] = []
         self.rules: list[Rule] = []
+        self.targets: dict[str, Target] = {}
         self._names: dict[str, Span] = {}
         self._files: dict[Path, tree.File] = {}
         self.operators: dict[str, list[Rule]] = {}
@@ -115,7 +117,7 @@ class _Loader:
         for rules in (self.rules, *self.operators.values()):
             for rule in rules:
                 rule.sources = sources
-        return RuleSet(self.rules, self.operators)
+        return RuleSet(self.rules, self.operators, self.targets)
 
     def _check_recursion(self) -> None:
         declared = self.operators
@@ -142,6 +144,10 @@ class _Loader:
         for item in file.items:
             if isinstance(item, tree.Phase):
                 phase = checked_phase(item, self.diagnostics)
+            elif isinstance(item, tree.TargetDefinition):
+                target = compile_target(item, self.diagnostics)
+                if (other := self.targets.setdefault(target.name, target)) is not target:
+                    self._error(target.span, f"target '{other.name}' is also at {other.span}")
             elif isinstance(item, tree.RuleDefinition):
                 first = self._names.setdefault(item.name.id, item.name.span)
                 if first != item.name.span:

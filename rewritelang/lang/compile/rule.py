@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from rewritelang.errors import Source, Span
@@ -11,10 +12,14 @@ from rewritelang.ir.ops import Kind, Op
 from rewritelang.lang.compile.declarations import Declared
 from rewritelang.lang.compile.patterns import Each, Listing, Pattern
 from rewritelang.lang.compile.scope import Expression
+from rewritelang.lang.compile.target import Target
+from rewritelang.lang.sources import is_in_library
 from rewritelang.lang.syntax import tree
 
 # Each runs until none of its rules applies. Rules of the default phase stay on in all later ones.
-PHASES = ("first", "simplify", "fuse", "tune", "target", "lower")
+PHASES = ("first", "simplify", "fuse", "tune", "target", "lower", "legalize")
+# Under a target, these fire only where it lacks something. The last doesn't run without one.
+LOWERING_PHASES = PHASES[-2:]
 DEFAULT_PHASE = "simplify"
 ASSUMPTIONS = ("rounding", "finite", "close", "trusted")
 PERMISSIONS = ("growth",)
@@ -100,6 +105,11 @@ class Rule:
     def precedence(self) -> tuple[int, int, int, str]:
         return *self.rank, self.name
 
+    @cached_property
+    def is_standard(self) -> bool:
+        """Whether it is one of the library's."""
+        return is_in_library(self.span.source.name)
+
     @property
     def has_several_roots(self) -> bool:
         return len(self.roots) > 1 or isinstance(self.roots[0], Each)
@@ -133,12 +143,18 @@ Operators = Mapping[str, Sequence[Rule]]  # by native name, the lowerings in the
 
 
 class RuleSet(list[Rule]):
-    """Rules by precedence, with the operators that their files declare."""
+    """Rules by precedence, with the operators and the targets that their files declare."""
 
-    def __init__(self, rules: Iterable[Rule], operators: Operators) -> None:
+    def __init__(
+        self,
+        rules: Iterable[Rule],
+        operators: Operators,
+        targets: Mapping[str, Target] | None = None,
+    ) -> None:
         told = (r if r.operators == operators else replace(r, operators=operators) for r in rules)
         super().__init__(sorted(told, key=lambda rule: rule.precedence))
         self.operators = operators
+        self.targets = dict(targets or {})
 
     @property
     def declarations(self) -> RuleSet:

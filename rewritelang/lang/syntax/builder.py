@@ -66,6 +66,7 @@ def _made_of_list(kind: Callable[..., Any]) -> staticmethod:
 class TreeBuilder:
     optional = _made_of_nodes(OptionalMark)
     phase = _made_of_nodes(tree.Phase)
+    target = _made_of_nodes(tree.TargetDefinition)
     let = _made_of_nodes(tree.Let)
     where = _made_of_nodes(tree.Where)
     dots = _made_of_nodes(tree.Dots)
@@ -96,6 +97,9 @@ class TreeBuilder:
         declarations = header.items if type(header) is _Several else ()
         results = body.items if body else ()
         return tree.OperatorDefinition(_span(parts), parts[1], declarations, results, ())
+
+    def setting(self, parts: Parts) -> tree.Setting:
+        return tree.Setting(_span(parts), parts[0], _nodes(parts[1:]))
 
     def dotted(self, parts: Parts) -> tree.Name:
         return tree.Name(_span(parts), "".join(part.text for part in parts))

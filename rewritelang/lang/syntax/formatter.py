@@ -44,7 +44,7 @@ class _Formatter:
         return lines + self._comments_before(len(self._file.source.text))
 
     def _item(self, item: tree.Item) -> list[str]:
-        if not isinstance(item, tree.RuleDefinition | tree.OperatorDefinition) or (
+        if isinstance(item, tree.PatternDefinition | tree.Import | tree.Phase) or (
             isinstance(item, tree.OperatorDefinition) and item.body
         ):
             return self._statement(self._printer.line(item), item.span, 0)
@@ -85,7 +85,7 @@ class _Formatter:
         return lines
 
 
-def _opening(clause: tree.Clause) -> Span:
+def _opening(clause: tree.Clause | tree.Setting) -> Span:
     """The part of a clause before which it can't break, so that comments there go above it."""
     match clause:
         case tree.Where(condition=first) | tree.Let(value=first) | tree.Return(values=(first, *_)):

@@ -13,7 +13,7 @@ from rewritelang.lang.syntax.grammar import TERMINALS
 from rewritelang.lang.syntax.tokens import Token
 
 BRACKETS = {"(": ")", "[": "]"}
-ITEM_KEYWORDS = ("rule", "pattern", "operator", "from", "phase", "optional")
+ITEM_KEYWORDS = ("rule", "pattern", "operator", "target", "from", "phase", "optional")
 CLAUSE_KEYWORDS = (
     "let",
     "where",
@@ -53,7 +53,8 @@ class Line(NamedTuple):
     @property
     def opens_rule(self) -> bool:
         """Whether clauses follow. The colon is enough, so that a misspelt `rule` is one error."""
-        return self.indent == 0 and (self.tokens[0].text == "rule" or self.tokens[-1].text == ":")
+        is_named = self.tokens[0].text in ("rule", "target")
+        return self.indent == 0 and (is_named or self.tokens[-1].text == ":")
 
 
 def physical_lines(source: Source) -> Iterator[Line]:

@@ -132,13 +132,13 @@ def _parse_block(
         message = "the first item of a file must start at the left margin"
         diagnostics.append(Diagnostic(head.tokens[0].span, message))
         return None
-    nodes = []
+    nodes, inner = [], "setting" if head.tokens[0].text == "target" else "clause"
     for line in [head, *body]:
         try:
             if line is not head and line.indent < body[0].indent:
                 message = "this line is indented less than the rule's first clause"
                 raise error_at(line.tokens[0].span, message)
-            nodes.append(_parse_line(line.tokens, "item" if line is head else "clause"))
+            nodes.append(_parse_line(line.tokens, "item" if line is head else inner))
         except RuleError as error:
             diagnostics += error.diagnostics
             if len(diagnostics) > MAX_ERRORS:

@@ -24,13 +24,22 @@ class Printer:
     def __init__(self, written: Written) -> None:
         self._written = written
 
-    def header(self, item: tree.RuleDefinition | tree.OperatorDefinition, end: int) -> Layout:
+    def header(
+        self, item: tree.RuleDefinition | tree.OperatorDefinition | tree.TargetDefinition, end: int
+    ) -> Layout:
         """Up to the closing bracket, which ends at `end`."""
+        if isinstance(item, tree.TargetDefinition):
+            return f"target {item.name.id}"
         keyword = "rule" if isinstance(item, tree.RuleDefinition) else "operator"
         return [f"{keyword} {item.name.id}", self._bracketed("()", item.header, end)]
 
     def line(
-        self, node: tree.OperatorDefinition | tree.PatternDefinition | tree.Import | tree.Clause
+        self,
+        node: tree.OperatorDefinition
+        | tree.PatternDefinition
+        | tree.Import
+        | tree.Clause
+        | tree.Setting,
     ) -> Layout:
         match node:
             case tree.OperatorDefinition():
@@ -51,6 +60,8 @@ class Printer:
                 return [f"from {path.text} import ", self._filled(node.names)]
             case tree.Description():
                 return node.span.text
+            case tree.Setting():
+                return [node.name.id, [" ", self._filled(node.values)] if node.values else ""]
             case tree.Phase():
                 return f"phase {node.name.id}"
             case tree.Priority():

@@ -249,6 +249,20 @@ class OperatorDefinition(NamedTuple):
     clauses: tuple[Clause, ...]
 
 
+class Setting(NamedTuple):
+    """A line of a target. A dotted name is one `Name`."""
+
+    span: Span
+    name: Name
+    values: tuple[Name | Literal, ...]
+
+
+class TargetDefinition(NamedTuple):
+    span: Span
+    name: Name
+    clauses: tuple[Description | Setting, ...] = ()
+
+
 class PatternDefinition(NamedTuple):
     span: Span
     name: Name
@@ -264,7 +278,7 @@ class Import(NamedTuple):
     names: tuple[Name, ...]
 
 
-Item = RuleDefinition | OperatorDefinition | PatternDefinition | Import | Phase
+Item = RuleDefinition | OperatorDefinition | TargetDefinition | PatternDefinition | Import | Phase
 
 
 class File(NamedTuple):

@@ -15,10 +15,14 @@ class Context:
         tokens = lines[-1].tokens if lines else []
         self.is_code = bool(tokens) and tokens[-1].span.start == start  # no comment or string
         self.is_indented = bool(lines) and lines[-1].indent > 0
+        heads = [line.tokens[0].text for line in lines if not line.indent]
+        self._is_in_target = self.is_indented and heads[-1:] == ["target"]
         self.before = [token.text for token in tokens[:-1]]
 
     def closed_list(self) -> Entries | None:
         """All the words that can stand here, unless it is a place for an expression."""
+        if self._is_in_target and not self.before:
+            return vocabulary.SETTINGS
         if not self.before:
             return None if self.is_indented else {k: vocabulary.KEYWORDS[k] for k in ITEM_KEYWORDS}
         first, last = self.before[0], self.before[-1]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from rewritelang.errors import InputError, Source
 from rewritelang.ir.ops import GROUPS, OPS, REQUIRED, Kind, Op, Param
-from rewritelang.lang.compile import builtins
+from rewritelang.lang.compile import builtins, target
 from rewritelang.lang.compile.loader import patterns_in
 from rewritelang.lang.compile.rule import ASSUMPTIONS, DEFAULT_PHASE, PERMISSIONS, PHASES
 from rewritelang.lang.compile.rule_compiler import PARAMETER_TYPES, TENSOR_TYPES
@@ -64,6 +64,7 @@ _KEYWORD_DOCS = {
     "pattern": "Names a pattern, which other files can import.",
     "operator": "Declares what a custom operator computes: `operator my.Silu(x) = x * sigmoid(x)`.",
     "return": "The results of the operator that is being declared.",
+    "target": "Says what a chip or a runtime has; `--target NAME` lowers a model to that.",
     "from": 'Imports named patterns: `from "std/patterns.rw" import squared`.',
     "optional": "This file is used only when it or its own folder is named.",
     "phase": f"When rules run: {', '.join(PHASES)}. The default is {DEFAULT_PHASE}.",
@@ -103,6 +104,7 @@ LEVELS = _words("EnumMember", ASSUMPTIONS, _ASSUMPTION_DOCS)
 ALLOWED = _words("EnumMember", PERMISSIONS, {"growth": "New constants may outweigh the old."})
 PHASE_NAMES = _words("EnumMember", PHASES, dict.fromkeys(PHASES, _KEYWORD_DOCS["phase"]))
 TYPES = _words("Class", ["each", "const", *TENSOR_TYPES, *PARAMETER_TYPES, *GROUPS], _TYPE_DOCS)
+SETTINGS = _documented("Keyword", target.SETTINGS)
 ATTRIBUTES = _documented("Property", builtins.ATTRIBUTES)
 CALLABLES = by_name(
     [

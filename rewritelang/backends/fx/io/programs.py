@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import warnings
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -12,18 +13,21 @@ from torch import fx
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export import graph_signature as specs
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec
-from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils import _pytree as pytree
 
 from rewritelang.backends.fx.io.loading import Model
+from rewritelang.backends.fx.io.pinning import with_graph
 from rewritelang.backends.fx.io.planning import Plan
 from rewritelang.backends.fx.io.source import Source, nested_nodes
 from rewritelang.backends.fx.io.writing import Writer, outside_values, tensor_of
 from rewritelang.backends.fx.memory.gradients import frozen
 from rewritelang.backends.fx.ops.calls import is_composite, schema_of
+from rewritelang.backends.fx.ops.names import operators_named
 from rewritelang.backends.fx.types.bounds import assert_bounds, narrowed_ranges
 from rewritelang.backends.fx.types.tensors import has_data
+from rewritelang.errors import InputError
 from rewritelang.ir import Value
+from rewritelang.lang.compile.target import Target
 
 _UPDATES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 # A core program may hold these: torch leaves the first, and rules ask for the others.
@@ -83,6 +87,22 @@ def dialect_of(graph: fx.Graph) -> str:
     return "functional" if any(map(_would_be_decomposed, operators)) else "core"
 
 
+def takes_only_core(target: Target) -> bool:
+    """Whether it names ATen operators, and none that torch would decompose."""
+    names = [name for name in target.operators or () if name.startswith("aten.")]
+    overloads = [list(operators_named(name)) for name in names]
+    return bool(names) and all(any("core" in schema.tags for schema in each) for each in overloads)
+
+
+def decomposed(program: ExportedProgram) -> ExportedProgram:
+    """In core ATen, by torch's own table, which also covers operators that have no neutral form."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return program.run_decompositions()
+    except Exception as failure:  # tracing may raise anything
+        raise InputError(f"torch can't decompose the program: {failure}") from None
+
+
 def _would_be_decomposed(operator: torch._ops.OpOverload) -> bool:
     schema = schema_of(operator)
     if not schema.name or "core" in schema.tags or schema.name in _BESIDE_CORE:
@@ -135,10 +155,7 @@ def write_program(model: Model, plan: Plan, freezes: bool) -> ExportedProgram:
     assert_bounds(writer.graph, model.source.bounds)
     outputs = list(map(_output_spec, old.graph_signature.output_specs, results))
 
-    # The constructor would generate code that is seldom run, and lose the loaded guards.
-    program = copy.copy(old)
-    program._graph_module = _LazyGraphModule(writer.attributes, writer.graph)
-    program._graph_module.meta.update(old.graph_module.meta)
+    program = with_graph(old, writer.graph, writer.attributes)
     program._graph_signature = specs.ExportGraphSignature(inputs, outputs)
     program._state_dict, program._constants = state_dict, constants
     program._range_constraints = narrowed_ranges(

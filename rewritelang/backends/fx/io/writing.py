@@ -158,10 +158,23 @@ class Writer:
         if plan.graph.native is None:
             return self.graph.output(tuple(results))
         old = plan.graph.native.module.graph.output_node()
+        self._keep_names(plan.graph.native.outputs, results)
         remaining = iter(results)
         output = self.graph.output(fx.map_arg(old.args[0], lambda _: next(remaining)), old.type)
         output.meta, self.originals[output] = dict(old.meta), old
         return output
+
+    def _keep_names(self, firsts: Sequence[Value], results: Sequence[fx.Node]) -> None:
+        """A program's outputs go by the names of their nodes."""
+        holders = {node.name: node for node in self.graph.nodes}
+        fixed = {v.name for v in (*firsts, *self.nodes) if v in self.model.boundaries}
+        for first, node in zip(firsts, results):
+            is_free = node.op == "call_function" and not fixed & {node.name, first.name}
+            if first.producer and first.name and is_free:
+                other = holders.get(first.name, node)
+                other.name, node.name = node.name, first.name
+                holders.update({other.name: other, node.name: node})
+            fixed.add(node.name)
 
     def _node_of(self, value: Value) -> fx.Node:
         if value not in self.nodes:
@@ -230,7 +243,8 @@ class Writer:
             kind, target = "call_module", self._attach(path, target)
         else:
             stem = getattr(target, "__name__", "call")
-        name = step.node.name if _is_loaded(step) else self.fresh_name(stem.strip("_"))
+        is_own = step.outputs is step.node.outputs and step.node.name
+        name = step.node.name if is_own else self.fresh_name(stem.strip("_"))
         return self.graph.create_node(kind, target, args, kwargs, name)
 
     def _item(self, sequence: fx.Node, index: int, value: Value) -> fx.Node:

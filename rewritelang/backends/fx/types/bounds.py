@@ -29,7 +29,7 @@ def resolve(inputs: Sequence[Value], given: Mapping[str, tuple[int, int | None]]
     for name, (low, high) in given.items():
         if name not in sizes:
             listed = f"; there are {', '.join(symbols)}" if symbols else ""
-            hint = suggestion(name, sizes) or listed
+            hint = suggestion(name, sizes, 3) or listed
             raise InputError(f"no input has a dynamic size '{name}'{hint}")
         size = sizes[name]
         if isinstance(size, Sym) and str(size) not in symbols:

@@ -47,7 +47,9 @@ def tensor_type(proto: TypeProto, named_size: Callable[[str], Dim]) -> TensorTyp
     return TensorType(dtype, tuple(shape))
 
 
-def type_proto(known: TensorType, size_name: Callable[[Sym], str] | None = None) -> TypeProto:
+def type_proto(
+    known: TensorType, size_name: Callable[[Sym], str | None] | None = None
+) -> TypeProto:
     proto = TypeProto()
     if known.dtype is not None:
         proto.tensor_type.elem_type = CODES[known.dtype]
@@ -156,6 +158,13 @@ def tensors_of(model: ModelProto) -> Iterator[tuple[TensorProto, bool]]:
                 yield from ((tensor, False) for tensor in attribute.tensors)
                 sparse += [attribute.sparse_tensor, *attribute.sparse_tensors]
         yield from ((part, False) for each in sparse for part in (each.values, each.indices))
+
+
+def drop(field: Any, is_unwanted: Callable[[Any], object]) -> None:
+    """Removes items from a repeated field."""
+    for index in reversed(range(len(field))):
+        if is_unwanted(field[index]):
+            del field[index]
 
 
 def copy_except(source: Any, target: Any, skipped: Collection[str]) -> None:

@@ -18,6 +18,7 @@ from onnx import (
 )
 
 from rewritelang.backends.onnx.io import protos
+from rewritelang.backends.onnx.io.declarations import declare_types
 from rewritelang.backends.onnx.io.naming import FreshNames
 from rewritelang.backends.onnx.io.protos import Packed, copy_except, domain_of, split_kind
 from rewritelang.backends.onnx.model import Model, Scope, own_inputs
@@ -27,28 +28,34 @@ from rewritelang.ir import Constant, Graph, Node, Value
 from rewritelang.ir.constant import KEPT_BYTES
 from rewritelang.ir.dtypes import FLOATS
 
+Named = dict[str, list[Value]]
 RULE_KEY = "rewritelang.rule"
 _REBUILT = ("node", "input", "output", "initializer", "value_info", "quantization_annotation")
 
 
-def write(model: Model, main: Graph, whole: bool = True) -> ModelProto:
+def write(model: Model, main: Graph, whole: bool = True, named: Named | None = None) -> ModelProto:
     """Its large tensors are tokens or references that `model.store` knows.
 
     Unless `whole`, `main` is some part of the model, and only what it needs to run is written.
+    `named` collects the values that bear each name.
     """
     result = ModelProto()
     copy_except(model.proto, result, ("graph", "functions", *(() if whole else ["training_info"])))
     names = FreshNames(model.names), FreshNames(model.node_names)
     domains: dict[str, None] = {}
-    _Writer(model, main, result.graph, names, domains).write()
+    writers = [_Writer(model, main, result.graph, names, domains).write()]
     calls = whole or any(n.kind in model.functions for body in main.walk() for n in body.nodes)
     for function in model.proto.functions if calls else ():
         graph = model.functions[protos.kind_of(function.domain, function.name, function.overload)]
         target, own = result.functions.add(), dict[str, None]()
-        _Writer(model, graph, target, names, own).write()
+        writers.append(_Writer(model, graph, target, names, own).write())
         _import(target, own, model)
         domains |= own
     _import(result, domains, model)
+    for writer in writers if named is not None else ():
+        writers += writer.inner
+        for value, name in writer.names.items():
+            named.setdefault(name, []).append(value)  # type: ignore[union-attr]
     return result
 
 
@@ -152,8 +159,9 @@ class _Writer:
         }
         self.initializers: dict[str, Value] = {}
         self.outputs: list[str] = []
+        self.inner: list[_Writer] = []
 
-    def write(self) -> None:
+    def write(self) -> _Writer:
         copy_except(self.source, self.target, _REBUILT)
         self.outputs, copies = self._assign_names()
         if not self.is_function:
@@ -177,9 +185,8 @@ class _Writer:
             self._declare()
         self._copy_records()
         if self.source is self.model.main:
-            shapes = {name: value.shape for value, name in (*self.names.items(), *copies)}
-            for declared in (*self.target.input, *self.target.output, *self.target.value_info):
-                self.model.sizes.declare_pinned(declared, shapes.get(declared.name))
+            declare_types(self.model, self.graph, self.target, [*self.names.items(), *copies])
+        return self
 
     # Names
 
@@ -250,7 +257,9 @@ class _Writer:
         came = [self.scope.values[tensor.name] for tensor in self.source.initializer]
         outputs = set(self.graph.outputs)
         new = [
-            v for v in self.constants if not isinstance(v.native, NodeProto) and v not in outputs
+            v
+            for v in self.constants
+            if self.model.lacks_constant or not (isinstance(v.native, NodeProto) or v in outputs)
         ]
         for value in (*came, *(new if self.has_initializers else ())):
             if value in self.constants:
@@ -300,7 +309,7 @@ class _Writer:
         if node.native is None:
             node_proto(node, self.model.signature(node.kind), proto)
             self.domains[proto.domain] = None
-            proto.name = self.fresh[1].after(_stem(node))
+            proto.name = self._node_name(node.name or self.fresh[1].after(_stem(node)))
             self._record_origin(node, proto)
         else:
             proto.CopyFrom(node.native)
@@ -312,7 +321,8 @@ class _Writer:
         for body, target in zip(node.bodies, protos.bodies_of(proto) if node.bodies else ()):
             target.Clear()
             captured = {a: names[b] for a, b in zip(body.captures, node.inputs[len(own) :]) if b}
-            _Writer(self.model, body, target, self.fresh, self.domains, self, captured).write()
+            inner = _Writer(self.model, body, target, self.fresh, self.domains, self, captured)
+            self.inner.append(inner.write())
 
     def _record_origin(self, node: Node, proto: NodeProto) -> None:
         origin = node.origin.native or NodeProto()
