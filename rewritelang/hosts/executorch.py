@@ -25,6 +25,7 @@ from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from rewritelang import backends
 from rewritelang.backends.fx.backend import FxBackend
 from rewritelang.backends.fx.io.editing import Decompositions, Editor
+from rewritelang.backends.fx.io.programs import output_spec
 from rewritelang.backends.fx.io.source import VAL, Source, attribute, record_of
 from rewritelang.backends.fx.ops.calls import Call, aten, is_composite, schema_of
 from rewritelang.backends.fx.ops.emission import Emission
@@ -91,6 +92,8 @@ class _EdgeBackend(FxBackend):
                 if isinstance(module, fx.GraphModule):
                     self._lower(module)
             _lift_constants(program)
+            signature, results = program.graph_signature, program.graph.output_node().args[0]
+            signature.output_specs = list(map(output_spec, signature.output_specs, results))
             has_dim_order = program.verifier().use_dim_order
             wrap = partial(_wrap, has_dim_order=has_dim_order)
             program._graph_module = _converted(program.graph_module, wrap)

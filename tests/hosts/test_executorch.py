@@ -106,6 +106,21 @@ def test_branches_and_mutated_buffers():
     edge.to_executorch()
 
 
+def test_an_output_may_come_from_a_decomposition():
+    rule = "rule own_silu(x: float):\n    x * sigmoid(x) -> silu(x)\n    assume rounding\n"
+    module, x = Model(lambda _, x: x * x.sigmoid()), torch.randn(3)
+    edge, counts = transformed(rule, to_edge(module, x))
+    assert counts
+    assert_runs_like(edge, module, x)
+
+
+def test_a_size_may_be_pinned():
+    edge = to_edge(Model(lambda _, x: x.reshape(-1).neg().neg()), torch.randn(3, 2), dynamic=True)
+    edge = edge.transform([STD.executorch_pass(shapes={"x": [4, None]})])
+    assert edge.exported_program().graph.output_node().args[0][0].meta["val"].shape == (8,)
+    assert_runs_like(edge, torch.flatten, torch.randn(4, 2))
+
+
 def test_a_rule_writes_a_custom_operator():
     module, x = Model(lambda _, x: F.silu(x) * x.cos()), torch.randn(2, 3)
     edge, counts = transformed(kernel.RULE, to_edge(module, x))

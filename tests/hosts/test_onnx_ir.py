@@ -7,6 +7,8 @@ import onnx
 import pytest
 
 import rewritelang
+from rewritelang.backends.onnx.io import running
+from rewritelang.backends.onnx.io.storage import Store
 from tests.onnx_backend.helpers import assert_same_results, floats, op_types, parsed, run
 
 ir = pytest.importorskip("onnx_ir")
@@ -68,6 +70,13 @@ def test_a_wrong_rule_is_caught():
         wrong.apply(with_weights())
 
 
+def test_weights_too_large_to_serialize_are_verified_too(monkeypatch):
+    monkeypatch.setattr(running, "_MOST_INLINE", 0)
+    monkeypatch.setattr(Store, "inline", None)
+    verification = STD.apply(with_weights()).verification
+    assert verification.runs and verification.complete
+
+
 def test_external_weights_stay_in_their_file_which_saving_spares(tmp_path):
     ir.save(with_weights(), tmp_path / "in.onnx", external_data="out.onnx.data")
     data = (tmp_path / "out.onnx.data").read_bytes()
@@ -112,6 +121,15 @@ def test_the_pass_runs_among_others_and_says_when_it_changed_something():
     assert not STD.onnx_ir_pass()(first.model).modified
     with pytest.raises(TypeError, match="opsett"):
         STD.onnx_ir_pass(opsett=22)
+
+
+def test_border_edits_and_an_older_opset_keep_the_weights_shared():
+    model = with_weights()
+    rules = STD + rewritelang.parse("target old:\n    opset 17\n")
+    result = rules.apply(model, sizes={"n": 2}, rename={"y": "z"}, target="old").model
+    assert result.opset_imports[""] == 17
+    assert (result.graph.outputs[0].name, result.graph.outputs[0].shape) == ("z", [2, 128])
+    assert weight(result, "kept") is weight(model, "kept")
 
 
 def test_an_onnx_program_comes_back_as_one():

@@ -153,7 +153,7 @@ def write_program(model: Model, plan: Plan, freezes: bool) -> ExportedProgram:
         keep(*pair)
     results: Any = writer.write(plan).args[0]
     assert_bounds(writer.graph, model.source.bounds)
-    outputs = list(map(_output_spec, old.graph_signature.output_specs, results))
+    outputs = list(map(output_spec, old.graph_signature.output_specs, results))
 
     program = with_graph(old, writer.graph, writer.attributes)
     program._graph_signature = specs.ExportGraphSignature(inputs, outputs)
@@ -166,7 +166,7 @@ def write_program(model: Model, plan: Plan, freezes: bool) -> ExportedProgram:
     return program
 
 
-def _output_spec(spec: OutputSpec, result: Any) -> OutputSpec:
+def output_spec(spec: OutputSpec, result: Any) -> OutputSpec:
     if not isinstance(result, fx.Node):
         return spec
     return dataclasses.replace(spec, arg=dataclasses.replace(spec.arg, name=result.name))

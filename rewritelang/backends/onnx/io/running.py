@@ -12,15 +12,16 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
-from rewritelang.backends.onnx.io.protos import all_graphs, kind_of, tensors_of
+from rewritelang.backends.onnx.io.protos import DTYPES, all_graphs, kind_of, tensors_of
 from rewritelang.backends.onnx.io.storage import Store, Stored, set_external
 from rewritelang.backends.onnx.io.wire import LARGE
 from rewritelang.backends.onnx.model import COPY_MARK
 from rewritelang.backends.onnx.ops.traits import RANDOM
-from rewritelang.ir import dtypes
+from rewritelang.ir import Constant, dtypes
 from rewritelang.ir.semantics import CannotRun, Runner
 
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+_MOST_INLINE = 1 << 30  # well within protobuf's limit
 _MANY_NODES = 100  # starting threads costs more than running a smaller graph
 # A file and a line, a function's signature, and the condition that failed in it.
 _CPP = re.compile(
@@ -50,15 +51,18 @@ def runner(model: ModelProto, store: Store, input_names: Sequence[str]) -> Runne
     options.log_severity_level = 4
     options.enable_cpu_mem_arena = False
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    if folder := _point_at_weights(model, store):
+    lent = _lend_weights(model, store)
+    if folder := _point_at_weights(model, store, lent):
         options.add_session_config_entry(_WEIGHTS_FOLDER, folder)
         # Packing would copy every weight, which otherwise stays a view of its file.
         options.add_session_config_entry("session.disable_prepacking", "1")
     if len(model.graph.node) < _MANY_NODES:
         options.intra_op_num_threads = 1
+    if lent:
+        options.add_external_initializers(list(lent), list(lent.values()))
     is_random = _seed(model)
 
-    def new_session() -> Any:
+    def new_session(_: Any = lent) -> Any:  # the options don't keep those arrays alive
         try:
             return ort.InferenceSession(
                 model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
@@ -104,10 +108,27 @@ def _run_in_bfloat16(session: Any, feed: Mapping[str, np.ndarray]) -> list[np.nd
     return list(map(taken, session.run_with_ort_values(None, values)))
 
 
-def _point_at_weights(model: ModelProto, store: Store) -> str | None:
+def _lend_weights(model: ModelProto, store: Store) -> dict[str, Any]:
+    """The weights in memory by name, if they are too large to be serialized with the model."""
+    from onnxruntime import OrtValue
+
+    held = [(t, p) for t in model.graph.initializer if isinstance(p := store.payload(t), Constant)]
+    lent = {}
+    for tensor, payload in held if sum(p.nbytes for _, p in held) > _MOST_INLINE else ():
+        if DTYPES[tensor.data_type] in dtypes.COMPUTABLE:
+            constant: Any = store.constant(tensor)
+            array = np.asarray(constant.array(), order="C")
+            lent[tensor.name] = OrtValue.ortvalue_from_numpy_with_onnx_type(array, tensor.data_type)
+            set_external(tensor, "in memory", 0, payload.nbytes)
+    return lent
+
+
+def _point_at_weights(model: ModelProto, store: Store, lent: Mapping[str, Any]) -> str | None:
     """Has the runtime read large weights where they lie. Gives the folder of the references."""
     references = []
     for tensor, is_weight in tensors_of(model):
+        if tensor.name in lent and tensor.data_location == tensor.EXTERNAL:
+            continue
         payload = store.payload(tensor)
         if (
             is_weight
