@@ -22,6 +22,7 @@ def arrays_for(given: Given, backend: Backend, model: Any, opening: Mapping[str,
         if not (cut_from or rename or opening.get("cut_to")):
             raise
         uncut: Any = {**opening, "shapes": None, "cut_from": (), "cut_to": (), "rename": None}
+        uncut["adapt"] = None
         own = open_model(model, **uncut).graphs[0].inputs
         try:
             arrays = dict(zip((value.name for value in own), given_arrays(given, own)))
@@ -30,7 +31,7 @@ def arrays_for(given: Given, backend: Backend, model: Any, opening: Mapping[str,
     if cut_from:
         arrays = _computed(open_model(model, **uncut | {"cut_to": cut_from}), arrays)
     renamed = {rename.get(name, name): array for name, array in arrays.items()}
-    return given_arrays({value.name: renamed[value.name] for value in inputs}, inputs)
+    return given_arrays({v.name: renamed[v.name] for v in inputs if v.name in renamed}, inputs)
 
 
 def _computed(head: Backend, arrays: Mapping[str, Any]) -> dict[str, Any]:

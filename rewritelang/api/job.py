@@ -20,6 +20,7 @@ from rewritelang.ir.backend import Backend
 from rewritelang.ir.semantics import Runner
 from rewritelang.lang.compile.rule import Rule
 from rewritelang.lang.compile.target import Target
+from rewritelang.rewrite.border import BorderEditor
 from rewritelang.rewrite.change import Change
 from rewritelang.rewrite.contradictions import require_consistent_sizes
 from rewritelang.rewrite.declared import declare, stands_in
@@ -56,7 +57,10 @@ class Job:
         self._options = options
         self._timeout = timeout
         opening["target"] = options.target
+        if any(rule.edits_border for rule in rules):
+            opening["adapt"] = self._with_rules_border
         self._opening: Any = opening
+        self._border: BorderEditor | None = None
         with self._stage("read model"), exclusive:
             self.backend = self._open(model, **opening)
             self._given = None
@@ -71,6 +75,13 @@ class Job:
         declare(backend, self._rules)
         return backend
 
+    def _with_rules_border(self, backend: Backend) -> Backend:
+        declare(backend, self._rules)
+        editor = BorderEditor(backend)
+        editor.apply_all(self._rules)
+        self._border = self._border or editor
+        return editor.opened()
+
     def rewrite(self, observe: Callable[[Change], None] | None = None) -> Result:
         with self._stage("rewrite"), exclusive:
             before = self.backend.node_count()
@@ -80,7 +91,7 @@ class Job:
                 require_consistent_sizes(self.backend, self._unpinned)
             if options.target:
                 self._require_fit(options.target)
-            return Result(self._model, self.backend, before, self.outcome)
+            return Result(self._model, self.backend, before, self.outcome, self._border)
 
     def _require_fit(self, target: Target) -> None:
         if left := leftovers(self.backend, target, self.outcome.obstacles):
@@ -116,7 +127,7 @@ class Job:
             if shipped is None:
                 return self.backend.runner()
             try:
-                as_written = plain | dict.fromkeys(BORDER_OPTIONS)
+                as_written = plain | dict.fromkeys([*BORDER_OPTIONS, "adapt"])
                 return self._open(shipped, **as_written).runner(original=True)
             except InputError as error:
                 raise Mismatch(f"no rule is to blame, but the result won't open: {error}") from None

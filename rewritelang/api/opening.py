@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -23,6 +23,7 @@ def open_model(
     cut_from: Sequence[str] = (),
     cut_to: Sequence[str] = (),
     rename: Mapping[str, str] | None = None,
+    adapt: Callable[[Any], Any] | None = None,
     **opening: Any,
 ) -> Backend:
     sizes = _by_name(sizes, object, "sizes are a dict of numbers or (low, high) pairs by name")
@@ -32,7 +33,7 @@ def open_model(
     if "" in rename.values():
         raise InputError("a name can't be empty")
     axes = {name: _axes(name, shape) for name, shape in shapes.items()}
-    edits = Border(axes, _names(cut_from), _names(cut_to), rename)
+    edits = Border(axes, _names(cut_from), _names(cut_to), rename, adapt)
     opener = hosts.adapter(host) if (host := hosts.host_of(model)) else backends
     return opener.open_model(model, sizes=bounds, edits=edits, **opening)
 

@@ -14,6 +14,7 @@ from rewritelang.api.outputs import check_output
 from rewritelang.check.verdicts import Verdict
 from rewritelang.errors import printable
 from rewritelang.ir.backend import Backend
+from rewritelang.rewrite.border import BorderEditor
 from rewritelang.rewrite.emptiness import NeedsBounds
 from rewritelang.rewrite.match.matcher import TooManyWays
 from rewritelang.rewrite.quantizers import AheadOfQuantizer
@@ -37,12 +38,20 @@ class Result:
     `verification` is None if it was switched off.
     """
 
-    def __init__(self, source: Any, backend: Backend, nodes_before: int, outcome: Outcome) -> None:
+    def __init__(
+        self,
+        source: Any,
+        backend: Backend,
+        nodes_before: int,
+        outcome: Outcome,
+        border: BorderEditor | None = None,
+    ) -> None:
         self._source = source
         self._backend = backend
-        self.counts: dict[str, int] = _commonest_first(outcome.counts)
+        first = border.outcome if border else Outcome()
+        self.counts: dict[str, int] = _commonest_first(outcome.counts + first.counts)
         self.cleanups: dict[str, int] = _commonest_first(outcome.cleanups)
-        held = outcome.held
+        held = first.held + outcome.held
         self.held_back: list[dict[str, Any]] = [
             {"rule": name, "nodes": nodes, "reason": printable(str(refusal)), "remedy": remedy}
             for name, refusal, nodes, remedy in held.tally()
@@ -52,8 +61,8 @@ class Result:
         self.held_for_sizes = held.by_rule(NeedsBounds)
         self.wanted_sizes = held.wanted_sizes
         self.cut_short = held.by_rule(TooManyWays)
-        self.remarks = backend.remarks()
-        self.nodes_before = nodes_before
+        self.remarks = [*backend.remarks(), *(border.remarks() if border else ())]
+        self.nodes_before = border.nodes_before if border else nodes_before
         self.nodes_after = backend.node_count()
         self.verification: Verification | None = None
 

@@ -6,9 +6,9 @@ as the reference for verification.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 from rewritelang.errors import InputError, suggestion
 from rewritelang.ir import Dim, Effect, Graph, Node, Sym, Value, dims
@@ -54,12 +54,13 @@ Opened = TypeVar("Opened", bound=Editable)
 
 @dataclass(frozen=True)
 class Border:
-    """All names are those of the model as it came."""
+    """All names are those of the model as it came. `adapt` comes last, and applies rules."""
 
     shapes: Mapping[str, Axes] = field(default_factory=dict)
     cut_from: Sequence[str] = ()
     cut_to: Sequence[str] = ()
     rename: Mapping[str, str] = field(default_factory=dict)
+    adapt: Callable[[Any], Any] | None = None
 
     def applied_to(self, model: Opened) -> Opened:
         """Raises `InputError`."""
@@ -71,7 +72,7 @@ class Border:
         if self.rename:
             _check_renaming(model, self.rename)
             model = model.renamed(self.rename)
-        return model
+        return self.adapt(model) if self.adapt else model
 
 
 def _require_known(name: str, known: Collection[str], what: str) -> None:

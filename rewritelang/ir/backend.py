@@ -10,6 +10,7 @@ import numpy as np
 from rewritelang.ir import Dim, Graph, Node, Refused, TensorType, Value, dims
 from rewritelang.ir.builder import Emitter
 from rewritelang.ir.edit import Edit
+from rewritelang.ir.lifting import lift
 from rewritelang.ir.semantics import Runner
 
 
@@ -34,6 +35,14 @@ class NativeCall(NamedTuple):
     optional: frozenset[str]
 
 
+class Port(NamedTuple):
+    """An input or an output, with the place among the model's own that it takes, if any."""
+
+    name: str
+    value: Value
+    place: int | None
+
+
 class Backend(Emitter):
     """One opened model: its graphs, and how to read, extend, run and write them.
 
@@ -47,6 +56,16 @@ class Backend(Emitter):
 
     def enter_bodies(self, node: Node) -> None:  # noqa: B027
         """Type the inputs of the node's bodies, now that its own inputs are typed."""
+
+    def type_graphs(self) -> None:
+        """Lifts every node, for a backend that is asked about its values but not rewritten."""
+        for graph in (inner for top in self.graphs for inner in top.walk()):
+            for node in graph.ordered():
+                lift(self, graph, node)
+
+    @abstractmethod
+    def output_labels(self) -> list[str]:
+        """The names by which rules know the main graph's outputs; empty for an update of state."""
 
     def weight_bytes(self) -> int:
         graphs = (inner for top in self.graphs for inner in top.walk())
@@ -127,6 +146,13 @@ class Backend(Emitter):
     @abstractmethod
     def reopen(self) -> Self:
         """The model as it was opened, with fresh graphs."""
+
+    @abstractmethod
+    def with_border(self, inputs: Sequence[Port], outputs: Sequence[Port]) -> Self:
+        """The main graph as it is now, as a newly opened model with these inputs and outputs.
+
+        This backend is used up. Raises `InputError`.
+        """
 
     # Running
 

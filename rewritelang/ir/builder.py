@@ -86,6 +86,7 @@ class Builder:
         self._index = index or Index()
         self.matched = matched
         self.fold = fold
+        self.inputs: dict[str, Value] = {}  # those that the replacement gives the model
         self._calls: dict[Hashable, Node] = {}
         if index is None:
             self._index.add_values(graph.inputs)
@@ -113,6 +114,14 @@ class Builder:
 
     def constant(self, array: np.ndarray) -> Value:
         return self.shared(Value.of(Constant.of(array)))
+
+    def new_input(self, name: str, wanted: TensorType) -> Value:
+        if name not in self.inputs:
+            self.inputs[name] = Value(*wanted, name)
+            self._index.add_values([self.inputs[name]])
+        if self.inputs[name].type != wanted:
+            raise Refused(f"input '{name}' is both {self.inputs[name].type} and {wanted}")
+        return self.inputs[name]
 
     def literal(self, number: Number, dtype: str | None) -> Value:
         """A Python number as a scalar of the dtype, which must be able to hold it."""

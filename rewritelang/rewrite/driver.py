@@ -4,8 +4,8 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, lru_cache
-from typing import NamedTuple
+from functools import cache, lru_cache, partial
+from typing import NamedTuple, TypeVar
 
 from rewritelang.ir import Graph, Node, Refused, Unknown
 from rewritelang.ir.backend import Backend, NeedsOpset
@@ -15,6 +15,7 @@ from rewritelang.rewrite.change import Change
 from rewritelang.rewrite.declared import declare
 from rewritelang.rewrite.emptiness import NeedsBounds
 from rewritelang.rewrite.legality import Growth, OtherUser, Unchanged, growth_reason, legal_change
+from rewritelang.rewrite.markers import marked_constants
 from rewritelang.rewrite.match.matcher import Match, TooManyWays, matches
 from rewritelang.rewrite.match.search import Miss
 from rewritelang.rewrite.match.siblings import Siblings
@@ -31,6 +32,7 @@ MOST_REWRITES_PER_NODE = 100
 _LEAST_REWRITE_LIMIT = 10_000
 _PROGRESS_INTERVAL = 512
 _MAY_BE_OVERCOME = (OtherUser, Growth, NeedsOpset, NeedsBounds, AheadOfQuantizer)
+Result = TypeVar("Result")
 
 
 class Phase(NamedTuple):
@@ -40,6 +42,7 @@ class Phase(NamedTuple):
     own: DecisionTree
     all: DecisionTree
     depth: int
+    on_constants: Sequence[Rule] = ()
     lowerings: DecisionTree | None = None  # for the nodes that the target lacks
 
 
@@ -52,10 +55,18 @@ class Attempt(NamedTuple):
     refusal: Exception | None
     miss: Miss | None
 
+    @classmethod
+    def of(
+        cls, graph: Graph, node: Node, match: Match | None, result: object, misses: list[Miss]
+    ) -> "Attempt":
+        nearest = max(misses, key=lambda miss: miss.progress, default=None)
+        refusal = result if isinstance(result, Exception) else None
+        return cls(graph, node, match, refusal, None if match else nearest)
+
 
 def rewrite(backend: Backend, rules: Sequence[Rule], options: Options | None = None) -> Outcome:
     """Rewrite the backend's graphs in place. Raises `RewriteLoop`."""
-    run = _new_run(backend, rules, options or Options())
+    run = new_run(backend, rules, options or Options())
     phases = _phases(tuple(rules), run.target is not None)
     with contextlib.suppress(StepLimitReached):
         for graph in backend.graphs:
@@ -65,7 +76,7 @@ def rewrite(backend: Backend, rules: Sequence[Rule], options: Options | None = N
 
 def survey(backend: Backend, rule: Rule) -> Iterator[Attempt]:
     """Try a rule at every node without applying it. Call `rewrite` first, if only with no rules."""
-    run = _new_run(backend, [rule], Options())
+    run = new_run(backend, [rule], Options())
     for graph in (inner for top in backend.graphs for inner in top.walk()):
         rewriter, siblings = Rewriter(run, graph, lambda _: None), Siblings()
         nodes = graph.ordered()
@@ -74,15 +85,13 @@ def survey(backend: Backend, rule: Rule) -> Iterator[Attempt]:
             rewriter.shared(value)
         for node in nodes:
             rewriter.index.add(node)
-        for node in nodes:
+        for node in marked_constants(backend, graph) if rule.on_constants else nodes:
             misses: list[Miss] = []
             match, result = _first_change(rewriter, siblings, rule, node, misses.append)
-            nearest = max(misses, key=lambda miss: miss.progress, default=None)
-            refusal = result if isinstance(result, Exception) else None
-            yield Attempt(graph, node, match, refusal, None if match else nearest)
+            yield Attempt.of(graph, node, match, result, misses)
 
 
-def _new_run(backend: Backend, rules: Sequence[Rule], options: Options) -> Run:
+def new_run(backend: Backend, rules: Sequence[Rule], options: Options) -> Run:
     declare(backend, rules)
     target = Conformance(options.target, backend) if options.target else None
     return Run(backend, options, Allowance(backend.weight_bytes()), Quantizers(backend), target)
@@ -91,23 +100,28 @@ def _new_run(backend: Backend, rules: Sequence[Rule], options: Options) -> Run:
 @lru_cache(maxsize=8)
 def _phases(rules: tuple[Rule, ...], has_target: bool) -> list[Phase]:
     """Cached, so that the trees that one model grew serve the next."""
-    ordered = sorted(rules, key=lambda rule: rule.precedence)
+    ordered = sorted((r for r in rules if not r.edits_border), key=lambda rule: rule.precedence)
     phases: list[Phase] = []
     for place, name in enumerate(PHASES):
         if has_target and name in LOWERING_PHASES:
             return [*phases, _lowering_phase(ordered)]
         if own := [rule for rule in ordered if rule.phase == name]:
             also = DEFAULT_PHASE if place > PHASES.index(DEFAULT_PHASE) else name
-            active = [rule for rule in ordered if rule.phase in (name, also)]
+            on_constants = [rule for rule in own if rule.on_constants]
+            own = [rule for rule in own if not rule.on_constants]
+            active = [r for r in ordered if r.phase in (name, also) and not r.on_constants]
             tree = DecisionTree(active)
             start = tree if len(own) == len(active) else DecisionTree(own)
-            phases.append(Phase(name, start, tree, max(rule.depth for rule in active)))
+            depth = max((rule.depth for rule in active), default=1)
+            phases.append(Phase(name, start, tree, depth, on_constants))
     return phases
 
 
 def _lowering_phase(rules: Sequence[Rule]) -> Phase:
     """A user's rule of an earlier phase was held back if its result needs lowering in turn. The
     simplifications of single nodes tell the search which new nodes would vanish."""
+    on_constants = [rule for rule in rules if rule.on_constants and rule.phase in LOWERING_PHASES]
+    rules = [rule for rule in rules if not rule.on_constants]
     always = [rule for rule in rules if rule.phase == DEFAULT_PHASE]
     lowerings = [
         rule
@@ -117,7 +131,7 @@ def _lowering_phase(rules: Sequence[Rule]) -> Phase:
         or (rule.phase == DEFAULT_PHASE and rule.depth == 1)
     ]
     tree, depth = DecisionTree(always), max((r.depth for r in (*always, *lowerings)), default=1)
-    return Phase(LOWERING_PHASES[0], tree, tree, depth, DecisionTree(lowerings))
+    return Phase(LOWERING_PHASES[0], tree, tree, depth, on_constants, DecisionTree(lowerings))
 
 
 def _first_change(
@@ -127,15 +141,21 @@ def _first_change(
     node: Node,
     on_miss: Callable[[Miss], None] | None = None,
 ) -> tuple[Match | None, Change | Exception | None]:
-    """The first match that may be applied, or else the most telling refusal."""
-    refused: tuple[Match | None, Exception | None] = None, None
     found = matches(
         rewriter.backend, rewriter.graph, rule, node, rewriter.new_builder, on_miss, siblings
     )
+    return first_legal(found, partial(_allowed_change, rewriter))
+
+
+def first_legal(
+    found: Iterator[Match], change_for: Callable[[Match], Result]
+) -> tuple[Match | None, Result | Exception | None]:
+    """The first match that may be applied, or else the most telling refusal."""
+    refused: tuple[Match | None, Exception | None] = None, None
     try:
         for match in found:
             try:
-                return match, _allowed_change(rewriter, match)
+                return match, change_for(match)
             except (Refused, Unknown) as refusal:
                 if refused[1] is None or isinstance(refusal, _MAY_BE_OVERCOME):
                     refused = match, refusal
@@ -180,6 +200,7 @@ class _GraphDriver:
 
     def _run_phase(self, phase: Phase) -> None:
         self._rewriter.reach, outcome = phase.depth - 1, self._run.outcome
+        self._rewrite_constants(phase)
         is_sweep = phase.own is phase.all
         waiting = phase.own.starts(self._graph.nodes, self._names_of)
         if phase.lowerings and (target := self._run.target):
@@ -195,6 +216,15 @@ class _GraphDriver:
             waiting = list(self._blocked | self._siblings.unsure)
             self._blocked, is_sweep = {}, False
             self._siblings.forget()
+
+    def _rewrite_constants(self, phase: Phase) -> None:
+        """Each rule passes once over the constants, so none meets its own results."""
+        for rule in phase.on_constants:
+            self._rewriter.worklist.start([])
+            for marker in marked_constants(self._run.backend, self._graph):
+                self._apply(rule, marker)
+                self._run.outcome.held.detach(marker)
+            self._drain(phase.name, phase.all)
 
     @contextlib.contextmanager
     def _timed(self, phase: str) -> Iterator[None]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable
 from typing import NamedTuple
 
 from rewritelang.ir import Node, Refused
@@ -28,6 +27,7 @@ class HeldBack:
 
     def __init__(self) -> None:
         self._refusals: dict[Node, dict[str, Exception]] = {}
+        self._detached: list[dict[str, Exception]] = []
 
     def note(self, node: Node, name: str, refusal: Exception | None) -> None:
         """None says that the rule no longer applies there."""
@@ -37,11 +37,21 @@ class HeldBack:
         elif node in self._refusals:
             self._refusals[node].pop(name, None)
 
+    def detach(self, marker: Node) -> None:
+        """Its refusals stand when the node is gone."""
+        if marker in self._refusals:
+            self._detached.append(self._refusals.pop(marker))
+
+    def __add__(self, other: HeldBack) -> HeldBack:
+        both = HeldBack()
+        both._detached = self._standing() + other._standing()
+        return both
+
     def tally(self) -> list[Held]:
         """Over the nodes that are still there, the commonest first."""
         sizes = size_flags(self.wanted_sizes)
-        counts: Counter[Hashable] = Counter()
-        first: dict[Hashable, Held] = {}
+        counts: Counter[tuple] = Counter()
+        first: dict[tuple, Held] = {}
         for refusals in self._standing():
             remedies = set()
             for name, refusal in refusals.items():
@@ -73,7 +83,7 @@ class HeldBack:
         return wanted
 
     def _standing(self) -> list[dict[str, Exception]]:
-        return [refusals for node, refusals in self._refusals.items() if node.live]
+        return self._detached + [own for node, own in self._refusals.items() if node.live]
 
 
 def _remedy(refusal: Exception) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Hashable
 from functools import partial
 from typing import Any
 
-from rewritelang.ir import Effect, Node, Number, Refused, Sym, Value, dims, tensors_in
+from rewritelang.ir import Effect, Node, Number, Refused, Sym, TensorType, Value, dims, tensors_in
 from rewritelang.ir.backend import Backend
 from rewritelang.ir.builder import Builder
 from rewritelang.ir.folding import FREE_BYTES
@@ -40,8 +40,8 @@ def legal_change(backend: Backend, match: Match, may_add_work: bool = False) -> 
     added, is_trusted = builder.needed_for(new), "trusted" in rule.assumptions
     change = Change(rule.name, builder.graph, old, new, match.nodes, added, is_trusted, rule)
     for before, after in zip(old, new):
-        _check_type(change, before, after)
-    _check_order(change, builder)
+        check_type(change, before, after)
+    check_order(change, builder)
     if not may_add_work:
         _check_work(change)
     for before, after in zip(old, new):
@@ -69,7 +69,7 @@ def growth_reason(change: Change) -> str:
 def replacements(match: Match) -> list[Value]:
     """All results, for a match at a node that is in no graph yet and so has no users."""
     results = _evaluated(match, len(match.outputs))
-    return list(map(partial(_as_tensor, match.scope.builder), results, match.outputs))
+    return list(map(partial(as_tensor, match.scope.builder), results, match.outputs))
 
 
 def _evaluated(match: Match, count: int) -> list[Any]:
@@ -91,14 +91,16 @@ def _results(match: Match) -> tuple[list[Value], list[Value]]:
         raise Refused(f"the replacement has {len(results)} results for {len(old)}")
     changed: dict[Value, Value] = {}
     for before, result in zip(old, results):
-        if before.users and (after := _as_tensor(scope.builder, result, before)) is not before:
+        if before.users and (after := as_tensor(scope.builder, result, before)) is not before:
             changed[before] = after
+    if match.rule.on_constants:
+        changed = {k: v for k, v in changed.items() if k.producer not in v.users}
     if not changed:
         raise Unchanged("the replacement is what the graph has already")
     return list(changed), list(changed.values())
 
 
-def _as_tensor(builder: Builder, result: Any, old: Value) -> Value:
+def as_tensor(builder: Builder, result: Any, old: Value) -> Value:
     """A number fills the replaced value's shape; a size or a list of them becomes an i64 tensor."""
     if isinstance(result, Value):
         return result
@@ -112,9 +114,12 @@ def _as_tensor(builder: Builder, result: Any, old: Value) -> Value:
     raise Refused(f"the replacement is {result!r}, which is no tensor")
 
 
-def _check_type(change: Change, old: Value, new: Value) -> None:
+def check_type(change: Change, old: Value, new: Value) -> None:
     is_known = old.dtype and old.shape is not None
     if is_known and (old.is_tensor, old.dtype, old.shape) == (new.is_tensor, new.dtype, new.shape):
+        return
+    # torch records `x[-1:]` with one element, where the operator's own type allows for none.
+    if is_known and old.is_tensor and new.is_tensor and new.type == _derived_type(old):
         return
     mismatch = Refused(f"the replacement is {new.type}, but what it replaces is {old.type}")
     if old.is_tensor != new.is_tensor or (old.dtype and new.dtype and old.dtype != new.dtype):
@@ -132,6 +137,13 @@ def _check_type(change: Change, old: Value, new: Value) -> None:
     region = {*change.matched, *change.added}
     if old.dtype != new.dtype or _shape_origin(old, region) != _shape_origin(new, region):
         raise mismatch
+
+
+def _derived_type(value: Value) -> TensorType | None:
+    node = value.producer
+    if node is None or node.op is None or (value is not node.outputs[0] and not node.op.multiple):
+        return None
+    return node.op.result_types(node.args)[node.outputs.index(value)]
 
 
 def _shape_origin(value: Value, region: Collection[Node]) -> frozenset[Hashable]:
@@ -153,7 +165,7 @@ def _shape_origin(value: Value, region: Collection[Node]) -> frozenset[Hashable]
     return frozenset([(op, parts, node.outputs.index(value))])
 
 
-def _check_order(change: Change, builder: Builder) -> None:
+def check_order(change: Change, builder: Builder) -> None:
     """Where a root is read before the replacement's inputs exist, their nodes have to move up."""
     reused = (value for value in change.used if value.producer not in builder.nodes)
     needed = ancestors(reused, builder.position)

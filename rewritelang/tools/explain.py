@@ -14,9 +14,10 @@ from rewritelang.ir import Node
 from rewritelang.ir.backend import Backend
 from rewritelang.lang.compile.regroup import regrouped
 from rewritelang.lang.compile.rule import DEFAULT_PHASE, PHASES, Rule
+from rewritelang.rewrite.border import BorderEditor, ports_text
 from rewritelang.rewrite.change import Change
 from rewritelang.rewrite.declared import declare
-from rewritelang.rewrite.driver import rewrite, survey
+from rewritelang.rewrite.driver import Attempt, rewrite, survey
 from rewritelang.rewrite.run import Options
 from rewritelang.rewrite.sites import Site, rival_change
 from rewritelang.rewrite.wording import Result, counted
@@ -117,6 +118,8 @@ def explain(backend: Backend, rules: Sequence[Rule], name: str) -> Explanation:
         hint = suggestion(name, (rule.name for rule in rules))
         raise InputError(f"there is no rule '{name}'{hint}")
     declare(backend, rules)
+    if rule.edits_border:
+        return _at_border(backend, rules, rule)
     rewrite(backend, [])
     observer = _Observer(backend, rule)
     observer.look(is_over=False)
@@ -144,6 +147,21 @@ def _fragments(backend: Backend, rule: Rule, known: dict[Node, _Missed]) -> dict
         if node.origin not in known or known[node.origin].cause.progress < cause.progress:
             known[node.origin] = _Missed(cause, Site.of(backend, node))
     return known
+
+
+def _at_border(backend: Backend, rules: Sequence[Rule], rule: Rule) -> Explanation:
+    missed = []
+
+    def observe(tried: Rule, attempt: Attempt) -> None:
+        if tried is rule and (cause := cause_of(backend, rule, attempt)):
+            missed.append(_Missed(cause, Site.of(backend, attempt.node)))
+
+    editor = BorderEditor(backend, observe)
+    ends = [*editor.inputs, *(port for port in editor.outputs if port.name)]
+    editor.apply_all(rules)
+    fired = editor.outcome.counts[rule.name]
+    note = "" if fired else f"The model's inputs and outputs are {ports_text(ends)}."
+    return Explanation(rule.name, fired, _grouped(missed), note)
 
 
 def _other_groupings(backend: Backend, rule: Rule) -> str:

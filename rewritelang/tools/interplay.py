@@ -64,7 +64,7 @@ class Interplay:
         except RewriteLoop as loop:
             self.loops.append(loop.rules)
             fired = [self._rule.name]  # whether it is shadowed can't be told
-        self.fires |= self._rule.name in fired
+        self.fires |= self._rule.name in fired or self._rule.edits_border
         self.rivals.update(fired[:1])
 
     def _note_ties(self, model: Backend, change: Change) -> None:

@@ -11,6 +11,7 @@ UNSUPPORTED = {
         lower_packed_rotary lower_partial_rotary lower_rotary multi_head_attention
         permute_as_reshape piece_of_sequence piece_of_sized_sequence quick_gelu recompute_sizes
         respell_expand respell_reshape rotate_without_transposes scatter_everything shape_range
+        row_before_packed_attention row_before_rotary
         skip_layer_norm skip_rms_norm take_by_ranges thirds_as_split transpose_into_gemm""",
 }
 

@@ -17,7 +17,7 @@ from rewritelang.backends import PICKLE_SUFFIXES
 from rewritelang.backends.border import Border, Bounds, Cut
 from rewritelang.backends.files import replacing
 from rewritelang.backends.fx.archive.unusable import explain_unusable
-from rewritelang.backends.fx.io import border, pinning, planning, running, saving
+from rewritelang.backends.fx.io import border, pinning, planning, ports, running, saving
 from rewritelang.backends.fx.io.loading import COND, Model
 from rewritelang.backends.fx.io.modules import write_module
 from rewritelang.backends.fx.io.opening import open_source
@@ -50,7 +50,7 @@ from rewritelang.ir import (
     in_running_order,
     lifting,
 )
-from rewritelang.ir.backend import Backend, NativeCall
+from rewritelang.ir.backend import Backend, NativeCall, Port
 from rewritelang.ir.builder import Builder
 from rewritelang.ir.edit import Edit
 from rewritelang.ir.ops import Kind, Op
@@ -167,7 +167,15 @@ class FxBackend(Backend):
             edited = program_source(edit(source.program), source.extra_files)
         return type(self)(dataclasses.replace(edited, trained=source.trained, bounds=bounds))
 
+    def with_border(self, inputs: Sequence[Port], outputs: Sequence[Port]) -> Self:
+        with torch.inference_mode(False):
+            edit = partial(ports.written, model=self.model, inputs=inputs, outputs=outputs)
+            return self._edited(edit, self.source.bounds)
+
     # Reading
+
+    def output_labels(self) -> list[str]:
+        return ports.output_labels(self.model)
 
     def lift(self, node: Node, graph: Graph) -> tuple[Op, Sequence[Any]] | None:
         if self._is_loaded and self.gradients.depend_on(node):

@@ -14,7 +14,7 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from rewritelang.backends.border import Border, Bounds, Cut
-from rewritelang.backends.onnx.io import border, conversion, protos, running, saving
+from rewritelang.backends.onnx.io import border, conversion, ports, protos, running, saving
 from rewritelang.backends.onnx.io.conversion import converted
 from rewritelang.backends.onnx.io.inlining import inlined
 from rewritelang.backends.onnx.io.loading import load
@@ -41,7 +41,7 @@ from rewritelang.ir import (
     Value,
     dtypes,
 )
-from rewritelang.ir.backend import Backend, NativeCall, NeedsOpset
+from rewritelang.ir.backend import Backend, NativeCall, NeedsOpset, Port
 from rewritelang.ir.builder import Builder
 from rewritelang.ir.folding import LARGEST_FOLD, static_bytes
 from rewritelang.ir.ops import Op
@@ -177,7 +177,14 @@ class OnnxBackend(Backend):
         bounds = {places.get(name, name): ends for name, ends in model.sizes.bounds.items()}
         return type(self)(proto, model.store, bounds)
 
+    def with_border(self, inputs: Sequence[Port], outputs: Sequence[Port]) -> Self:
+        proto = ports.written(self._model, self.graphs[0], inputs, outputs)
+        return type(self)(proto, self._model.store, ports.bounds_of(inputs))
+
     # Reading
+
+    def output_labels(self) -> list[str]:
+        return [declared.name for declared in self._model.main.output]
 
     def lift(self, node: Node, graph: Graph) -> tuple[Op, Sequence[Any]] | None:
         return registry.lift(self._model, graph, node)
@@ -190,7 +197,6 @@ class OnnxBackend(Backend):
         self._bodies.enter(node)
 
     def type_graphs(self) -> None:
-        """Reads every node, for a backend that is asked about its values but not rewritten."""
         for graph in self.graphs:
             self._bodies.type_graph(graph)
 

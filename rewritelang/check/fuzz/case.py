@@ -15,13 +15,15 @@ from rewritelang.check.fuzz.generate.guards import GuardTrace
 from rewritelang.check.fuzz.generate.inputs import input_sets
 from rewritelang.check.fuzz.generate.left_side import LeftSide
 from rewritelang.check.fuzz.generate.parameters import operator_names
-from rewritelang.check.fuzz.generate.sketch import Inexpressible, Sketch
+from rewritelang.check.fuzz.generate.sketch import Feed, Inexpressible, Sketch
 from rewritelang.check.fuzz.interpreter import Interpreter, Operators, Undefined
 from rewritelang.ir import Node, Refused, Unknown, Value, dtypes
 from rewritelang.ir.backend import NeedsOpset
 from rewritelang.ir.semantics import CannotRun
+from rewritelang.lang.compile.border import OUTPUT
 from rewritelang.lang.compile.rule import ExampleTensor, Rule
 from rewritelang.lang.compile.scope import Expression
+from rewritelang.rewrite.border import border_change
 from rewritelang.rewrite.legality import legal_change
 from rewritelang.rewrite.match.matcher import matches
 from rewritelang.rewrite.match.search import Miss
@@ -141,7 +143,13 @@ class Case:
         inner = [node.outputs[0] for node in builder.needed_for(roots)]
         inner = [value for value in inner if value not in roots and value.is_tensor and value.dtype]
         outputs = list(dict.fromkeys(roots))
-        if choices.one_in("read", 2):
+        if self.problem.rule.on_constants:
+            outputs = list(map(self._joined, outputs))
+        elif self.problem.rule.edits_border:
+            outputs = [
+                v if v.producer and v.producer.op is OUTPUT else self._used(v) for v in outputs
+            ]
+        elif choices.one_in("read", 2):
             outputs = list(map(self._used, outputs))
         if inner and choices.one_in("shared", 6):
             outputs.append(choices.pick("shared.value", inner))
@@ -152,6 +160,15 @@ class Case:
         is_empty = all(0 in (root.shape or ()) for root in roots)
         if is_empty and not self.problem.pinned and not choices.one_in("empty results", 3):
             raise Refused("its results are empty")
+
+    def _joined(self, constant: Value) -> Value:
+        """With an input, so that it isn't folded into another constant."""
+        sketch = self.sketch
+        if not constant.dims:
+            chosen = sketch.add_input("chosen", "bool", (1,), Feed([True]))
+            return sketch.builder.apply("where", chosen, constant, constant)
+        nothing = sketch.add_input("rest", constant.dtype or "f32", (0, *constant.dims[1:]), Feed())
+        return sketch.builder.apply("concat", (constant, nothing))
 
     def _used(self, value: Value) -> Value:
         """By an operator that can't become part of a match."""
@@ -170,7 +187,10 @@ class Case:
         for match in found:
             self.stage, self.progress = Stage.REPLACING, 0
             try:
-                self._replacement = list(legal_change(self.sketch.backend, match).added)
+                if rule.edits_border:
+                    border_change(sketch.backend, match)
+                else:
+                    self._replacement = list(legal_change(sketch.backend, match).added)
                 return
             except (Refused, Unknown) as reason:
                 refusal = refusal or reason

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rewritelang.check.fuzz import closeness
+from rewritelang.check.fuzz import border, closeness
 from rewritelang.check.fuzz.case import Case
 from rewritelang.check.fuzz.domain import attends_to_non_finite, require_in_domain
 from rewritelang.check.fuzz.generate.inputs import input_sets
@@ -47,6 +47,11 @@ class Trial:
             self._prepare(rewritten)
 
     def _rewritten_backend(self) -> Backend | None:
+        if self.case.problem.rule.edits_border:
+            editor = border.edited(self.case.left, self._backend)
+            held = editor.outcome.held.tally()
+            self._obstacle = str(held[0].refusal) if held else "it doesn't fire on the model"
+            return editor.opened() if editor.outcome.counts else None
         outcome = rewrite(self._backend, [self.case.problem.rule], Options(rule_limit=1))
         return self._backend if outcome.counts else None
 
@@ -71,6 +76,8 @@ class Trial:
 
     def first_failure(self, *favoured: Arrays) -> Failure | None:
         """On the given inputs, and then on the case's own."""
+        if self.fired and self.case.problem.rule.edits_border:
+            return self.failure(next(input_sets(self.case.left)))
         sets = chain(favoured, input_sets(self.case.left)) if self.fired else ()
         return next(filter(None, map(self.failure, sets)), None) or self._beyond_bound()
 
@@ -101,7 +108,18 @@ class Trial:
             self._obstacle = f"the original doesn't run: {obstacle}"
             return None
 
+    def _adapter_failure(self, inputs: Arrays) -> Failure | None:
+        try:
+            reason, self.elements = border.adapter_fault(self.case.left, self._rewritten)
+        except Undefined as obstacle:
+            self._obstacle = f"there is no reference result: {obstacle}"
+            return None
+        self.compared, self._obstacle = 1, "its results are empty"
+        return Failure(reason, inputs, [], []) if reason else None
+
     def failure(self, inputs: Arrays) -> Failure | None:
+        if self.case.problem.rule.edits_border:
+            return self._adapter_failure(inputs)
         if (before := self.original_results(inputs)) is None:
             return None
         try:

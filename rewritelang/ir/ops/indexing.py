@@ -46,6 +46,8 @@ def _normalized_slice(
 def _slice_length(size: Dim, start: Dim, stop: Dim, step: int) -> Dim:
     if dims.is_static((size, start, stop)):
         return len(range(size)[start:stop:step])  # type: ignore[arg-type, index]
+    if step == 1 and isinstance(start, int) and start < 0 and dims.at_most(size, stop):
+        return dims.minimum(size, -start)
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
     def position(index: Dim) -> Dim:

@@ -12,12 +12,21 @@ from typing import Any
 
 import numpy as np
 
-from rewritelang.ir import Dim, Shape, Sym, Unknown, Value, dims, dtypes
+from rewritelang.ir import Dim, Refused, Shape, Sym, TensorType, Unknown, Value, dims, dtypes
 from rewritelang.ir.op import listed
-from rewritelang.ir.ops import analysis
+from rewritelang.ir.ops import Kind, analysis
 from rewritelang.ir.ops.elementwise import broadcast_shapes
+from rewritelang.lang.compile.border import Output
 from rewritelang.lang.compile.scope import Scope, check_length
-from rewritelang.lang.compile.values import call_operator, data_of, equal, every, some, truth
+from rewritelang.lang.compile.values import (
+    call_operator,
+    data_of,
+    equal,
+    every,
+    is_of_kind,
+    some,
+    truth,
+)
 
 DTYPE_CLASSES = {
     "float": dtypes.FLOATS,
@@ -288,6 +297,28 @@ def _subscripts(_: Scope, equation: str) -> tuple:
     if not all(term.isalpha() == bool(term) and len(set(term)) == len(term) for term in terms):
         raise Unknown(f"'{equation}' has an ellipsis or a diagonal")
     return tuple(tuple(map(ord, term)) for term in terms)
+
+
+@function
+def _input(scope: Scope, name: str, dtype: str, shape: tuple) -> Value:
+    """A new input of the model; a string in `shape` names a new dynamic size. Also a pattern."""
+    if not (isinstance(name, str) and name and dtype in dtypes.COMPUTABLE):
+        raise TypeError("input takes a name, a dtype and a shape")
+    known = {str(n): n for value in scope.builder.inputs.values() for n in value.dims}
+    sizes = tuple(known.setdefault(n, dims.symbol(n)) if isinstance(n, str) else n for n in shape)
+    if not is_of_kind(sizes, Kind.SIZES) or any(dims.bounds(size)[0] < 0 for size in sizes):
+        raise TypeError("an input's shape is a list of sizes")
+    if scope.builder.backend.name != "onnx" and str in map(type, shape):
+        raise Refused("a program's new input can have only the dynamic sizes that it has already")
+    return scope.builder.new_input(name, TensorType(dtype, sizes))
+
+
+@function
+def _output(_: Scope, name: str, x: Value) -> Output:
+    """The tensor as an output of the model. Also a pattern."""
+    if not (isinstance(name, str) and name and isinstance(x, Value)):
+        raise TypeError("output takes a name and a tensor")
+    return Output(name, x)
 
 
 @function

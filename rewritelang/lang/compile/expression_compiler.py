@@ -13,6 +13,7 @@ from rewritelang.errors import suggestion
 from rewritelang.ir import Refused, Unknown, Value
 from rewritelang.ir.ops import OPS
 from rewritelang.lang.compile import values
+from rewritelang.lang.compile.border import MARKERS
 from rewritelang.lang.compile.builtins import ATTRIBUTES, CONSTANTS, FUNCTIONS, SETTINGS
 from rewritelang.lang.compile.names import Argument, Context, Names, is_native, parameters_key
 from rewritelang.lang.compile.scope import Code, Expression, Scope
@@ -316,6 +317,7 @@ class ExpressionCompiler:
             questions = self._questions(given[0], names)
             combine: Callable = values.every if name == "all" else values.some
             return lambda scope: combine(questions(scope))
+        self.context.edits_border |= name in MARKERS
         args = self._items(given, names)
         if name == "known":
             return partial(_provably, args)

@@ -95,6 +95,7 @@ class Context:
     reads: dict[str, Span] = field(default_factory=dict)
     operators: dict[str, tuple[Op, ...]] = field(default_factory=dict)  # by operator variable
     literals: list[Any] = field(default_factory=list)
+    edits_border: bool = False  # an expression makes an input or an output
     parts: int = 0
     depth: int = 0
     deepest: int = 0

@@ -11,6 +11,7 @@ from typing import Any
 from rewritelang.errors import Span
 from rewritelang.ir.ops import OPS, Kind
 from rewritelang.lang.compile import patterns as p
+from rewritelang.lang.compile.border import MARKERS
 from rewritelang.lang.compile.builtins import CONSTANTS, FUNCTIONS
 from rewritelang.lang.compile.declarations import Declared
 from rewritelang.lang.compile.expression_compiler import ExpressionCompiler
@@ -191,7 +192,7 @@ class PatternCompiler:
             if use := self.context.native_use(call, names):
                 args = self.listing(call.span, use.arguments, names, None).items
                 keywords = {k.name: self.compile(k.value, names, None) for k in use.keywords}
-                declared = use.declared and self._declared_parameters(use.declared)
+                declared = self._declared_parameters(use.declared) if use.declared else None
                 return p.Native(call.span, use.name, args, keywords, rest, None, declared)
             return p.Wildcard(call.span)
         assert isinstance(call.function, tree.Name)
@@ -203,6 +204,8 @@ class PatternCompiler:
             return self.compile(*body, place) if body else p.Wildcard(call.span)
         if name == "transpose":
             return self._transpose(call, names)
+        if name in MARKERS:
+            return self._marker(name, call, names)
         if name in OPS:
             given = self.context.arguments(OPS[name], call)
             return self._neutral(call.span, name, given, names, rest)
@@ -225,6 +228,16 @@ class PatternCompiler:
             for op in ops
         )
         return p.Either(call.span, tuple(options))
+
+    def _marker(self, name: str, call: tree.Call, names: Names) -> p.Pattern:
+        if len(call.arguments) != 2 or call.keywords or call.rest:
+            self.context.error(call.span, f'in a pattern, {name} takes ("name", x), by position')
+            return p.Wildcard(call.span)
+        label = self.compile(call.arguments[0], names, Kind.STRING)
+        x = self.compile(call.arguments[1], names, Kind.TENSOR)
+        if name == "input" and p.depth(x):
+            self.context.error(x.span, "an input isn't computed; write a variable here")
+        return p.Call(call.span, MARKERS[name], (x, label))
 
     def _transpose(self, call: tree.Call, names: Names) -> p.Pattern:
         if len(call.arguments) != 3 or call.keywords or call.rest:
@@ -270,7 +283,7 @@ def _is_computed(expr: tree.Expr, names: Names) -> bool:
         case tree.Call(function=tree.Name(id=name)) if name in OPS and OPS[name].elementwise:
             return bool(expr.arguments) and all(_is_computed(a, names) for a in expr.arguments)
         case tree.Call(function=tree.Name(id=name)):
-            return name in FUNCTIONS and name != "transpose"
+            return name in FUNCTIONS and name not in ("transpose", *MARKERS)
     return False
 
 

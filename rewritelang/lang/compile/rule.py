@@ -84,6 +84,8 @@ class Rule:
     emits: dict[str, Span] = field(default_factory=dict)  # operators outside the pattern
     literals: tuple[Any, ...] = ()  # the numbers, strings and dtypes that it names
     native_calls: dict[tree.Call, str] = field(default_factory=dict)  # each with its name
+    on_constants: bool = False  # its root is a constant
+    edits_border: bool = False  # it changes the model's inputs or outputs
     operators: Operators = field(default_factory=dict)  # those that its rule set declares
     declared: Declared | None = None  # the declaration that this rule is the lowering of
     sources: tuple[Source, ...] = ()  # every file that was loaded with it, imports too

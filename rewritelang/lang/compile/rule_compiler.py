@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 from rewritelang.errors import Diagnostic, Span, suggestion
 from rewritelang.ir import dtypes
-from rewritelang.ir.ops import GROUPS, Kind
+from rewritelang.ir.ops import GROUPS, OPS, Kind
 from rewritelang.lang.compile import patterns as p
+from rewritelang.lang.compile.border import OUTPUT, is_marker
 from rewritelang.lang.compile.builtins import DTYPE_CLASSES
 from rewritelang.lang.compile.declarations import Declared
 from rewritelang.lang.compile.each import settle_each
@@ -120,10 +121,13 @@ class _RuleCompiler:
         for let in lets:
             self._declare(let.name)
         roots = tuple(self.patterns.root(e, self.names) for e in rewrite.patterns)
+        if on_constants := self._is_constant(roots):
+            roots = (p.Call(roots[0].span, OPS["identity"], roots),)
         if len(self.context.diagnostics) == errors_before:
             self._check_roots(roots)
             settle_each(roots, self.variables, lets, self.context)
         rule = Rule(self.definition, name.id, self.variables, roots, roots, phase=phase)
+        rule.on_constants = on_constants
         self._read_options(rule)
         rule.lazy = {v.name: v.default for v in self.variables.values() if v.default}
         for index, let in enumerate(lets):
@@ -141,6 +145,7 @@ class _RuleCompiler:
             self.expressions.expression(each, self.names, whole) for each in rewrite.replacements
         )
         if len(self.context.diagnostics) == errors_before:
+            self._settle_border(rule)
             self._check_bindings(rule, rewrite)
         rule.literals = tuple(self.context.literals)
         rule.examples = tuple(map(self._example, self._clauses(tree.Example)))
@@ -269,13 +274,30 @@ class _RuleCompiler:
             self.context.error(name.span, f"'{name.id}' can't be {verb}{hint}")
         return name.id in known
 
+    def _is_constant(self, roots: Sequence[p.Pattern]) -> bool:
+        variable = isinstance(roots[0], p.Capture) and self.variables.get(roots[0].name)
+        return bool(variable and variable.const and variable.kind is Kind.TENSOR and not roots[1:])
+
+    def _settle_border(self, rule: Rule) -> None:
+        tops = [head for root in rule.roots for head in p.heads(root)]
+        rule.edits_border = self.context.edits_border or any(map(is_marker, tops))
+        for part in filter(is_marker, p.walk(*rule.roots)):
+            if part not in tops and isinstance(part, p.Call) and part.op is OUTPUT:
+                self.context.error(part.span, "nothing reads an output, so it can only be a root")
+            elif not rule.edits_border:
+                message = "this rule doesn't change the border; write `where is_input(x)` instead"
+                self.context.error(part.span, message)
+        for clause in self._clauses(tree.Phase) if rule.edits_border else ():
+            self.context.error(clause.span, "a rule that changes the border runs before all phases")
+
     def _check_roots(self, roots: Sequence[p.Pattern]) -> None:
         for index, root in enumerate(roots):
             earlier = set().union(*map(p.always_bound, roots[:index]))
             if isinstance(root, p.Capture) and root.name in earlier - self.variables.keys():
                 continue
             if not all(isinstance(head, p.Call | p.Native) for head in p.heads(root)):
-                self.context.error(root.span, "a pattern needs an operator at its top")
+                hint = ", or is a `const` alone, `input(name, x)` or `output(name, x)`"
+                self.context.error(root.span, f"a pattern needs an operator at its top{hint}")
             elif isinstance(root, p.Each) and len(roots) > 1:
                 self.context.error(root.span, "`each` stands for all roots, so there is no other")
             elif any(getattr(head, "index", None) for head in p.heads(root)):
@@ -302,7 +324,7 @@ class _RuleCompiler:
         count, wanted = len(rewrite.replacements), len(rule.roots)
         if count > 1 and isinstance(rule.roots[0], p.Each):
             self.context.error(rewrite.span, "the replacement of `each` is one list")
-        elif wanted > 1 and count not in (1, wanted):
+        elif wanted > 1 and count not in (1, wanted) and not rule.edits_border:
             self.context.error(rewrite.span, f"{wanted} roots need {wanted} replacements")
 
     def _example(self, clause: tree.Example) -> Example:

@@ -155,7 +155,8 @@ class _Writer:
         self.constants = {
             value: None
             for value in (*(v for v in self.read if v not in inputs), *self.scope.fixed)
-            if (value.const or isinstance(value.native, TensorProto)) and value not in self.names
+            if value.const or isinstance(value.native, TensorProto)
+            if value not in self.names and value.producer not in graph.nodes
         }
         self.initializers: dict[str, Value] = {}
         self.outputs: list[str] = []

@@ -11,10 +11,11 @@ from rewritelang.check.fuzz.generate.leaves import Wish, require_sizes
 from rewritelang.check.fuzz.generate.natives import native_call
 from rewritelang.check.fuzz.generate.operands import Operands
 from rewritelang.check.fuzz.generate.pending_call import PendingCall
-from rewritelang.ir import Node, Refused, Value, folding
+from rewritelang.ir import Node, Refused, Value, dtypes, folding
 from rewritelang.ir.ops import OPS
 from rewritelang.ir.ops.layout import with_size
 from rewritelang.lang.compile import patterns as p
+from rewritelang.lang.compile.border import INPUT, is_marker
 from rewritelang.lang.compile.rule import ExampleTensor
 
 _GROUPS = (2, 3, 3, 4, 2, 5, 3, 7)  # how many roots `each` stands for
@@ -52,6 +53,8 @@ class LeftSide(Operands):
     def call(self, call: p.Call | p.Native, wish: Wish, key: str) -> Any:
         if isinstance(call, p.Native):
             return native_call(self, call, wish, key)[call.output or 0]
+        if is_marker(call) or (self.rule.on_constants and call in self.rule.roots):
+            return self._marked(call, wish, key)
         if call.variable:
             self.bindings[call.variable] = call.op.name
         pending = PendingCall(self, call, wish, key)
@@ -71,6 +74,15 @@ class LeftSide(Operands):
             place = self.choices.pick(f"{key}.result", [*usual, *places])
             return results[self.parameters.variable(call.index, place)]
         return tuple(results) if call.output is None else results[call.output]
+
+    def _marked(self, call: p.Call, wish: Wish, key: str) -> Value:
+        value = self.tensor(call.args[0], wish, f"{key}.x", False)
+        if value is None or (call.op is INPUT and value not in self.sketch.graph.inputs):
+            raise Refused(f"{call.span}: this has to be an input")
+        names = [each for each in self.palette.strings if each not in dtypes.COMPUTABLE]
+        suggested = self.choices.pick(f"{key}.name", [key.replace(".", "_"), *names])
+        name = [self.parameters.value(arg, suggested, key) for arg in call.args[1:] if arg]
+        return self.sketch.emit(self.sketch.builder, call.op, (value, *name))[0]
 
 
 def _is_folded(node: Node) -> bool:

@@ -17,6 +17,7 @@ from rewritelang.ir.index import Index
 from rewritelang.ir.neutral import NEUTRAL, NeutralBackend
 from rewritelang.ir.op import mapped
 from rewritelang.ir.ops import Cost, Op
+from rewritelang.lang.compile.border import INPUT, OUTPUT
 from rewritelang.lang.compile.rule import Rule
 from rewritelang.rewrite.declared import declare, stands_in
 
@@ -116,7 +117,9 @@ class Sketch(NeutralBackend):
 
         twin = partial(mapped, twin_of, Value)
         for node in (*self.graph.ordered(), *replacement):
-            if node.kind == NEUTRAL:
+            if node.op in (INPUT, OUTPUT):
+                results = twin(node.args[:1])
+            elif node.kind == NEUTRAL:
                 op, args = node.attrs
                 if self.negative_axes and node.live:
                     args = _counted_from_end(op, args)
