@@ -18,6 +18,8 @@ OPTIONAL_SETS = {
     "onnxruntime": "onnxruntime's own operators; the result runs only there.",
     "onnxruntime/gpu": "An operator of onnxruntime's that is slower on the CPU than what it"
     " replaces. It is meant for GPUs, where we haven't timed it.",
+    "split": "One operator as several narrower ones, for accelerators without groups or heads.",
+    "batched": "Several small operators as one, for devices that are slow to start a kernel.",
     "relaxed": "Common rewrites that aren't exact enough for the default set.",
 }
 

@@ -39,6 +39,7 @@ MISTAKES = [
     ("rule r(x, f: each unary):\n  each f(x) -> x", "each unary", "have one operator"),
     ("rule r(xs: each):\n  each -xs -> xs\n  example xs: f32[2]", "xs: f32[2]", "in brackets"),
     ("rule r(xs: eahc):\n  -xs -> xs", "eahc", "did you mean 'each'"),
+    ("rule r(x, f: operator):\n  f(x, axis=1) -> x", "f(x, axis=1)", "first tensors"),
     ("rule r(x, i):\n  -relu(x)[i] -> x", "relu(x)[i]", "picks any result"),
     ("rule r(x, i):\n  split(x, _, 0)[i] -> x", "split(x, _, 0)[i]", "or a numbered one"),
     ("rule r(xs):\n  concat(xs) -> fold(x for x in xs)", "fold(x for x in xs)", "total=0"),

@@ -163,3 +163,15 @@ def test_precedence_ignores_file_order(first, second, winner):
 )
 def test_native_names_match_other_spellings_of_the_same_call(pattern, body, count):
     assert fires(f"rule r(x):\n  {pattern} -> abs(x)", body) == count
+
+
+@pytest.mark.parametrize(
+    ("pattern", "count"), [("f(abs(x))", 3), ("f(abs(x), _)", 2), ("f(_, abs(x))", 1)]
+)
+def test_any_operator_carries_what_its_call_leaves_out(pattern, count):
+    body = "a = Abs(x) s = Softmax<axis=0>(a) m = MatMul(a, w) d = Sub(a, a) y = Sum(s, m, d)"
+    graph = model(VECTOR, body, "float[3,3] w = {1,2,3,4,5,6,7,8,9}")
+    same = pattern.replace("abs(x)", "maximum(x, -x)").replace("_", "y")
+    header = "x, y" if "_" in pattern else "x"
+    rule = f"rule r({header}, f: operator):\n  {pattern.replace('_', 'y')} -> {same}"
+    assert rules(rule).apply(graph).counts == {"r": count}

@@ -38,6 +38,12 @@ GROUPS: dict[str, tuple[Op, ...]] = {
         for op in elementwise.OPS
         if op.params[0].name == "a" and (Trait.DIVIDES | Trait.DISCONTINUOUS) not in op.traits
     ),
+    # These share no parameter, so a call says how many tensors they start with.
+    "operator": tuple(
+        op
+        for op in OPS.values()
+        if op.name != "identity" and op.params[0].kind is Kind.TENSOR and not op.multiple
+    ),
     "reduction": tuple(op for op in reductions.OPS if op.params[1].name == "axes"),
     "layout": tuple(
         op for op in (*layout.OPS, *indexing.OPS) if op.tensor_places == (0,) and not op.multiple

@@ -267,8 +267,7 @@ class ExpressionCompiler:
         return lambda scope: values.call_operator(scope, name, args(scope), keywords(scope))
 
     def _operator_variable(self, variable: str, call: tree.Call, names: Names) -> Code:
-        ops = self.context.operators[variable]
-        self.context.arguments(ops[0], call, shared_by=ops)
+        self.context.operator_choices(variable, call)
         self.context.reads.setdefault(variable, call.span)
         args, keywords = self._items(call.arguments, names), self._keywords(call, names)
         key = parameters_key(variable)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from rewritelang.errors import Diagnostic, Span, suggestion
 from rewritelang.ir import dtypes
-from rewritelang.ir.ops import OPS, REQUIRED, Op
+from rewritelang.ir.ops import GROUPS, OPS, REQUIRED, Op
 from rewritelang.lang.compile.builtins import CONSTANTS, FUNCTIONS, SETTINGS
 from rewritelang.lang.compile.declarations import Declared, NativeUse, bound_arguments
 from rewritelang.lang.syntax import tree
@@ -215,6 +215,21 @@ class Context:
             what = "a dotted operator starts with 'aten' or 'onnx', or is declared or imported"
             self.error(head.span, f"{what}{hint}")
         return None
+
+    def operator_choices(
+        self, variable: str, call: tree.Call
+    ) -> tuple[tuple[Op, ...], list[tree.Expr | None]]:
+        """The operators that a call of the variable may stand for, and its arguments in order."""
+        ops = self.operators[variable]
+        if ops is not GROUPS["operator"]:
+            return ops, self.arguments(ops[0], call, shared_by=ops)
+        places = tuple(range(len(call.arguments)))
+        fitting = tuple(op for op in ops if op.tensor_places[: len(places)] == places)
+        if call.keywords or call.rest or not places or not fitting:
+            hint = f"it carries the other parameters by itself, as in {variable}(x)"
+            self.error(call.span, f"'{variable}' takes an operator's first tensors; {hint}")
+            return ops, list(call.arguments[:1])
+        return fitting, list(call.arguments)
 
     def arguments(
         self, op: Op, call: tree.Call, shared_by: tuple[Op, ...] = ()

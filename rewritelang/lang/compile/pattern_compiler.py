@@ -217,8 +217,8 @@ class PatternCompiler:
         return {n: constant(defaults[n]) if n in defaults else None for n in declared.parameters}
 
     def _any_operator(self, variable: str, call: tree.Call, names: Names) -> p.Pattern:
-        ops = self.context.operators[variable]
-        given = zip(self.context.arguments(ops[0], call, shared_by=ops), ops[0].params)
+        ops, arguments = self.context.operator_choices(variable, call)
+        given = zip(arguments, ops[0].params)
         args = tuple(expr and self.compile(expr, names, param.kind) for expr, param in given)
         rest = parameters_key(variable)
         options = (

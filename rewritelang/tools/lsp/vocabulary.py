@@ -97,6 +97,7 @@ _TYPE_DOCS = {
     "axes": "A sorted list of axes, counted from the front.",
     **{name: f"One of {', '.join(each)}." for name, each in builtins.DTYPE_CLASSES.items()},
     **{name: f"An operator: one of {', '.join(map(str, ops))}." for name, ops in GROUPS.items()},
+    "operator": "Any neutral operator with one result; a call gives its first tensors.",
 }
 
 KEYWORDS = _words("Keyword", _KEYWORD_DOCS, _KEYWORD_DOCS)

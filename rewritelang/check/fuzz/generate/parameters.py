@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
-from rewritelang.check.fuzz.generate.choices import Choices
+from rewritelang.check.fuzz.generate.choices import MOST_OPTIONS, Choices
 from rewritelang.check.fuzz.generate.data import LONG_SIZES, palette_of
 from rewritelang.check.fuzz.generate.sketch import Sketch
 from rewritelang.ir import Dim, Refused, Shape
@@ -166,9 +166,13 @@ class Parameters:
     def option(self, pattern: p.Either, key: str) -> p.Pattern:
         options = pattern.options
         if name := getattr(options[0], "variable", None):
-            chosen = self.bindings.get(name) or self.pinned.get(name, "")
+            chosen = self.bindings.get(name) or self.pinned.get(
+                name, self.choices.forced.get(name, "")
+            )
             if same := [each for each in options if getattr(each, "op", None) is OPS.get(chosen)]:
                 return same[0]
+            pages = -(-len(options) // MOST_OPTIONS)
+            options = options[self.choices.pick(f"{key}.page.option", range(pages)) :: pages]
         if self.pinned:  # an example is about the alternatives that have what it gives
             fits = [self._fit_with_example(each) for each in options]
             options = tuple(each for each, fit in zip(options, fits) if fit == max(fits))
