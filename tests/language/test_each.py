@@ -177,6 +177,18 @@ def test_folds(expression, value):
     )
 
 
+def test_an_argument_of_a_named_pattern_is_computed_once_in_each_call():
+    rule = """
+    pattern total(xs) = sum([xs[i] for i in range(len(xs))])
+    rule r(x):
+        -x -> abs(x)
+        where [total(range(n)) for n in [3, 2000]] == [3, 1999000]
+    """
+    assert (
+        rules(rule).apply(model("(float[2] x) => (float[2] y)", "y = Neg(x)"), verify=False).counts
+    )
+
+
 @pytest.mark.parametrize(("exponent", "count"), [(3, 1), (2.5, 0), (-0.0, 0), (np.inf, 0)])
 def test_an_integer_matches_a_whole_float(exponent, count):
     rule = """

@@ -58,7 +58,8 @@ class ExpressionCompiler:
     def compile(self, expr: tree.Expr, names: Names, whole: bool = False) -> Code:
         given = names.local.get(expr.id) if isinstance(expr, tree.Name) else None
         if isinstance(given, Argument):
-            return self.context.once(self.compile, given, whole)
+            code = self.context.once(self.compile, given, whole)
+            return code if whole else partial(_argument, id(given), code)
         with self.context:
             match expr:
                 case tree.Literal(value=value, approximate=False):
@@ -251,8 +252,7 @@ class ExpressionCompiler:
         if variable := self.context.operator_variable(call, names):
             return self._operator_variable(variable, call, names)
         if name in names.macros:
-            body = self.context.expand(call, names)
-            return self.compile(*body, whole) if body else _invalid
+            return self._named_pattern(call, names, whole)
         if name in ("fold", "scan"):
             return self._fold(name, call, names)
         if name in FUNCTIONS:
@@ -277,6 +277,20 @@ class ExpressionCompiler:
             free = {param.name for param in OPS[name].params[len(given) :]}
             kept = {k: value for k, value in scope.lookup(key).items() if k in free}
             return values.call_operator(scope, name, given, kept | keywords(scope))
+
+        return code
+
+    def _named_pattern(self, call: tree.Call, names: Names, whole: bool) -> Code:
+        if (expansion := self.context.expand(call, names)) is None:
+            return _invalid
+        body, inner = expansion
+        compiled = self.compile(body, inner, whole)
+        keys = [id(given) for given in inner.local.values() if isinstance(given, Argument)]
+
+        def code(scope: Scope) -> Any:
+            for key in keys:  # in a comprehension, the arguments differ from call to call
+                scope.arguments.pop(key, None)
+            return compiled(scope)
 
         return code
 
@@ -321,6 +335,13 @@ class ExpressionCompiler:
         if name == "known":
             return partial(_provably, args)
         return lambda scope: scope.counted(function(scope, *args(scope)))
+
+
+def _argument(key: int, code: Code, scope: Scope) -> Any:
+    """Computed once in a call of a named pattern, however often its body reads it."""
+    if key not in scope.arguments:
+        scope.arguments[key] = code(scope)
+    return scope.arguments[key]
 
 
 def _provably(args: Code, scope: Scope) -> bool:

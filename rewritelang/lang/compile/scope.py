@@ -22,7 +22,7 @@ def check_length(length: int) -> None:
 class Scope:
     """A match's bindings. A `let` or a default is computed when it is first read."""
 
-    __slots__ = ("_builder", "_items", "bindings", "lazy", "outputs")
+    __slots__ = ("_builder", "_items", "arguments", "bindings", "lazy", "outputs")
 
     def __init__(
         self,
@@ -31,6 +31,7 @@ class Scope:
         builder: Builder | None = None,
     ) -> None:
         self.bindings = bindings
+        self.arguments: dict[int, Any] = {}  # of named patterns, once computed; by identity
         self.lazy = lazy or {}
         self.outputs = 1  # how many values a replacement that is one native call has to give
         self._items = 0
