@@ -175,3 +175,13 @@ def test_any_operator_carries_what_its_call_leaves_out(pattern, count):
     header = "x, y" if "_" in pattern else "x"
     rule = f"rule r({header}, f: operator):\n  {pattern.replace('_', 'y')} -> {same}"
     assert rules(rule).apply(graph).counts == {"r": count}
+
+
+def test_the_fuzzer_reads_every_result_that_a_native_root_is_given():
+    rule = """
+    rule r(x: f32[_]):
+        onnx.Dropout(x) -> [x, full(x.shape, {}, bool)]
+    """
+    settings = {"backends": ["onnx"], "examples": 10, "seed": 1, "jobs": 1, "remember": False}
+    assert rules(rule.format(True)).fuzz(**settings).ok
+    assert rules(rule.format(False)).fuzz(**settings).results[0].counterexample

@@ -16,7 +16,8 @@ from rewritelang.ir.ops import OPS
 from rewritelang.ir.ops.layout import with_size
 from rewritelang.lang.compile import patterns as p
 from rewritelang.lang.compile.border import INPUT, is_marker
-from rewritelang.lang.compile.rule import ExampleTensor
+from rewritelang.lang.compile.rule import ExampleTensor, Rule
+from rewritelang.lang.syntax import tree
 
 _GROUPS = (2, 3, 3, 4, 2, 5, 3, 7)  # how many roots `each` stands for
 
@@ -35,6 +36,17 @@ class LeftSide(Operands):
             for result in self._results(root, self.free_wish(root, key), key):
                 self.roots += result if isinstance(result, tuple) else (result,)
 
+    def _native(self, call: p.Native, wish: Wish, key: str) -> Value:
+        """As the only root, it has as many of its results read as the replacement lists."""
+        is_whole = call.output is None and call in p.heads(self.rule.roots[0])
+        if not is_whole or self.rule.has_several_roots:
+            return native_call(self, call, wish, key, (call.output or 0) + 1)[call.output or 0]
+        most = _results_listed(self.rule)
+        count = self.choices.pick(f"{key}.results", [*[most] * most, *range(1, most)])
+        first, *others = native_call(self, call, wish, key, count)[:count]
+        self.roots += tuple(others)
+        return first
+
     def _results(self, root: p.Pattern, wish: Wish, key: str) -> tuple:
         if not isinstance(root, p.Each):
             return (self.operand(root, wish, key),)
@@ -52,7 +64,7 @@ class LeftSide(Operands):
 
     def call(self, call: p.Call | p.Native, wish: Wish, key: str) -> Any:
         if isinstance(call, p.Native):
-            return native_call(self, call, wish, key)[call.output or 0]
+            return self._native(call, wish, key)
         if is_marker(call) or (self.rule.on_constants and call in self.rule.roots):
             return self._marked(call, wish, key)
         if call.variable:
@@ -83,6 +95,13 @@ class LeftSide(Operands):
         suggested = self.choices.pick(f"{key}.name", [key.replace(".", "_"), *names])
         name = [self.parameters.value(arg, suggested, key) for arg in call.args[1:] if arg]
         return self.sketch.emit(self.sketch.builder, call.op, (value, *name))[0]
+
+
+def _results_listed(rule: Rule) -> int:
+    for clause in rule.syntax.clauses:
+        if isinstance(clause, tree.Rewrite) and isinstance(clause.replacements[0], tree.ListOf):
+            return max(len(clause.replacements[0].items), 1)
+    return max(len(rule.replacements), 1)
 
 
 def _is_folded(node: Node) -> bool:

@@ -45,13 +45,14 @@ _STRINGS = {
 }
 
 
-def native_call(left: Operands, call: p.Native, wish: Wish, key: str) -> Sequence[Value]:
+def native_call(
+    left: Operands, call: p.Native, wish: Wish, key: str, count: int
+) -> Sequence[Value]:
     sketch = left.sketch
     sketch.require_native(call.name)
     arguments = _Arguments(left, call, wish, key)
     args, keywords = arguments.positional(), arguments.keywords()
     sketch.hold([*args, *keywords.values()])
-    count = (call.output or 0) + 1
     results = sketch.emit_native(sketch.builder, call.name, args, keywords, count)
     if len(results) < count:
         raise Refused(f"{call.name} has only {len(results)} results")
