@@ -91,7 +91,12 @@ class Job:
                 require_consistent_sizes(self.backend, self._unpinned)
             if options.target:
                 self._require_fit(options.target)
-            return Result(self._model, self.backend, before, self.outcome, self._border)
+            result = Result(self._model, self.backend, before, self.outcome, self._border)
+        fired = (rule for rule in self._rules if rule.name in self.outcome.counts)
+        if bold := [r.name for r in fired if r.phase == "legalize" and "finite" in r.assumptions]:
+            names = ", ".join(bold)
+            result.remarks.append(f"The target has no way that keeps infinities and NaN: {names}")
+        return result
 
     def _require_fit(self, target: Target) -> None:
         if left := leftovers(self.backend, target, self.outcome.obstacles):

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
+import numpy as np
+
 from rewritelang.errors import InputError
-from rewritelang.ir import Node, Unknown
+from rewritelang.ir import Node, Unknown, dtypes, folding
 from rewritelang.ir.backend import Backend
 from rewritelang.ir.ops import OPS, IllTyped
+from rewritelang.ir.semantics import CannotRun
 from rewritelang.rewrite.driver import rewrite
 from rewritelang.rewrite.sites import Site
 
@@ -19,10 +22,23 @@ def require_consistent_sizes(backend: Backend, unpinned: Callable[[], Backend]) 
         rewrite(free := unpinned(), [])
         anyway = {Site.of(free, node) for node, _ in _contradictions(free)}
         for node, reason in found.items():
-            if (site := Site.of(backend, node)) not in anyway:
+            if (site := Site.of(backend, node)) not in anyway and not _runs(backend, node):
                 operands = " and ".join(str(value.type) for value in node.operands()[:3])
                 what = f"it gets {operands}: {reason}"
                 raise InputError(f"the given sizes contradict the model at {site}; {what}")
+
+
+def _runs(backend: Backend, node: Node) -> bool:
+    """A runtime takes some calls that make no sense, such as a pool larger than its input."""
+    given = [value for value in dict.fromkeys(node.operands()) if value.const is None]
+    if any(folding.static_bytes(value.type) is None for value in given):
+        return False
+    zeros = [np.zeros(value.dims, dtypes.to_numpy(value.dtype)) for value in given]  # type: ignore[arg-type]
+    try:
+        backend.fragment(given, [node], node.outputs)(zeros)
+    except CannotRun:
+        return False
+    return True
 
 
 def _contradictions(backend: Backend) -> Iterator[tuple[Node, str]]:

@@ -16,7 +16,7 @@ import pytest
 import rewritelang
 from rewritelang.backends.onnx import OnnxBackend, known_operators
 from rewritelang.backends.onnx.io.protos import DTYPES
-from rewritelang.backends.onnx.ops.schemas import NEWEST_OPSET, signature
+from rewritelang.backends.onnx.ops.schemas import NEWEST_OPSET, OLDEST_OPSET, signature
 from rewritelang.backends.onnx.types.shapes import TYPED_KINDS
 from rewritelang.errors import InputError
 from rewritelang.ir import Sym, dims
@@ -118,14 +118,17 @@ def check(runtime, case, expected):
         inlined = OnnxBackend.open(case.model, inline=True).export()
         assert not inlined.functions
         check_result(runtime, case, expected, inlined)
-    later = range(case.draw.opset + 1, NEWEST_OPSET + 1)
-    for opset in case.draw.sample(later, min(len(later), 2)):
+    others = range(case.draw.opset + 1, NEWEST_OPSET + 1), range(OLDEST_OPSET, case.draw.opset)
+    for opset in [n for each in others for n in case.draw.sample(each, min(len(each), 2))]:
         try:
             converted = OnnxBackend.open(case.model, opset).export()
         except InputError:
             continue
         if loads(runtime, opset):
-            check_result(runtime, case, expected, converted)
+            try:
+                check_result(runtime, case, expected, converted)
+            except Exception as failure:
+                raise AssertionError(f"opset {case.draw.opset} to {opset}: {failure}") from failure
 
 
 @functools.cache

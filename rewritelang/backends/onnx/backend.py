@@ -20,7 +20,14 @@ from rewritelang.backends.onnx.io.inlining import inlined
 from rewritelang.backends.onnx.io.loading import load
 from rewritelang.backends.onnx.io.naming import FreshNames
 from rewritelang.backends.onnx.io.storage import Store, read_model
-from rewritelang.backends.onnx.io.writing import Named, adds_copy, identity_count, node_proto, write
+from rewritelang.backends.onnx.io.writing import (
+    Named,
+    adds_copy,
+    copied_outputs,
+    copying_operator,
+    node_proto,
+    write,
+)
 from rewritelang.backends.onnx.model import Model, Scope, own_inputs, steering_data
 from rewritelang.backends.onnx.ops import native, traits
 from rewritelang.backends.onnx.ops.emission import Emission
@@ -69,7 +76,6 @@ class OnnxBackend(Backend):
         """`given` is the model before its conversion to another opset, or inlining."""
         self._model = Model(proto, store, bounds)
         self._given = given or proto
-        self._target: Target | None = None
         self._bodies = control.Bodies(self, self._model)
         self._inference = Inference(self._model, self._bodies)
         self._declared_types = declared.DeclaredTypes(self)
@@ -110,7 +116,8 @@ class OnnxBackend(Backend):
                 current, lookup = opened._model, _lookup(opened._named)
                 newer = converted(current.proto, opset, lookup, current.names)
                 opened = cls(newer, store, bounds, proto)
-            return opened._aimed_at(target)
+            opened._model.target = target
+            return opened
         except InputError as error:
             source = "the model" if isinstance(model, ModelProto) else model
             raise InputError(f"{source}: {error}") from None
@@ -141,14 +148,8 @@ class OnnxBackend(Backend):
         model = self._model
         fresh = type(self)(model.proto, model.store, model.sizes.bounds, self._given)
         fresh.declarations = self.declarations
-        return fresh._aimed_at(self._target)
-
-    def _aimed_at(self, target: Target | None) -> Self:
-        self._target = target
-        if target is not None:
-            self._model.written_opset = target.opset or self.opset
-            self._model.lacks_constant = not target.has_operator(["onnx.Constant"])
-        return self
+        fresh._model.target = model.target
+        return fresh
 
     # Editing the border
 
@@ -297,7 +298,9 @@ class OnnxBackend(Backend):
 
     def written_copies(self) -> list[tuple[str, str]]:
         graphs = (body for graph in self.graphs for body in graph.walk())
-        return [("onnx.Identity", "an output")] * sum(map(identity_count, graphs))
+        copied = (value for graph in graphs for value in copied_outputs(graph))
+        kinds = {copying_operator(self._model, value) for value in copied}
+        return [(f"onnx.{name}", "an output") for name in kinds if not self._model.target_has(name)]
 
     def taken_branch(self, node: Node) -> Graph | None:
         return control.taken_branch(node)
@@ -310,7 +313,7 @@ class OnnxBackend(Backend):
 
     def node_count(self) -> int:
         return sum(
-            sum(node.kind != "onnx.Constant" for node in body.nodes) + identity_count(body)
+            sum(node.kind != "onnx.Constant" for node in body.nodes) + len(copied_outputs(body))
             for graph in self.graphs
             for body in graph.walk()
         )

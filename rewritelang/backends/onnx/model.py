@@ -21,6 +21,7 @@ from rewritelang.backends.onnx.types.bounds import InputSizes
 from rewritelang.errors import InputError
 from rewritelang.ir import Dim, Effect, Graph, Node, Shape, Sym, Value, dtypes
 from rewritelang.ir.traits import Trait
+from rewritelang.lang.compile.target import Target
 
 COPY_MARK = "#inlined"
 
@@ -53,8 +54,7 @@ class Model:
         self.opset: int = self.opsets.get("", OLDEST_OPSET)
         if self.opset > NEWEST_OPSET:
             raise InputError(f"opset {self.opset} is newer than the installed onnx; upgrade it")
-        self.written_opset = self.opset
-        self.lacks_constant = False  # the target does, so that all constants are initializers
+        self.target: Target | None = None
         self.functions: dict[str, Graph] = {}  # by kind, callers first
         self.function_kinds: set[str] = set()
         self.unclear_functions: dict[str, str] = {}  # why a call may not mean the body
@@ -70,6 +70,17 @@ class Model:
         self.trained = {binding.key for binding in bindings}  # initializers, by name
         self.effects: dict[str, Effect] = {}  # by kind
         self._signatures: dict[str, Signature | None] = {}
+
+    @property
+    def written_opset(self) -> int:
+        return (self.target and self.target.opset) or self.opset
+
+    def target_has(self, op_type: str) -> bool:
+        """Before opset 9 a Constant holds only floats, so it counts as lacking."""
+        if self.target is None:
+            return True
+        is_limited = op_type == "Constant" and self.written_opset < 9
+        return not is_limited and self.target.has_operator([f"onnx.{op_type}", op_type.lower()])
 
     def signature(self, kind: str) -> Signature | None:
         """None for a local function, an unknown operator, or a version from before opset 7."""

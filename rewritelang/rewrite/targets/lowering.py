@@ -36,7 +36,7 @@ class Lowering:
             rewriter.run.outcome.cleanups[CHECKS] += 1
             return None
         steps = self._planner.steps(node)
-        obstacles[node] = _dead_ends(steps)
+        obstacles[node] = _dead_ends(node, steps)
         for step in (each for each in steps if each.total() < math.inf):
             if step.folds and rewriter.fold(node, at_any_size=True):
                 return None
@@ -71,12 +71,13 @@ class Lowering:
         return change
 
 
-def _dead_ends(steps: Sequence[Step]) -> str:
+def _dead_ends(node: Node, steps: Sequence[Step]) -> str:
     """What the target would need for one of the lowerings to get through."""
     needs: dict[str, None] = {}
     for step in steps:
         stuck = (call for call in step.further if call.cost == math.inf)
-        if step.rule and (lacking := dict.fromkeys(str(call.faults[0]) for call in stuck)):
+        lacking = dict.fromkeys(str(call.faults[0]) for call in stuck)
+        if step.rule and lacking and node.kind not in lacking:
             needs[" and ".join(lacking)] = None
     cheapest = sorted(needs, key=len)[:_MOST_ALTERNATIVES]
     return f"its lowerings need {', or '.join(cheapest)}" if needs else ""

@@ -75,7 +75,7 @@ class Planner:
 
     def steps(self, node: Node) -> list[Step]:
         """All that apply at a node of the graph, the cheapest first; a dead end costs infinity."""
-        root = Call(node, [])
+        root = Call(node, self._target.faults(node))
         waiting = deque([root])
         for _ in range(_MOST_CALLS):
             while waiting and waiting[0].steps is not None:
@@ -83,7 +83,10 @@ class Planner:
             if not waiting:
                 break
             waiting += self._look_into(waiting.popleft())
-        return sorted(root.steps or (), key=Step.total)
+        steps = root.steps or []
+        if self._target.is_adapter(node, root.faults):  # it may cancel, but not become another
+            steps = [step for step in steps if step.folds or (step.rule and step.rule.depth > 1)]
+        return sorted(steps, key=Step.total)
 
     def _look_into(self, call: Call) -> list[Call]:
         """Gives the calls that it may pay to look into next."""

@@ -95,8 +95,16 @@ def _places(graph: Graph, value: Value) -> list[int]:
     return value.users.get(graph.result, [])
 
 
-def identity_count(graph: Graph) -> int:
-    return sum(_identities(graph, value, _places(graph, value)) for value in set(graph.outputs))
+def copied_outputs(graph: Graph) -> list[Value]:
+    """Each as often as a node has to copy it."""
+    values = dict.fromkeys(graph.outputs)
+    return [v for v in values for _ in range(_identities(graph, v, _places(graph, v)))]
+
+
+def copying_operator(model: Model, value: Value) -> str:
+    """One that the target has, if it has any that can copy the value."""
+    able = {"Identity": True, "Cast": value.dtype, "Reshape": value.shape is not None}
+    return next((name for name in able if able[name] and model.target_has(name)), "Identity")
 
 
 def adds_copy(graph: Graph, old: Value, new: Value) -> bool:
@@ -178,7 +186,7 @@ class _Writer:
             if _is_small_constant(value):
                 self._write_constant(value, name)
             else:
-                self._new_node("Identity", name).input.append(self.names[value])
+                self._write_copy(value, name)
         if self.is_function:
             self.target.input.extend(self.source.input)
             self.target.output.extend(self.outputs)
@@ -258,9 +266,7 @@ class _Writer:
         came = [self.scope.values[tensor.name] for tensor in self.source.initializer]
         outputs = set(self.graph.outputs)
         new = [
-            v
-            for v in self.constants
-            if self.model.lacks_constant or not (isinstance(v.native, NodeProto) or v in outputs)
+            v for v in self.constants if not isinstance(v.native, NodeProto) and v not in outputs
         ]
         for value in (*came, *(new if self.has_initializers else ())):
             if value in self.constants:
@@ -278,7 +284,9 @@ class _Writer:
 
     def _write_constant(self, value: Value, name: str) -> None:
         self.constants.pop(value, None)
-        if isinstance(value.native, NodeProto):
+        if self.has_initializers and not self.model.target_has("Constant"):
+            self._write_initializer(value, name)
+        elif isinstance(value.native, NodeProto):
             proto = self.target.node.add()
             proto.CopyFrom(value.native)
             proto.output[0] = name
@@ -304,6 +312,16 @@ class _Writer:
         return self.target.node.add(
             op_type=op_type, output=[output], name=self.fresh[1].after(op_type)
         )
+
+    def _write_copy(self, value: Value, name: str) -> None:
+        op_type = copying_operator(self.model, value)
+        if op_type == "Reshape":  # each 0 copies a size
+            zeros = Value.of(Constant.of(np.zeros(value.rank, np.int64)))
+            self._write_constant(zeros, shape := self.fresh[0].after("shape"))
+        proto = self._new_node(op_type, name)
+        proto.input.extend([self.names[value], *([shape] if op_type == "Reshape" else ())])
+        if op_type == "Cast":
+            proto.attribute.append(helper.make_attribute("to", protos.CODES[value.dtype or ""]))
 
     def _write_node(self, node: Node) -> None:
         proto, names = self.target.node.add(), self.names

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
-from onnx import ModelProto, NodeProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, helper
 
 from rewritelang.backends.onnx.io import protos
 from rewritelang.backends.onnx.io.conversion.downward import Downward
@@ -87,6 +87,13 @@ def _convert_graph(graph: Any, route: Route) -> None:
         change = _step(node, route)
         if not domain_of(node.domain):
             change.make()
+        elif node.domain == "com.microsoft" and route.target < 9 <= route.version:
+            raise Unconvertible(node, route.target, "onnxruntime defines it by later operators")
+        if route.target < route.version and isinstance(graph, GraphProto):
+            for constant in change.before:  # the target may have no such operator
+                graph.initializer.append(constant.attribute[0].t)
+                graph.initializer[-1].name = constant.output[0]
+            continue
         for offset, added in ((-0.5, change.before), (0.5, change.after)):
             graph.node.extend(added)
             places.update((each.output[0], index + offset) for each in added)

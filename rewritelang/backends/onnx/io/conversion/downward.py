@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from onnx import numpy_helper
 
+from rewritelang.backends.onnx.io import protos
 from rewritelang.backends.onnx.io.conversion.step import INPUT_NAMES, SOFTMAXES, Step
 from rewritelang.backends.onnx.ops.schemas import LIST_TYPES, Signature
 from rewritelang.backends.onnx.types.emptiness import may_be_zero
@@ -47,6 +48,10 @@ class Downward(Step):
                     raise self._refusal(f"it has no '{name}' by then")
         if self._crosses(11):
             self._count_axes_from_front(attributes)
+        if len(node.input) not in new.input_counts or len(node.output) not in new.output_counts:
+            raise self._refusal("it has other numbers of inputs or outputs by then")
+        if not protos.bodies_of(node) and not all(self.lookup(n).dtype for n in node.input if n):
+            raise self._refusal("it takes fewer dtypes by then, and an input's isn't known")
 
     def _operand(self, index: int) -> Value:
         return self.lookup(self.node.input[index]) if any(self.node.input[index:][:1]) else Value()
@@ -98,9 +103,15 @@ class Downward(Step):
         elif name in ("Max", "Min", "Sum", "Mean") and self._crosses(8):
             if x.shape is None or {self.lookup(each).shape for each in node.input} != {x.shape}:
                 raise self._refusal("it doesn't broadcast by then")
-        elif name == "Constant" and self._crosses(12) and "value" not in attributes:
+        elif name == "If" and self._crosses(11):
+            shapes = [self.lookup(each).shape for each in node.output]
+            if not all(shape is not None and dims.is_static(shape) for shape in shapes):
+                raise self._refusal("its branches have to give equal shapes by then")
+        elif name == "Constant" and self._crosses(12, 9):
             constant = self.lookup(node.output[0]).const
-            if constant is not None:
+            if self._crosses(9) and (constant is None or constant.dtype not in dtypes.FLOATS):
+                raise self._refusal("it holds only floats by then")
+            if constant is not None and "value" not in attributes:
                 attributes.clear()
                 attributes["value"] = numpy_helper.from_array(constant.array())
 
