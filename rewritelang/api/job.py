@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from rewritelang.api.opening import BORDER_OPTIONS, open_model
 from rewritelang.api.result import Result
+from rewritelang.api.targets import require_operators_for
 from rewritelang.errors import InputError, RuleError, printable
 from rewritelang.ir.backend import Backend
 from rewritelang.ir.semantics import Runner
@@ -63,6 +64,8 @@ class Job:
         self._border: BorderEditor | None = None
         with self._stage("read model"), exclusive:
             self.backend = self._open(model, **opening)
+            if options.target:
+                require_operators_for(self.backend.name, options.target)
             self._given = None
             if inputs is not None:  # read now, so that unusable ones are refused at once
                 from rewritelang.api.feeding import arrays_for
@@ -77,7 +80,7 @@ class Job:
 
     def _with_rules_border(self, backend: Backend) -> Backend:
         declare(backend, self._rules)
-        editor = BorderEditor(backend)
+        editor = BorderEditor(backend, target=self._options.target)
         editor.apply_all(self._rules)
         self._border = self._border or editor
         return editor.opened()

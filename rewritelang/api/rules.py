@@ -19,6 +19,7 @@ from rewritelang.lang.compile.loader import library_operators, load_rules, rules
 from rewritelang.lang.compile.rule import LOWERING_PHASES, Rule, RuleSet
 from rewritelang.rewrite.driver import rewrite
 from rewritelang.rewrite.run import Options
+from rewritelang.rewrite.targets.leftovers import Leftover, TargetMissed
 
 if TYPE_CHECKING:
     from rewritelang.check.fuzz import FuzzReport, Operators, RuleResult, Transform
@@ -194,7 +195,14 @@ class Rules:
 
         rules = self.aimed_at(target)
         assert rules.target is not None
-        return fit(open_model(model, **opening, target=rules.target), rules.active, rules.target)
+        job = Job(rules.active, model, None, Options(target=rules.target), **opening)
+        left: Sequence[Leftover] = ()
+        try:
+            job.rewrite()
+        except TargetMissed as missed:
+            left = missed.left
+        fired = [rule for rule in rules if rule.name in job.outcome.counts]
+        return fit(open_model(model, **opening, target=rules.target), rules.target, fired, left)
 
     def explain(self, model: Any, rule: str, **opening: Any) -> Explanation:
         """Where and why one rule misses, with the others at work. Opens the model as `apply`."""

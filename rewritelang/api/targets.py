@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import cache
 
+from rewritelang.backends import BACKENDS
 from rewritelang.errors import InputError, suggestion
 from rewritelang.lang.compile.loader import load_rules
 from rewritelang.lang.compile.rule import LOWERING_PHASES, Rule, RuleSet
@@ -32,7 +33,17 @@ def find_target(name: str, declared: Mapping[str, Target]) -> tuple[Target, list
         hint = suggestion(name, known) or f"; there are {', '.join(known)}"
         raise InputError(f"there is no target '{name}'{hint}")
     (target,) = found.targets.values()
-    return target, [*found, *_lowerings()]
+    # Editing the border means opening the model twice, which only a limit on dtypes may ask for.
+    useful = (rule for rule in _lowerings() if target.dtypes or not rule.edits_border)
+    return target, [*found, *useful]
+
+
+def require_operators_for(backend: str, target: Target) -> None:
+    if target.operators and all(map(BACKENDS[backend].lacks, target.operators)):
+        raise InputError(
+            f"target {target.name} lists only another framework's operators; "
+            "neutral names such as `add` serve both"
+        )
 
 
 @cache

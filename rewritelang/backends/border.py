@@ -191,7 +191,9 @@ def _may_write_to(node: Node, read: Collection[Value], inputs: Collection[Value]
 
 
 def _check_renaming(model: Editable, names: Mapping[str, str]) -> None:
-    border = dict.fromkeys([*(v.name for v in model.graphs[0].inputs), *model.output_names()])
+    border = dict.fromkeys(
+        [*(v.name for v in model.graphs[0].inputs), *filter(None, model.output_names())]
+    )
     for old in names:
         _require_known(old, border, "input or output")
     owners: dict[str, str] = {}

@@ -64,15 +64,12 @@ class Backend(Emitter):
                 lift(self, graph, node)
 
     @abstractmethod
-    def output_labels(self) -> list[str]:
-        """The names by which rules know the main graph's outputs; empty for an update of state."""
+    def output_names(self) -> list[str]:
+        """The names of the main graph's outputs; empty for an update of state."""
 
     def weight_bytes(self) -> int:
         graphs = (inner for top in self.graphs for inner in top.walk())
         return sum(v.const.nbytes for graph in graphs for v in graph.constants() if v.const)
-
-    @abstractmethod
-    def output_names(self) -> list[str]: ...
 
     @abstractmethod
     def native_names(self, kind: str) -> tuple[str, ...]:

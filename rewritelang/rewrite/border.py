@@ -15,7 +15,8 @@ from rewritelang.ir.edit import Edit
 from rewritelang.ir.index import Index
 from rewritelang.ir.ops import Op
 from rewritelang.lang.compile.border import INPUT, OUTPUT, Output
-from rewritelang.lang.compile.rule import Rule
+from rewritelang.lang.compile.rule import LOWERING_PHASES, Rule
+from rewritelang.lang.compile.target import Target
 from rewritelang.rewrite.change import Change
 from rewritelang.rewrite.driver import Attempt, first_legal, new_run
 from rewritelang.rewrite.legality import Unchanged, as_tensor, check_order, check_type
@@ -90,16 +91,21 @@ class BorderEditor:
     The backend's graphs serve as a draft, so only `opened` can be used afterwards.
     """
 
-    def __init__(self, backend: Backend, observe: Callable[[Rule, Attempt], None] | None = None):
+    def __init__(
+        self,
+        backend: Backend,
+        observe: Callable[[Rule, Attempt], None] | None = None,
+        target: Target | None = None,
+    ) -> None:
         self._backend = backend
         self._graph = graph = backend.graphs[0]
         self._observe = observe
-        self._run = new_run(backend, [], Options())
+        self._run = new_run(backend, [], Options(target=target))
         self.outcome = self._run.outcome
         self.nodes_before = backend.node_count()
         backend.type_graphs()
         self.inputs = [Port(value.name, value, at) for at, value in enumerate(graph.inputs)]
-        outputs = enumerate(zip(backend.output_labels(), graph.outputs))
+        outputs = enumerate(zip(backend.output_names(), graph.outputs))
         self.outputs = [Port(name, value, at) for at, (name, value) in outputs]
 
     def rename(self, inputs: Sequence[str | None], outputs: Sequence[str | None]) -> None:
@@ -133,7 +139,7 @@ class BorderEditor:
     def _apply(self, rule: Rule) -> None:
         markers = list(self._marked())
         for node in self._graph.ordered():
-            if node.live:
+            if node.live and (node.op in (INPUT, OUTPUT) or not self._is_lowering(rule)):
                 self._try(rule, node)
         for marker in markers:
             self.outcome.held.detach(marker)
@@ -175,6 +181,9 @@ class BorderEditor:
     def _change(self, match: Match) -> BorderChange:
         change = border_change(self._backend, match)
         inputs, outputs = self._ports_after(change)
+        before = self.inputs, self.outputs
+        if self._is_lowering(match.rule) and self._faults(inputs, outputs) >= self._faults(*before):
+            raise Unchanged("it brings the border no nearer to the target")
         named: dict[str, Value] = {}
         for name, value, _ in (*inputs, *(port for port in outputs if port.name)):
             if named.setdefault(name, value) is not value and not self._shared(name, change):
@@ -182,6 +191,13 @@ class BorderEditor:
         if not outputs:
             raise Refused("the model would have no output left")
         return change
+
+    def _is_lowering(self, rule: Rule) -> bool:
+        return self._run.target is not None and rule.phase in LOWERING_PHASES
+
+    def _faults(self, inputs: list[Port], outputs: list[Port]) -> int:
+        assert self._run.target is not None
+        return sum(len([*self._run.target.of_value(port.value)]) for port in (*inputs, *outputs))
 
     @staticmethod
     def _shared(name: str, change: BorderChange) -> bool:

@@ -10,11 +10,9 @@ from rewritelang.errors import printable
 from rewritelang.ir.backend import Backend
 from rewritelang.lang.compile.rule import Rule
 from rewritelang.lang.compile.target import Target
-from rewritelang.rewrite.driver import rewrite
-from rewritelang.rewrite.run import Options
 from rewritelang.rewrite.sites import simplified_nodes
 from rewritelang.rewrite.targets.conformance import Conformance
-from rewritelang.rewrite.targets.leftovers import Leftover, leftovers, listed
+from rewritelang.rewrite.targets.leftovers import Leftover, listed
 from rewritelang.rewrite.wording import Result, table
 
 
@@ -43,10 +41,9 @@ class Fit(Result):
         return "\n".join(parts)
 
 
-def fit(backend: Backend, rules: Sequence[Rule], target: Target) -> Fit:
-    lowered, faults = backend.reopen(), Conformance(target, backend).faults
-    outside = Counter(str(each) for _, node in simplified_nodes(backend) for each in faults(node))
-    outcome = rewrite(lowered, rules, Options(target=target))
-    inexact = [rule.name for rule in rules if rule.approximates and rule.name in outcome.counts]
-    left = leftovers(lowered, target, outcome.obstacles)
-    return Fit(target.name, dict(outside.most_common()), left, inexact)
+def fit(given: Backend, target: Target, fired: Sequence[Rule], left: Sequence[Leftover]) -> Fit:
+    """`fired` and `left` are from lowering another copy of the model."""
+    faults = Conformance(target, given).faults
+    outside = Counter(str(each) for _, node in simplified_nodes(given) for each in faults(node))
+    inexact = [rule.name for rule in fired if rule.approximates]
+    return Fit(target.name, dict(outside.most_common()), list(left), inexact)

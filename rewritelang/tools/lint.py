@@ -16,7 +16,7 @@ from rewritelang.check.fuzz import (
 )
 from rewritelang.check.fuzz.workers import run_tasks
 from rewritelang.errors import Span
-from rewritelang.lang.compile.rule import Example, Rule
+from rewritelang.lang.compile.rule import LOWERING_PHASES, Example, Rule
 from rewritelang.rewrite.run import loop_message
 from rewritelang.rewrite.wording import Result, counted
 from rewritelang.tools.duplicates import duplicates
@@ -144,6 +144,11 @@ def _static_problems(rules: Sequence[Rule], backends: list[str]) -> Iterator[Pro
         yield _problem("duplicate", [rule.name, original.name], message, rule.span)
 
 
+def _meets_others(rule: Rule) -> bool:
+    """A declaration is no rewrite, and among the ways to legalize a node the target chooses."""
+    return not rule.declared and rule.phase != LOWERING_PHASES[-1]
+
+
 class _RuleCheck:
     """What running one rule shows. It keeps only plain data, which a worker can send back."""
 
@@ -151,8 +156,7 @@ class _RuleCheck:
         self, rule: Rule, rules: Sequence[Rule], backends: list[str], operators: Operators | None
     ) -> None:
         spans = {each.name: each.span for each in rules}
-        # A declaration is no rewrite, so it meets no other rule.
-        active = [rule] if rule.declared else [each for each in rules if not each.declared]
+        active = [each for each in rules if _meets_others(each)] if _meets_others(rule) else [rule]
         interplay = Interplay(rule, active, backends)
         self.served = Served(rule.name, interplay.backends, *interplay.opsets())
         self.problems = [

@@ -7,6 +7,7 @@ import torch
 
 import rewritelang
 from rewritelang import InputError
+from tests.fx_backend.helpers import Model, exported
 from tests.models import model, op_types
 from tests.onnx_backend.helpers import floats, run
 
@@ -103,6 +104,11 @@ def test_a_renamed_program_takes_the_new_keyword(program, tmp_path):
     assert result.graph_signature.user_outputs[1] == "gated"
     x, mask = torch.randn(2, 5, 4)
     torch.testing.assert_close(result.module()(x, gate=mask), program.module()(x, mask=mask))
+
+
+def test_an_output_in_a_dict_goes_by_its_key():
+    program = exported(Model(lambda _, x: {"logits": x.sin()}), torch.ones(3))
+    assert list(STD.apply(program, rename={"logits": "y"}).model.module()(torch.ones(3))) == ["y"]
 
 
 def test_two_names_can_change_places():

@@ -97,6 +97,24 @@ def test_indices_are_narrowed_though_their_range_is_unknown():
     assert onnx.TensorProto.INT64 not in [each.elem_type for each in types_in(result.model)]
 
 
+def test_the_border_takes_the_targets_dtypes():
+    before = model(
+        "(int64[3] ids, double[3] x) => (double[3] y, int64 best)",
+        "t = Gather(x, ids) y = Exp(t) best = ArgMax<keepdims=0>(t)",
+    )
+    result = lowered(before, f"{BASIC} ReduceMax Less Where", "dtypes f32, i32, bool")
+    assert result.verification.complete
+    border = (*result.model.graph.input, *result.model.graph.output)
+    assert [each.type.tensor_type.elem_type for each in border] == [6, 1, 1, 6]
+    with pytest.raises(InputError, match="'ids' has numbers that i32 can't hold"):
+        lowered(before, BASIC, "dtypes f32, i32", inputs={"ids": [2**40] * 3, "x": [1.0] * 3})
+
+
+def test_an_output_is_copied_by_what_the_target_has():
+    before = model("(float[3] x) => (float[3] y, float[3] z)", "y = Identity(x) z = Identity(y)")
+    assert op_types(lowered(before, "Reshape")) == ["Reshape"] * 2
+
+
 def test_integers_that_may_not_fit_are_left():
     before = model(
         "(int32[3] x) => (float[3] y)", "w = Cast<to=7>(x) [sq] m = Mul(w, w) y = Cast<to=1>(m)"
@@ -116,7 +134,7 @@ def test_what_is_left_is_grouped_with_its_cause_and_a_remedy():
     assert (log.what, log.count, log.why) == (
         "onnx.Log",
         2,
-        "no rule lowers it, with these arguments",
+        "its lowerings need onnx.Sqrt",
     )
     assert sigmoid.why == "its lowerings need onnx.Exp, or onnx.Tanh"
     fit = target("Add Mul Div Neg", "static").fit(before, "chip")
@@ -133,6 +151,11 @@ def test_neutral_names_serve_a_program():
         node.target._opname for node in result.model.graph.nodes if node.op == "call_function"
     }
     assert called == {"add", "sub", "mul", "div", "sqrt", "tanh", "mean", "matmul"}
+
+
+def test_a_target_for_the_other_framework_is_refused_at_once():
+    with pytest.raises(InputError, match="only another framework's operators"):
+        STD.apply(unary("Relu"), target="core_aten")
 
 
 def test_core_aten_is_what_torch_tags_as_core():

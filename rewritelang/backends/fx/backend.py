@@ -135,10 +135,6 @@ class FxBackend(Backend):
 
     # Editing the border
 
-    def output_names(self) -> list[str]:
-        graph = self.model.graph
-        return [value.name for value in (graph.native or graph).outputs]
-
     def named_values(self) -> Mapping[str, Value]:
         computed = (value for node in self.model.graph.nodes for value in node.outputs)
         return {v.name: v for v in (*self.model.placeholders, *computed) if v.native is not None}
@@ -174,8 +170,8 @@ class FxBackend(Backend):
 
     # Reading
 
-    def output_labels(self) -> list[str]:
-        return ports.output_labels(self.model)
+    def output_names(self) -> list[str]:
+        return ports.output_names(self.model)
 
     def lift(self, node: Node, graph: Graph) -> tuple[Op, Sequence[Any]] | None:
         if self._is_loaded and self.gradients.depend_on(node):

@@ -153,9 +153,6 @@ class OnnxBackend(Backend):
 
     # Editing the border
 
-    def output_names(self) -> list[str]:
-        return [declared.name for declared in self._model.main.output]
-
     def named_values(self) -> Mapping[str, Value]:
         self.type_graphs()
         return self.graphs[0].native.values
@@ -184,7 +181,7 @@ class OnnxBackend(Backend):
 
     # Reading
 
-    def output_labels(self) -> list[str]:
+    def output_names(self) -> list[str]:
         return [declared.name for declared in self._model.main.output]
 
     def lift(self, node: Node, graph: Graph) -> tuple[Op, Sequence[Any]] | None:

@@ -194,7 +194,10 @@ def _fitted(given: Any, value: Value, source: str) -> np.ndarray:
         raise InputError(
             f"{source}: '{value.name}' is {type_of(array)}, but the model takes {value.type}"
         )
-    return array.astype(wanted, copy=False)
+    converted = array.astype(wanted, copy=False)
+    if value.dtype in dtypes.INTEGERS and converted is not array and (converted != array).any():
+        raise InputError(f"{source}: '{value.name}' has numbers that {value.dtype} can't hold")
+    return converted
 
 
 def read_npz(path: str | os.PathLike) -> dict[str, np.ndarray]:

@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import keyword
 import re
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -109,7 +110,11 @@ def _with_positional_inputs(
 
 
 def renamed(program: ExportedProgram, names: Mapping[str, str]) -> ExportedProgram:
-    """An input that is a whole argument gives its new name to that argument too."""
+    """An input that is a whole argument gives its new name to that argument too. An output
+    may go by its key in a dict."""
+    spec = _with_keys(program.call_spec.out_spec, names)
+    nodes = {node.name for node in program.graph.nodes}
+    names = {old: new for old, new in names.items() if old in nodes}
     for new in names.values():
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", new) or keyword.iskeyword(new):
             raise InputError(f"a program's names are Python's, which '{new}' isn't")
@@ -133,8 +138,20 @@ def renamed(program: ExportedProgram, names: Mapping[str, str]) -> ExportedProgr
     for calling in filter(None, (entry.signature for entry in result.module_call_graph)):
         for argument in (*calling.inputs, *calling.outputs):
             argument.name = table.get(argument.name, argument.name)
+    result.module_call_graph[0].signature.out_spec = spec  # type: ignore[union-attr]
     _rename_arguments(result, {n: names[n] for n in signature.user_inputs if n in names})
     return result
+
+
+def _with_keys(spec: Any, names: Mapping[str, str]) -> Any:
+    if spec.is_leaf():
+        return spec
+    keys = spec.context
+    if isinstance(keys, list) and any(key in names for key in keys if isinstance(key, str)):
+        if spec.type not in (dict, OrderedDict):
+            raise InputError(f"the fields of a {spec.type.__name__} can't be renamed")
+        keys = [names.get(key, key) for key in keys]
+    return pytree.TreeSpec(spec.type, keys, [_with_keys(each, names) for each in spec.children()])
 
 
 def _unused(name: str, taken: set[str]) -> str:

@@ -26,7 +26,7 @@ from rewritelang.ir import Value
 from rewritelang.ir.backend import Port
 
 
-def output_labels(model: Model) -> list[str]:
+def output_names(model: Model) -> list[str]:
     """Its key where the program returns a mapping, or else its node's name; none for an update."""
     program, outputs = model.source.program, model.graph.native.outputs
     if program is None:
@@ -139,7 +139,7 @@ def _give_outputs(
     model: Model, shell: ExportedProgram, ports: Sequence[Port]
 ) -> tuple[list[OutputSpec], list[Any]]:
     """A spec for each result, which is a port or a Python constant. Sets their container."""
-    labels, places = output_labels(model), iter(range(len(model.graph.native.outputs)))
+    labels, places = output_names(model), iter(range(len(model.graph.native.outputs)))
     heirs = {port.place: port for port in ports}
     pairs: list[tuple[OutputSpec, Any]] = []
     for spec, result in zip(shell.graph_signature.output_specs, shell.graph.output_node().args[0]):
