@@ -32,6 +32,7 @@ from rewritelang.rewrite.targets.leftovers import TargetMissed, leftovers
 from rewritelang.threads import exclusive
 
 if TYPE_CHECKING:
+    from rewritelang.check.budget.findings import Approximation
     from rewritelang.check.verify.inputs import Given
 
 
@@ -48,9 +49,12 @@ class Job:
         inputs: Sequence[Given] | None,
         options: Options,
         timeout: float | None = None,
+        smallest: bool = False,
         **opening: Any,
     ) -> None:
         check_budget(options.max_error, verifies=inputs is not None)
+        if smallest and options.max_error is None:
+            raise InputError("--smallest says how to spend an error budget; give --max-error too")
         self.seconds: dict[str, float] = {}
         self.outcome = Outcome()
         self._rules = rules
@@ -62,6 +66,8 @@ class Job:
             opening["adapt"] = self._with_rules_border
         self._opening: Any = opening
         self._border: BorderEditor | None = None
+        self._smallest = smallest
+        self._held_out = 0
         with self._stage("read model"), exclusive:
             self.backend = self._open(model, **opening)
             if options.target:
@@ -86,6 +92,7 @@ class Job:
         return editor.opened()
 
     def rewrite(self, observe: Callable[[Change], None] | None = None) -> Result:
+        approximation = None if self._options.max_error is None else self._choose()
         with self._stage("rewrite"), exclusive:
             before = self.backend.node_count()
             options = replace(self._options, observe=observe)
@@ -99,7 +106,23 @@ class Job:
         if bold := [r.name for r in fired if r.phase == "legalize" and "finite" in r.assumptions]:
             names = ", ".join(bold)
             result.remarks.append(f"The target has no way that keeps infinities and NaN: {names}")
+        result.approximation = approximation
         return result
+
+    def _choose(self) -> Approximation | None:
+        """Spends the error budget, and sets the run up to carry that out."""
+        from rewritelang.check.budget.chooser import decide, deferring, has_choices
+
+        if self._given is None or not has_choices(self._rules):
+            return None
+        with self._stage("choose"):
+            run = self.backend, self._rules, self._options, self._given
+            if (decision := decide(*run, self._smallest, self._timeout)) is None:
+                return None
+        self._rules = deferring(self._rules, decision.deferred)
+        self._options = replace(self._options, choose=decision.selection)
+        self._given, self._held_out = decision.whole + decision.held_out, len(decision.held_out)
+        return decision.findings
 
     def _require_fit(self, target: Target) -> None:
         if left := leftovers(self.backend, target, self.outcome.obstacles):
@@ -132,11 +155,13 @@ class Job:
         plain: Any = self._opening | {"opset": None, "inline": False, "target": None, "trust": True}
 
         def runner() -> Runner:
+            # A runtime's optimizer picks the integer kernels, so it has a part in their error.
+            tuned = self._options.choose is not None
             if shipped is None:
-                return self.backend.runner()
+                return self.backend.runner(tuned=tuned)
             try:
                 as_written = plain | dict.fromkeys([*BORDER_OPTIONS, "adapt"])
-                return self._open(shipped, **as_written).runner(original=True)
+                return self._open(shipped, **as_written).runner(True, tuned)
             except InputError as error:
                 raise Mismatch(f"no rule is to blame, but the result won't open: {error}") from None
 
@@ -145,7 +170,7 @@ class Job:
         whole: Any = self._opening | {"inline": True}
         inlined = partial(open_model, self._model, **whole)
         run = self.backend, self._nodes, self._rules, self._options, self.outcome
-        verifier = Verifier(*run, runner, unconverted, inlined)
+        verifier = Verifier(*run, runner, unconverted, inlined, self._held_out)
         with self._stage("verify"):
             found = verifier.verify(self._given, self._timeout)
         result.verification = replace(found, written_file=bool(written and found.runs))

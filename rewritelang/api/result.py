@@ -24,6 +24,7 @@ from rewritelang.rewrite.wording import counted, table
 from rewritelang.threads import exclusive
 
 if TYPE_CHECKING:
+    from rewritelang.check.budget.findings import Approximation
     from rewritelang.check.verify import Verification
 
 
@@ -35,7 +36,7 @@ class Result:
     `held_for_quantizers`, by rule, at how many only a later quantizer was.
     `held_for_sizes` counts likewise what the lower bounds in `wanted_sizes` would let fire, and
     `cut_short` the nodes at which the search stopped before it had tried everything.
-    `verification` is None if it was switched off.
+    `verification` is None if it was switched off, and `approximation` if no budget had a choice.
     """
 
     def __init__(
@@ -65,6 +66,7 @@ class Result:
         self.nodes_before = border.nodes_before if border else nodes_before
         self.nodes_after = backend.node_count()
         self.verification: Verification | None = None
+        self.approximation: Approximation | None = None
 
     @cached_property
     def model(self) -> Any:
@@ -116,6 +118,7 @@ class Result:
             "remarks": self.remarks,
             "verdict": self.verification.verdict if self.verification else Verdict.NOTHING,
             "error": "inf" if self.error == math.inf else self.error,
+            "approximation": self.approximation and self.approximation.to_json(),
             "verification": self.verification and self.verification.to_json(),
         }
 
@@ -128,6 +131,7 @@ class Result:
         parts.append(_section("Clean-up", _tally(self.cleanups)))
         parts += _held_sections(self.held_back)
         parts += self.remarks
+        parts.append(_section("Budget", self.approximation.lines() if self.approximation else []))
         found = self.verification
         parts.append(_section(found.verdict, found.lines()) if found else f"{Verdict.NOTHING}.")
         parts.append(f"Nodes: {self.nodes_before:,} -> {self.nodes_after:,}")

@@ -144,6 +144,7 @@ class Rules:
         trust: bool = False,
         allow_quantization_noise: bool = False,
         max_error: float | None = None,
+        smallest: bool = False,
     ) -> Result:
         """Rewrite a path, or a model of onnx, onnx_ir or torch, leaving it as it was.
 
@@ -157,7 +158,8 @@ class Rules:
         `training` keeps a PyTorch model's parameters and their gradients.
         `example_inputs` type a traced module, and `trust` allows a pickled one.
         `allow_quantization_noise` lets rules change rounding ahead of a quantizer.
-        `max_error` is how far rules that approximate may move the outputs.
+        `max_error` is how far rules that approximate may move the outputs. It is spent on
+        speed, or with `smallest` on size.
         """
         given = listed_inputs(inputs)
         if given and not verify:
@@ -182,7 +184,9 @@ class Rules:
             max_error=max_error,
             target=rules.target,
         )
-        job = Job(rules.active, model, given if verify else None, options, timeout, **opening)
+        job = Job(
+            rules.active, model, given if verify else None, options, timeout, smallest, **opening
+        )
         result = job.rewrite()
         job.finish(result)
         if not is_location(model):

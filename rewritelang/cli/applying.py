@@ -49,6 +49,7 @@ class Application:
     trust: bool
     allow_quantization_noise: bool
     max_error: float | None
+    smallest: bool
     expect: Sequence[str]
     forbid: Sequence[str]
     report: Path | None
@@ -70,7 +71,9 @@ class Application:
                 target=rules.target,
             )
             opening = {name: getattr(self, name) for name in _OPENING}
-            job = Job(rules.active, self.model, inputs, options, self.timeout, **opening)
+            job = Job(
+                rules.active, self.model, inputs, options, self.timeout, self.smallest, **opening
+            )
             gc.freeze()  # no collection need visit the model, which lives to the end
             result = self._work(job, expected, output)
         lines = [str(result), f"Wrote {output}" if output else "Wrote no model: a dry run."]
@@ -102,6 +105,8 @@ class Application:
         forbidden = ForbiddenOperators(self.forbid, job.backend)
         recorder = self._recorder(job)
         result = job.rewrite(recorder)
+        if recorder:
+            recorder.approximation = result.approximation
         unmet = [failure for each in expected for failure in each.failures(result.counts)]
         if unmet := [*unmet, *forbidden.failures()]:
             self._write_report(recorder, Verdict.NOTHING, "\n".join(unmet))

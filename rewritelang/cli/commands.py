@@ -217,6 +217,7 @@ def commands() -> None:
 @click.option(
     "--max-error", type=float, metavar="E", help="How far approximations may move the outputs."
 )
+@_flag("--smallest", help="Spend --max-error on the smallest file, and not on speed.")
 @_names("--expect", "RULE[=N]", "Fail unless the rule fired (N times).")
 @_names("--forbid", "OPERATOR", "Fail if this operator, neutral or native, remains.")
 @click.option("--report", type=_FILE, help="Write an HTML page that shows the changes.")

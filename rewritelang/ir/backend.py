@@ -154,11 +154,12 @@ class Backend(Emitter):
     # Running
 
     @abstractmethod
-    def runner(self, original: bool = False) -> Runner:
+    def runner(self, original: bool = False, tuned: bool = False) -> Runner:
         """Run the graphs as they are now, or the model as it was given, with optimizations off.
 
         It takes one array for each of `graphs[0].inputs`, and returns the outputs followed by any
         state that the run mutated. Random operators repeat their draws. Raises `CannotRun`.
+        A `tuned` run is as users deploy it, optimizations on, and on one thread so as to be timed.
         """
 
     @abstractmethod

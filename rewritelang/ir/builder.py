@@ -32,6 +32,7 @@ from rewritelang.ir.evaluation import evaluate
 from rewritelang.ir.graph import POSITION, ancestors
 from rewritelang.ir.index import Index, call_key, contents_key
 from rewritelang.ir.lifting import lift
+from rewritelang.ir.observation import Observer
 from rewritelang.ir.ops import OPS, IllTyped, Kind, Op
 from rewritelang.ir.semantics import Semantics
 from rewritelang.ir.traits import Trait
@@ -87,6 +88,7 @@ class Builder:
         self.matched = matched
         self.fold = fold
         self.inputs: dict[str, Value] = {}  # those that the replacement gives the model
+        self.observer: Observer | None = None  # an approximation's, whose last digits don't count
         self._calls: dict[Hashable, Node] = {}
         if index is None:
             self._index.add_values(graph.inputs)
@@ -193,6 +195,8 @@ class Builder:
 
     def apart(self, op: Op, args: tuple[Any, ...]) -> list[Node]:
         """A call on constants as nodes that join no graph; none if the backend can't write it."""
+        if self.observer and not any(param.name == "padding" for param in op.params):
+            return []  # NumPy will do, and needs no copies of the weights
         scratch = Builder(self.backend, self.graph, Index(), matched=self.matched, fold=False)
         try:
             return scratch.needed_for(self.backend.emit(scratch, op, args))
@@ -234,7 +238,8 @@ class Builder:
             if None not in numbers:
                 with np.errstate(all="ignore"):
                     return [self.literal(float(op.reference(*np.array(numbers, float))), dtype)]
-        constants = evaluate(self.backend, op, args, types, partial(self.apart, op))
+        emit = partial(self.apart, op)
+        constants = evaluate(self.backend, op, args, types, emit, stays_lazy=bool(self.observer))
         if constants is None:
             raise Refused(f"{op.name} fails on these constants")
         return [self.shared(Value.of(each)) for each in constants]

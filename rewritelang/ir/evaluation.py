@@ -33,15 +33,18 @@ def evaluate(
     args: tuple,
     results: Sequence[TensorType],
     emit: Emit,
+    stays_lazy: bool = False,
 ) -> list[Constant] | None:
     """The results of a call that `is_computable`; None if it would fail at run time.
 
     `emit` gives the call on some arguments as native nodes, or none if the backend can't write it.
     Without a kernel the operator's reference decides, but not for padding that no runtime takes.
+    With `stays_lazy`, much more is computed again and again, so that no large step is ever kept.
     """
+    run = partial(_evaluate, backend, op, emit, _LONGEST_LAZY_CHAIN * (10 if stays_lazy else 1))
     if op.rearranges and not any(each.const and each.const.unrounded for each in tensors_in(args)):
-        return _evaluate(backend, op, emit, args, results)
-    return _with_excess_precision(backend, partial(_evaluate, backend, op, emit), args, results)
+        return run(args, results)
+    return _with_excess_precision(backend, run, args, results)
 
 
 def evaluate_native(backend: Semantics, node: Node) -> list[Constant] | None:
@@ -83,7 +86,7 @@ def _with_excess_precision(
 
 
 def _evaluate(
-    backend: Semantics, op: Op, emit: Emit, args: tuple, results: Sequence[TensorType]
+    backend: Semantics, op: Op, emit: Emit, longest: int, args: tuple, results: Sequence[TensorType]
 ) -> list[Constant] | None:
     dtype: Any = results[0].dtype
     operands = mapped(_CONST, Value, tuple(tensors_in(args)))
@@ -109,7 +112,7 @@ def _evaluate(
     may_fail = (
         needs_kernel or Trait.MAY_FAIL in op.traits or not all(each.size for each in operands)
     )
-    if is_large and not may_fail and _chain_length(operands) < _LONGEST_LAZY_CHAIN:
+    if is_large and not may_fail and _chain_length(operands) < longest:
         return constants
     try:
         return [Constant.of(array) for array in run()]

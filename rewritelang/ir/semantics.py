@@ -57,6 +57,10 @@ class Semantics(ABC):
 
     @abstractmethod
     def fragment(
-        self, inputs: Sequence[Value], nodes: Sequence[Node], outputs: Sequence[Value]
+        self,
+        inputs: Sequence[Value],
+        nodes: Sequence[Node],
+        outputs: Sequence[Value],
+        tuned: bool = False,
     ) -> Runner:
         """Run some nodes, live or removed, apart from the rest. Raises `CannotRun`."""

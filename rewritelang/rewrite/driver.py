@@ -10,7 +10,15 @@ from typing import NamedTuple, TypeVar
 from rewritelang.ir import Graph, Node, Refused, Unknown
 from rewritelang.ir.backend import Backend, NeedsOpset
 from rewritelang.ir.folding import Allowance
-from rewritelang.lang.compile.rule import DEFAULT_PHASE, LOWERING_PHASES, PHASES, Rule
+from rewritelang.ir.observation import Observer
+from rewritelang.lang.compile.rule import (
+    BUDGET_PHASES,
+    DEFAULT_PHASE,
+    LOWERING_PHASES,
+    OFFERING_PHASE,
+    PHASES,
+    Rule,
+)
 from rewritelang.rewrite.change import Change
 from rewritelang.rewrite.declared import declare
 from rewritelang.rewrite.emptiness import NeedsBounds
@@ -20,6 +28,7 @@ from rewritelang.rewrite.match.matcher import Match, TooManyWays, matches
 from rewritelang.rewrite.match.search import Miss
 from rewritelang.rewrite.match.siblings import Siblings
 from rewritelang.rewrite.match.tree import DecisionTree
+from rewritelang.rewrite.offers import NeedsBudget, Offers
 from rewritelang.rewrite.quantizers import AheadOfQuantizer, Quantizers
 from rewritelang.rewrite.rewriter import Rewriter
 from rewritelang.rewrite.run import Options, Outcome, RewriteLoop, Run, StepLimitReached
@@ -112,6 +121,8 @@ def _phases(rules: tuple[Rule, ...], has_target: bool) -> list[Phase]:
             active = [r for r in ordered if r.phase in (name, also) and not r.on_constants]
             tree = DecisionTree(active)
             start = tree if len(own) == len(active) else DecisionTree(own)
+            if name == OFFERING_PHASE:
+                tree = DecisionTree([rule for rule in active if rule.phase != name])
             depth = max((rule.depth for rule in active), default=1)
             phases.append(Phase(name, start, tree, depth, on_constants))
     return phases
@@ -127,7 +138,7 @@ def _lowering_phase(rules: Sequence[Rule]) -> Phase:
         rule
         for rule in rules
         if rule.phase in LOWERING_PHASES
-        or not rule.is_standard
+        or not (rule.is_standard or rule.phase in BUDGET_PHASES)
         or (rule.phase == DEFAULT_PHASE and rule.depth == 1)
     ]
     tree, depth = DecisionTree(always), max((r.depth for r in (*always, *lowerings)), default=1)
@@ -196,7 +207,39 @@ class _GraphDriver:
             self._drain("clean-up", None)
         for phase in self._phases:
             with self._timed(phase.name):
+                if phase.name in BUDGET_PHASES:
+                    self._run_on_budget(phase)
+                else:
+                    self._run_phase(phase)
+
+    def _run_on_budget(self, phase: Phase) -> None:
+        """Only in the main graph, where the data of each site can be seen."""
+        run, rewriter = self._run, self._rewriter
+        if self._graph is not run.backend.graphs[0]:
+            return
+        if phase.name != OFFERING_PHASE:
+            if run.options.choose:
                 self._run_phase(phase)
+            return
+        candidates = partial(phase.own.candidates, names_of=self._names_of)
+        offers = Offers(run.backend, candidates, self._offer, rewriter.commit)
+        if run.options.choose:
+            rewriter.reach = phase.depth - 1
+            rewriter.worklist.start([])
+            run.options.choose(offers)
+            self._drain(phase.name, phase.all)
+        elif run.options.max_error is None:
+            for place, rules in offers.rules.items():
+                if rule := next((rule for rule in rules if offers.form(place, rule)), None):
+                    run.outcome.held.note(offers.nodes[place], rule.name, NeedsBudget())
+
+    def _offer(self, rule: Rule, node: Node, observer: Observer) -> Change | Exception | None:
+        self._rewriter.observer = observer
+        result = _first_change(self._rewriter, self._siblings, rule, node)[1]
+        self._rewriter.observer = None
+        if isinstance(result, Refused) and result.remedy:
+            self._run.outcome.held.note(node, rule.name, result)
+        return result
 
     def _run_phase(self, phase: Phase) -> None:
         self._rewriter.reach, outcome = phase.depth - 1, self._run.outcome

@@ -9,6 +9,7 @@ from rewritelang.ir.builder import Builder
 from rewritelang.ir.evaluation import evaluate, evaluate_native
 from rewritelang.ir.index import Index, call_key, contents_key
 from rewritelang.ir.lifting import lift
+from rewritelang.ir.observation import Observer
 from rewritelang.rewrite.change import BRANCHING, DEAD_CODE, FOLDING, MERGING, SHARING, Change
 from rewritelang.rewrite.legality import Growth, growth_reason
 from rewritelang.rewrite.match.transparency import behind
@@ -45,6 +46,7 @@ class Rewriter:
         self.index = Index()
         self.worklist = Worklist()
         self.reach = 0
+        self.observer: Observer | None = None
         self._rewrite_body = rewrite_body
         self._constants_entered: dict[Node, int] = {}
 
@@ -66,7 +68,9 @@ class Rewriter:
         self.worklist.start(graph.ordered())
 
     def new_builder(self, roots: Sequence[Node], matched: dict[Node, None]) -> Builder:
-        return Builder(self.backend, self.graph, self.index, roots, matched)
+        builder = Builder(self.backend, self.graph, self.index, roots, matched)
+        builder.observer = self.observer
+        return builder
 
     def simplify(self, node: Node) -> None:
         """Lift a node afresh; it is gone afterwards if it was constant or computed already."""

@@ -12,6 +12,7 @@ from rewritelang.lang.compile.target import Target
 from rewritelang.rewrite.change import Change
 from rewritelang.rewrite.held import HeldBack
 from rewritelang.rewrite.match.matcher import Match
+from rewritelang.rewrite.offers import Offers
 from rewritelang.rewrite.quantizers import Quantizers, is_approximated
 from rewritelang.rewrite.targets.conformance import Conformance
 
@@ -44,7 +45,7 @@ class Options:
     So `step_limit` reproduces the graph as it was after that many changes. `rule_limit` counts only
     changes by rules. `observe` sees each change just before it is made, and `progress` is told the
     phase, the nodes visited and the nodes queued in all. `max_error` is the budget for the rules
-    that approximate.
+    that approximate, and `choose` takes some of the forms that they offer.
     """
 
     step_limit: int | None = None
@@ -55,6 +56,7 @@ class Options:
     target: Target | None = None
     allow_quantization_noise: bool = False
     max_error: float | None = None
+    choose: Callable[[Offers], None] | None = None
 
 
 @dataclass

@@ -10,9 +10,10 @@ from functools import partial
 from rewritelang.check.fuzz import sample_models
 from rewritelang.ir import Value
 from rewritelang.ir.backend import Backend
-from rewritelang.lang.compile.rule import Rule
+from rewritelang.lang.compile.rule import BUDGET_PHASES, OFFERING_PHASE, Rule
 from rewritelang.rewrite.change import Change
 from rewritelang.rewrite.driver import rewrite
+from rewritelang.rewrite.offers import Offers
 from rewritelang.rewrite.run import Options, RewriteLoop
 from rewritelang.rewrite.sites import rival_change
 
@@ -59,7 +60,8 @@ class Interplay:
         if opset := getattr(model, "opset", None):
             self._opsets.append(opset)
         try:
-            options = Options(observe=partial(self._note_ties, model))
+            choose = self._take_own if self._rule.phase in BUDGET_PHASES else None
+            options = Options(observe=partial(self._note_ties, model), choose=choose)
             fired = list(rewrite(model, self._rules, options).counts)
         except RewriteLoop as loop:
             self.loops.append(loop.rules)
@@ -67,8 +69,14 @@ class Interplay:
         self.fires |= self._rule.name in fired or self._rule.edits_border
         self.rivals.update(fired[:1])
 
+    def _take_own(self, offers: Offers) -> None:
+        """The forms of one site are no rivals, since a budget may pick any."""
+        for place, rules in offers.rules.items():
+            if self._rule in rules and (form := offers.form(place, self._rule)):
+                offers.take(form)
+
     def _note_ties(self, model: Backend, change: Change) -> None:
-        if (winner := change.rule) is None:
+        if (winner := change.rule) is None or winner.phase == OFFERING_PHASE:
             return
         for peer in (r for r in self._rules if r is not winner and r.rank == winner.rank):
             if rival_change(model, replace(peer, guards=()), change):

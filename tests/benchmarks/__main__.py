@@ -30,9 +30,12 @@ SECTIONS = {
     "programs": "torch_models",
     "growth": "scaling",
     "weights": "scaling",
+    "budget": "budget",
+    "token": "budget",
+    "agreement": "budget",
     "latency": "onnx_models",
 }
-_NEED_CORPUS = {"tools", "programs", "latency"}
+_NEED_CORPUS = {"tools", "programs", "latency", "budget", "token", "agreement"}
 _PACKAGES = (
     "onnx", "onnxruntime", "torch", "numpy", "ml_dtypes", "onnxscript", "onnxslim", "onnxsim",
     "onnxoptimizer",

@@ -102,13 +102,13 @@ def _run_once(arguments, output_folder, limit):
     return {"seconds": seconds, "peak_mb": peak}
 
 
-def seconds_of(work):
-    start = time.perf_counter()
+def seconds_of(work, clock=time.perf_counter):
+    start = clock()
     work()
-    return time.perf_counter() - start
+    return clock() - start
 
 
-def speedups(original, others, seconds):
+def speedups(original, others, seconds, clock=time.perf_counter):
     """For each of `others`, the median of paired ratios to `original`, and its standard error."""
     runs = [original, *others]
     for run in runs:
@@ -118,7 +118,7 @@ def speedups(original, others, seconds):
     while True:
         # The order rotates, so that none always finds the caches as the same other left them.
         order = np.roll(range(len(runs)), len(rounds))
-        rounds.append({int(place): seconds_of(runs[place]) for place in order})
+        rounds.append({int(place): seconds_of(runs[place], clock) for place in order})
         if len(rounds) < _LEAST_ROUNDS:
             continue
         found = [_median([r[0] / r[place] for r in rounds]) for place in range(1, len(runs))]

@@ -150,6 +150,35 @@ def _startup(rows):
     return table(["What", "Seconds"], ([r["what"], cell(r, "seconds", "{:.2f}")] for r in rows))
 
 
+def _budget(rows):
+    def label(row):
+        if "budget" not in row:
+            return f"`{row['case']}`"
+        return f"`--max-error {row['budget']:.2g}`" + ", half of its error" * (
+            row["case"] == "half"
+        )
+
+    header = ["Model", "Made by", "Speed", "Error", "Seconds to make", "Peak MB", "Model MB"]
+    figures = {"speedup": "{:.2f}x", "error": "{:.3f}", "seconds": "{:.0f}"}
+    figures |= {"peak_mb": "{:,}", "model_mb": "{:,}"}
+    return table(
+        header,
+        (
+            [row["model"], label(row), *(cell(row, *each) for each in figures.items())]
+            for row in rows
+        ),
+    )
+
+
+def _agreement(rows):
+    def share(row):
+        return row.get("failure") or f"{row['same']} of {row['of']} ({row['same'] / row['of']:.0%})"
+
+    return table(
+        ["Model", "Answer", "Stays the same"], ([r["model"], r["what"], share(r)] for r in rows)
+    )
+
+
 _RESULTS = {"original": "Original", "rewritelang": "rewritelang"} | {peer: peer for peer in PEERS}
 # Each block of the page, with the section that it shows.
 BLOCKS = {
@@ -159,6 +188,9 @@ BLOCKS = {
     "nodes": ("tools", _each_tool("Nodes", _RESULTS, "nodes")),
     "size": ("tools", _each_tool("Files, MB", _RESULTS, "bytes", "{:.1f}", 2**20)),
     "latency": ("latency", _latency),
+    "budget": ("budget", _budget),
+    "token": ("token", _budget),
+    "agreement": ("agreement", _agreement),
     "programs": ("programs", _programs),
     "step": ("step", _step),
     "growth": ("growth", _growth),

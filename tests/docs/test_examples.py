@@ -18,7 +18,10 @@ def blocks(page, language):
     return found
 
 
-@pytest.mark.parametrize("text", blocks("docs/language.md", "rw") + blocks("README.md", "rw"))
+PAGES = ("docs/language.md", "docs/approximation.md", "README.md")
+
+
+@pytest.mark.parametrize("text", [text for page in PAGES for text in blocks(page, "rw")])
 def test_rules_in_the_reference_pass_their_examples_and_the_fuzzer(text):
     rules = rewritelang.parse(text)
     checked = rules.check()

@@ -1,5 +1,6 @@
 from rewritelang.check.fuzz import Status, fuzz_rules
 from rewritelang.lang.compile.loader import load_rules
+from rewritelang.lang.compile.rule import BUDGET_PHASES
 
 # The rules that a backend can't express. Any other has to run there.
 UNSUPPORTED = {
@@ -17,7 +18,8 @@ UNSUPPORTED = {
 
 
 def test_every_rule_of_the_library_passes_wherever_it_can_run():
-    rules = load_rules(["std"], everything=True)
+    # The forms for a budget take longer, and have their turn in tests/budget.
+    rules = [r for r in load_rules(["std"], everything=True) if r.phase not in BUDGET_PHASES]
     report = fuzz_rules(rules, ["onnx", "fx"], examples=12, seed=0, remember=False)
     report.raise_on_failure()
     for backend, names in UNSUPPORTED.items():

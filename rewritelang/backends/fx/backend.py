@@ -332,10 +332,10 @@ class FxBackend(Backend):
 
     # Running
 
-    def runner(self, original: bool = False) -> Runner:
+    def runner(self, original: bool = False, tuned: bool = False) -> Runner:
         if original:
             return running.original_runner(self._given)
-        return running.plan_runner(self.model, self._plan())
+        return running.plan_runner(self.model, self._plan(), tuned)
 
     def has_kernel(self, kind: str) -> bool:
         if not (schemas := names.operators_named(kind)):
@@ -379,7 +379,11 @@ class FxBackend(Backend):
         return arrays if fits else None
 
     def fragment(
-        self, inputs: Sequence[Value], nodes: Sequence[Node], outputs: Sequence[Value]
+        self,
+        inputs: Sequence[Value],
+        nodes: Sequence[Node],
+        outputs: Sequence[Value],
+        tuned: bool = False,
     ) -> Runner:
         plan = planning.loose_plan(self.model, in_running_order(nodes), outputs)
-        return running.fragment_runner(self.model, inputs, plan)
+        return running.fragment_runner(self.model, inputs, plan, tuned)

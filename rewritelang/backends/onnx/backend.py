@@ -333,17 +333,21 @@ class OnnxBackend(Backend):
 
     # Running
 
-    def runner(self, original: bool = False) -> Runner:
+    def runner(self, original: bool = False, tuned: bool = False) -> Runner:
         if original:
             proto = ModelProto()
             proto.CopyFrom(self._given)
         else:
             proto = write(self._model, self.graphs[0])
         inputs = self.graphs[0].inputs
-        return self._runner(proto, inputs, [value.name for value in inputs])
+        return self._runner(proto, inputs, [value.name for value in inputs], tuned)
 
     def fragment(
-        self, inputs: Sequence[Value], nodes: Sequence[Node], outputs: Sequence[Value]
+        self,
+        inputs: Sequence[Value],
+        nodes: Sequence[Node],
+        outputs: Sequence[Value],
+        tuned: bool = False,
     ) -> Runner:
         if any(value.dtype is None for value in inputs):
             raise CannotRun("the dtype of an input is unknown")
@@ -358,12 +362,14 @@ class OnnxBackend(Backend):
                 raise CannotRun(f"{value.name or 'a value'} is neither given nor computed")
         proto = write(self._model, graph, whole=False)
         names = [each.name for each in proto.graph.input[: len(inputs)]]
-        return self._runner(proto, inputs, names)
+        return self._runner(proto, inputs, names, tuned)
 
     def has_kernel(self, kind: str) -> bool:
         return kind in self._model.function_kinds or self._model.signature(kind) is not None
 
-    def _runner(self, proto: ModelProto, inputs: Sequence[Value], names: list[str]) -> Runner:
+    def _runner(
+        self, proto: ModelProto, inputs: Sequence[Value], names: list[str], tuned: bool
+    ) -> Runner:
         nodes = (node for graph in protos.all_graphs(proto) for node in graph.node if node.domain)
         kinds = {protos.kind_of(node.domain, node.op_type, node.overload) for node in nodes}
         if any(declared.stands_in(self, kind) for kind in kinds):
@@ -371,7 +377,7 @@ class OnnxBackend(Backend):
                 proto = self._expanded(proto, inputs)
             except (Refused, Unknown, InputError) as reason:
                 raise CannotRun(str(reason)) from None
-        return running.runner(proto, self._model.store, names)
+        return running.runner(proto, self._model.store, names, tuned)
 
     def _expanded(self, proto: ModelProto, inputs: Sequence[Value]) -> ModelProto:
         """With declared operators as their meaning, in an opset that can say it."""

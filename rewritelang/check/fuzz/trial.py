@@ -1,22 +1,26 @@
 """Applies a rule once to a real model, and runs the model before and after."""
 
 import contextlib
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
+from rewritelang.check.budget.sweep import Sweep
 from rewritelang.check.fuzz import border, closeness
 from rewritelang.check.fuzz.case import Case
 from rewritelang.check.fuzz.domain import attends_to_non_finite, require_in_domain
 from rewritelang.check.fuzz.generate.inputs import input_sets
 from rewritelang.check.fuzz.interpreter import Arrays, Interpreter, Operators, Undefined
 from rewritelang.check.fuzz.judge import Judge
+from rewritelang.ir import Value
 from rewritelang.ir.backend import Backend
 from rewritelang.ir.lifting import lift
+from rewritelang.ir.observation import Question, stand_in
 from rewritelang.ir.semantics import CannotRun, Runner
 from rewritelang.rewrite.driver import rewrite, survey
+from rewritelang.rewrite.offers import take_first
 from rewritelang.rewrite.run import Options
 
 
@@ -52,7 +56,8 @@ class Trial:
             held = editor.outcome.held.tally()
             self._obstacle = str(held[0].refusal) if held else "it doesn't fire on the model"
             return editor.opened() if editor.outcome.counts else None
-        outcome = rewrite(self._backend, [self.case.problem.rule], Options(rule_limit=1))
+        options = Options(rule_limit=1, choose=partial(take_first, observer=self._observe))
+        outcome = rewrite(self._backend, [self.case.problem.rule], options)
         return self._backend if outcome.counts else None
 
     def _prepare(self, rewritten: Backend) -> None:
@@ -61,9 +66,21 @@ class Trial:
         rounding = "rounding" in case.problem.rule.assumptions
         self._judge = Judge(case.interpreter, self._rewritten, rounding, case.sketch.slack)
 
+    def _observe(self, value: Value, question: Question) -> np.ndarray:
+        """An approximation sees the ordinary data that it will be judged on."""
+        with contextlib.suppress(CannotRun):
+            if self.case.problem.runs:
+                return question.answer([lane[0] for lane in self._ordinary.lanes([value])])
+        return stand_in(value, question)
+
+    @cached_property
+    def _ordinary(self) -> Sweep:
+        sets = list(input_sets(self.case.left, closeness.MOST_POOLED_RUNS))
+        return Sweep(self._backend, sets, lambda _: None)
+
     def obstacle(self) -> str:
         """Why the rule didn't fire, or the last set of inputs added nothing."""
-        if self._obstacle:
+        if self._obstacle or self.case.model is None:
             return self._obstacle
         attempts = list(survey(self._backend, self.case.problem.rule))
         if refusal := next((each.refusal for each in attempts if each.refusal), None):

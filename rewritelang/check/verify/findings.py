@@ -11,6 +11,8 @@ from rewritelang.check.verdicts import Verdict
 from rewritelang.errors import CheckError, printable
 from rewritelang.rewrite.wording import counted
 
+Source = Literal["generated", "given", "example", "held-out"]
+
 
 class Mismatch(CheckError):
     """The result differs from the original. `rule` and `node` are None if no rewrite caused it."""
@@ -29,7 +31,7 @@ class ModelRun:
     `error` is measured if a rule that approximates has fired.
     """
 
-    source: Literal["generated", "given", "example"]
+    source: Source
     inputs: dict[str, str]
     deviation: float
     agrees: bool

@@ -23,6 +23,7 @@ from typing import Any, NoReturn, TypeVar
 from rewritelang.check.verify import memory
 from rewritelang.check.verify.findings import Mismatch
 from rewritelang.errors import CheckError, InputError
+from rewritelang.ir.backend import Backend
 from rewritelang.ir.semantics import CannotRun, Runner
 from rewritelang.threads import exclusive
 
@@ -31,6 +32,8 @@ Progress = Callable[[str, int, int], None]
 
 # Elsewhere a process that has started threads can't be forked safely, or not at all.
 CAN_FORK = sys.platform == "linux"
+_LEAST_SECONDS = 20
+_WEIGHT_BYTES_PER_SECOND = 1 << 20
 _MOST_RESTARTS = 4
 _SLOWEST_RATIO = 10  # a run may always take this many times as long as any before it
 
@@ -62,7 +65,7 @@ class _Child:
     def work(self, work: Callable[[Progress], Any]) -> None:
         try:
             self._pipe.send(("done", work(lambda *state: self._pipe.send(("progress", state)))))
-        except (Mismatch, InputError, MemoryError) as error:
+        except (Mismatch, InputError, MemoryError, GaveUp) as error:
             self._pipe.send(("failed", error))
         except CheckError as error:
             self._pipe.send(("failed", CheckError(error)))
@@ -89,6 +92,20 @@ def supervised(new_runner: Callable[[], Runner]) -> Runner:
 
     with watching():
         return watching()(new_runner())
+
+
+def isolated(
+    backend: Backend,
+    work: Callable[[Progress], T],
+    progress: Progress | None,
+    timeout: float | None,
+) -> T:
+    """In a child where the model can run in one, with `timeout` or else the usual deadline."""
+    progress = progress or (lambda *_: None)
+    if not (CAN_FORK and backend.prepare_fork()):
+        return work(progress)
+    usual = _LEAST_SECONDS + backend.weight_bytes() / _WEIGHT_BYTES_PER_SECOND
+    return in_child(work, progress, timeout or usual)
 
 
 def in_child(work: Callable[[Progress], T], progress: Progress, seconds: float) -> T:

@@ -20,7 +20,7 @@ from rewritelang.check.verify import memory
 from rewritelang.check.verify.compare import Difference, compare, telling
 from rewritelang.check.verify.findings import Mismatch, ModelRun, Verification, listed
 from rewritelang.check.verify.inputs import Arrays
-from rewritelang.check.verify.isolation import CAN_FORK, GaveUp, Progress, in_child, supervised
+from rewritelang.check.verify.isolation import GaveUp, Progress, isolated, supervised
 from rewritelang.check.verify.rounding import Rounding
 from rewritelang.check.verify.sites import SiteChecker, blame
 from rewritelang.check.verify.whole import Case, original_cases
@@ -35,9 +35,6 @@ from rewritelang.rewrite.run import Options, Outcome
 
 Outputs = Arrays | CannotRun
 
-_LEAST_SECONDS = 20
-_WEIGHT_BYTES_PER_SECOND = 1 << 20
-
 
 @dataclass(frozen=True)
 class Verifier:
@@ -45,6 +42,7 @@ class Verifier:
 
     `result` runs the model that the user gets. `unconverted` opens the model as it was before
     inlining or a change of opset, if there was any, and `inlined` opens it without functions.
+    The last `held_out` of the given inputs played no part in choosing approximations.
     """
 
     backend: Backend
@@ -55,6 +53,7 @@ class Verifier:
     result: Callable[[], Runner]
     unconverted: Callable[[], Backend] | None = None
     inlined: Callable[[], Backend] | None = None
+    held_out: int = 0
 
     def verify(self, given: Sequence[Arrays], timeout: float | None = None) -> Verification:
         """`timeout` is the deadline of each run, in seconds. Raises `Mismatch`."""
@@ -64,23 +63,22 @@ class Verifier:
         return found
 
     def _isolated(self, given: Sequence[Arrays], timeout: float | None) -> Verification:
-        if not (CAN_FORK and self.backend.prepare_fork()):
-            return self._verify(given)
-
         def work(progress: Progress) -> Verification:
             options = replace(self.options, progress=self.options.progress and progress)
             return replace(self, options=options)._verify(given)
 
-        usual = _LEAST_SECONDS + self.backend.weight_bytes() / _WEIGHT_BYTES_PER_SECOND
         try:
-            return in_child(work, self._progress, timeout or usual)
+            return isolated(self.backend, work, self.options.progress, timeout)
         except GaveUp as reason:
             return Verification(note=f"neither the model nor its parts can be run: {reason}")
 
     def _verify(self, given: Sequence[Arrays]) -> Verification:
         try:
             self._progress("running the original")
-            return self._on(original_cases(self.backend, given, self.nodes))
+            cases = original_cases(self.backend, given, self.nodes)
+            for place in range(len(cases) - self.held_out, len(cases)):
+                cases[place] = cases[place]._replace(source="held-out")
+            return self._on(cases)
         except CannotRun as reason:
             found = self._by_sites(f"the original can't be run whole: {reason}")
             self._check_loading()

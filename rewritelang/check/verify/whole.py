@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from rewritelang.check.verify import memory
 from rewritelang.check.verify.compare import telling, type_of
+from rewritelang.check.verify.findings import Source
 from rewritelang.check.verify.inputs import Arrays, CannotGuess, MadeUp, generated, roles_of
 from rewritelang.check.verify.isolation import TimedOut, supervised
 from rewritelang.check.verify.sizes import SizeChooser
@@ -18,7 +19,7 @@ _MOST_UNTELLING = 3  # runs for one draw, in search of outputs that are finite a
 
 
 class Case(NamedTuple):
-    source: Literal["generated", "given", "example"]
+    source: Source
     inputs: Arrays
     expected: Arrays
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from rewritelang.ir import Dim, Refused, Shape, Sym, TensorType, Unknown, Value, dims, dtypes
+from rewritelang.ir.observation import Question, Statistic, stand_in
 from rewritelang.ir.op import listed
 from rewritelang.ir.ops import Kind, analysis
 from rewritelang.ir.ops.elementwise import broadcast_shapes
@@ -243,6 +244,55 @@ def _bounds(x: Any) -> tuple[float, float]:
     if isinstance(x, Value):
         return analysis.value_range(x)
     return dtypes.limits(x) if isinstance(x, str) else dims.bounds(x)
+
+
+def _observation(scope: Scope, statistic: Statistic, x: Value, axis: int | None) -> Value:
+    if axis is not None and not isinstance(x.dims[axis], int):
+        raise Unknown("only an axis of a fixed size has channels to observe")
+    question = Question(statistic, None if axis is None else axis % x.rank)
+    found = (
+        question.answer([x.const.array()])
+        if x.const
+        else (scope.builder.observer or stand_in)(x, question)
+    )
+    dtype = x.dtype if x.dtype in dtypes.FLOATS else "f32"
+    return scope.builder.constant(found.astype(dtypes.to_numpy(dtype)))
+
+
+@function
+def _observed_max(scope: Scope, x: Value, axis: int | None) -> Value:
+    """The largest magnitude on `--inputs`, for each index along `axis`; with None, of all."""
+    return _observation(scope, "max", x, axis)
+
+
+@function
+def _observed_lowest(scope: Scope, x: Value, axis: int | None) -> Value:
+    """Likewise the lowest value."""
+    return _observation(scope, "lowest", x, axis)
+
+
+@function
+def _observed_highest(scope: Scope, x: Value, axis: int | None) -> Value:
+    """Likewise the highest value."""
+    return _observation(scope, "highest", x, axis)
+
+
+@function
+def _observed_mean(scope: Scope, x: Value, axis: int | None) -> Value:
+    """Likewise the mean."""
+    return _observation(scope, "mean", x, axis)
+
+
+@function
+def _observed_median(scope: Scope, x: Value, axis: int | None) -> Value:
+    """Likewise the median, which a few huge rows don't move."""
+    return _observation(scope, "median", x, axis)
+
+
+@function
+def _observed_rms(scope: Scope, x: Value, axis: int | None) -> Value:
+    """Likewise the root of the mean square."""
+    return _observation(scope, "rms", x, axis)
 
 
 @function

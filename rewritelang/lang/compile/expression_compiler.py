@@ -326,6 +326,8 @@ class ExpressionCompiler:
             wanted = ", ".join(code.co_varnames[1 : code.co_argcount]) or "values"
             self.context.error(call.span, f"{name} takes ({wanted}), by position")
             return _invalid
+        if name.startswith("observed_"):
+            self.context.observes = call.span
         if name in ("all", "any") and isinstance(given[0], tree.Comprehension):
             questions = self._questions(given[0], names)
             combine: Callable = values.every if name == "all" else values.some

@@ -96,6 +96,7 @@ class Context:
     operators: dict[str, tuple[Op, ...]] = field(default_factory=dict)  # by operator variable
     literals: list[Any] = field(default_factory=list)
     edits_border: bool = False  # an expression makes an input or an output
+    observes: Span | None = None  # where the rule reads observed values
     parts: int = 0
     depth: int = 0
     deepest: int = 0

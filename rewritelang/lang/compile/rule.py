@@ -17,10 +17,22 @@ from rewritelang.lang.sources import is_in_library
 from rewritelang.lang.syntax import tree
 
 # Each runs until none of its rules applies. Rules of the default phase stay on in all later ones.
-PHASES = ("first", "simplify", "fuse", "tune", "target", "lower", "legalize")
+PHASES = (
+    "first",
+    "simplify",
+    "fuse",
+    "tune",
+    "target",
+    "approximate",
+    "settle",
+    "lower",
+    "legalize",
+)
 # Under a target, these fire only where it lacks something. The last doesn't run without one.
 LOWERING_PHASES = PHASES[-2:]
 DEFAULT_PHASE = "simplify"
+# The first only offers forms for an error budget to choose from. The second runs if it took any.
+OFFERING_PHASE, SETTLING_PHASE = BUDGET_PHASES = "approximate", "settle"
 ASSUMPTIONS = ("rounding", "finite", "close", "trusted")
 PERMISSIONS = ("growth",)
 
@@ -135,7 +147,7 @@ class Rule:
     @property
     def approximates(self) -> bool:
         """Whether it may move the outputs, and so counts against an error budget."""
-        return not self.assumptions.isdisjoint(("close", "trusted"))
+        return bool(self.assumptions & {"close", "trusted"}) or self.phase == OFFERING_PHASE
 
     def __repr__(self) -> str:
         return f"<rule {self.name}>"

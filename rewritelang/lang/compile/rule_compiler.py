@@ -27,6 +27,7 @@ from rewritelang.lang.compile.pattern_compiler import PatternCompiler
 from rewritelang.lang.compile.regroup import regrouped
 from rewritelang.lang.compile.rule import (
     ASSUMPTIONS,
+    OFFERING_PHASE,
     PERMISSIONS,
     PHASES,
     Example,
@@ -147,6 +148,9 @@ class _RuleCompiler:
         if len(self.context.diagnostics) == errors_before:
             self._settle_border(rule)
             self._check_bindings(rule, rewrite)
+        if self.context.observes and rule.phase != OFFERING_PHASE:
+            message = f"only a rule that says `phase {OFFERING_PHASE}` can read observed values"
+            self.context.error(self.context.observes, message)
         rule.literals = tuple(self.context.literals)
         rule.examples = tuple(map(self._example, self._clauses(tree.Example)))
         if rule.regroups and len(self.context.diagnostics) == errors_before:

@@ -6,9 +6,11 @@ from importlib.resources import files
 from pathlib import Path
 
 from rewritelang.backends.files import replacing
+from rewritelang.check.budget.findings import Approximation
 from rewritelang.check.verdicts import Verdict
 from rewritelang.rewrite.wording import counted, printable
 from rewritelang.tools.report.drawing import svg
+from rewritelang.tools.report.plot import plot
 from rewritelang.tools.report.record import Report, RuleRecord
 
 _STYLES = {Verdict.VERIFIED: "passed", Verdict.FAILED: "failed"}
@@ -41,6 +43,7 @@ def page(report: Report) -> str:
 <div><b>{counted(rewrites, "rewrite")}</b>by {counted(len(report.rules), "rule")}</div>
 <div class="verdict {style_class}"><b>{report.verdict}</b><p>{_lines(report.verification)}</p></div>
 </div>
+{_budget(report.approximation) if report.approximation else ""}
 <main>
 <aside><h2>Operators</h2>{_operators(report)}{_cleanups(report)}</aside>
 <section><h2>Rules</h2>{_rules(report)}</section>
@@ -55,6 +58,23 @@ def _text(text: str) -> str:
 
 def _lines(text: str) -> str:
     return "\n".join(map(_text, text.expandtabs(4).split("\n")))
+
+
+def _budget(found: Approximation) -> str:
+    figure = (
+        f"<figure>{plot(found)}<figcaption>The error as sites are added. The line is an estimate, "
+        "the dots were run, and the large one was taken.</figcaption></figure>"
+    )
+    lists = "".join(
+        f"<details><summary>{counted(len(names), 'site')} left exact {reason}</summary>"
+        f"<p class=sites>{'<br>'.join(map(_text, names))}</p></details>"
+        for reason, names in found.exact_sites().items()
+        if names
+    )
+    text = _lines("\n".join([*found.figures(), *found.notes()]))
+    return (
+        f"<h2>Budget</h2><div class=budget><div>{figure}</div><div><p>{text}</p>{lists}</div></div>"
+    )
 
 
 def _operators(report: Report) -> str:

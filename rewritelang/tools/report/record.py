@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from rewritelang.check.budget.findings import Approximation
 from rewritelang.check.verdicts import Verdict
 from rewritelang.ir.backend import Backend
 from rewritelang.lang.compile.rule import Rule
@@ -40,6 +41,7 @@ class Report(Result):
     cleanups: dict[str, int]
     verdict: Verdict
     verification: str
+    approximation: Approximation | None = None
 
     def __str__(self) -> str:
         nodes = f"{sum(self.before.values()):,} -> {counted(sum(self.after.values()), 'node')}"
@@ -57,6 +59,7 @@ class Recorder:
         self._before = _operator_counts(backend)
         self._rules: dict[Rule, RuleRecord] = {}
         self._cleanups: Counter[str] = Counter()
+        self.approximation: Approximation | None = None
 
     def __call__(self, change: Change) -> None:
         if (rule := change.rule) is None:
@@ -78,7 +81,8 @@ class Recorder:
         rules = sorted(self._rules.values(), key=lambda record: (-record.count, record.name))
         counts = self._before, _operator_counts(self._backend)
         cleanups = dict(self._cleanups.most_common())
-        return Report(model, self._backend.name, *counts, rules, cleanups, verdict, verification)
+        about = model, self._backend.name, *counts, rules, cleanups
+        return Report(*about, verdict, verification, self.approximation)
 
 
 def _operator_counts(backend: Backend) -> dict[str, int]:

@@ -144,13 +144,15 @@ def original_runner(model: Model) -> Runner:
     return _runner(model, module.graph, partial(attribute, module), model.placeholders)
 
 
-def plan_runner(model: Model, plan: Plan) -> Runner:
+def plan_runner(model: Model, plan: Plan, tuned: bool = False) -> Runner:
     writer = write_graph(model, plan, typed=False)
     placeholders = [value for value in model.placeholders if value not in model.stored]
+    if tuned and not model.mutated:
+        return _compiled(model, writer, placeholders, model.graph.inputs)
     return _runner(model, writer.graph, writer.attributes.__getitem__, placeholders)
 
 
-def fragment_runner(model: Model, inputs: Sequence[Value], plan: Plan) -> Runner:
+def fragment_runner(model: Model, inputs: Sequence[Value], plan: Plan, tuned: bool) -> Runner:
     writer = Writer(model, model.source.module, typed=False)
     plan.graph.inputs = list(inputs)
     for value in inputs:
@@ -162,11 +164,34 @@ def fragment_runner(model: Model, inputs: Sequence[Value], plan: Plan) -> Runner
         writer.write(plan)
     except KeyError as missing:
         raise CannotRun(f"the nodes also read {missing}") from None
+    if tuned and not _changing_state(model):
+        return _compiled(model, writer, inputs, inputs)
 
     def run(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         arguments = [_argument(model, *pair) for pair in zip(inputs, arrays)]
         once = _Run(model, writer.graph, writer.attributes.__getitem__, _changing_state(model))
         return _arrays(once(arguments))
+
+    return run
+
+
+def _compiled(
+    model: Model, writer: Writer, placeholders: Sequence[Value], inputs: Sequence[Value]
+) -> Runner:
+    """For timing, in which the interpreter's own work on each node would count."""
+    module = fx.GraphModule(writer.attributes, writer.graph)
+
+    def run(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        known = model.fixed | {v: _argument(model, v, array) for v, array in zip(inputs, arrays)}
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            with torch.no_grad(), repeatable(set(model.devices)):
+                return _arrays(module.forward(*(known[value] for value in placeholders)))
+        except Exception as failure:  # the model's own code may raise anything
+            raise CannotRun(_first_line(failure)) from None
+        finally:
+            torch.set_num_threads(threads)
 
     return run
 

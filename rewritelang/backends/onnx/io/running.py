@@ -1,19 +1,22 @@
-"""Runs models on onnxruntime, with its own optimizations off."""
+"""Runs models on onnxruntime, with its own optimizations off unless they are asked for."""
 
 from __future__ import annotations
 
 import ctypes
+import mmap
 import os
 import re
 import zlib
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
 from rewritelang.backends.onnx.io.protos import DTYPES, all_graphs, kind_of, tensors_of
-from rewritelang.backends.onnx.io.storage import Store, Stored, set_external
+from rewritelang.backends.onnx.io.storage import Store, Stored, bytes_of, set_external
 from rewritelang.backends.onnx.io.wire import LARGE
 from rewritelang.backends.onnx.model import COPY_MARK
 from rewritelang.backends.onnx.ops.traits import RANDOM
@@ -22,6 +25,7 @@ from rewritelang.ir.semantics import CannotRun, Runner
 
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _MOST_INLINE = 1 << 30  # well within protobuf's limit
+_WORTH_A_FILE = 16 << 20  # bytes of weights that are in memory
 _MANY_NODES = 100  # starting threads costs more than running a smaller graph
 # A file and a line, a function's signature, and the condition that failed in it.
 _CPP = re.compile(
@@ -42,25 +46,48 @@ _PLAIN_WORDS = {
 }
 
 
-def runner(model: ModelProto, store: Store, input_names: Sequence[str]) -> Runner:
+def runner(
+    model: ModelProto, store: Store, input_names: Sequence[str], tuned: bool = False
+) -> Runner:
     """`model` has tokens and references that `store` knows, and is used up."""
+    is_random = _seed(model)
+    payloads = (store.payload(tensor) for tensor, _ in tensors_of(model))
+    computed = sum(each.nbytes for each in payloads if isinstance(each, Constant))
+    if computed < _WORTH_A_FILE or is_random or os.name != "posix":
+        return _runner(model, store, input_names, tuned, is_random, None)
+    # Inline, a weight is held three times over. A loaded session outlives its file.
+    with TemporaryDirectory() as folder:
+        return _runner(model, store, input_names, tuned, is_random, Path(folder, "weights"))
+
+
+def _runner(
+    model: ModelProto,
+    store: Store,
+    input_names: Sequence[str],
+    tuned: bool,
+    is_random: bool,
+    scratch: Path | None,
+) -> Runner:
     import onnxruntime as ort
 
     options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if not tuned:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
-    options.enable_cpu_mem_arena = False
+    options.enable_cpu_mem_arena = tuned
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    lent = _lend_weights(model, store)
-    if folder := _point_at_weights(model, store, lent):
+    lent = {} if scratch else _lend_weights(model, store)
+    if folder := _point_at_weights(model, store, lent, scratch):
         options.add_session_config_entry(_WEIGHTS_FOLDER, folder)
-        # Packing would copy every weight, which otherwise stays a view of its file.
-        options.add_session_config_entry("session.disable_prepacking", "1")
-    if len(model.graph.node) < _MANY_NODES:
+        # Packing would copy every weight, which otherwise stays a view of its file. But
+        # unpacked, MatMulNBits computes in floats, and so more exactly than it will for users.
+        kinds = {node.op_type for graph in all_graphs(model) for node in graph.node}
+        if not tuned and "MatMulNBits" not in kinds:
+            options.add_session_config_entry("session.disable_prepacking", "1")
+    if tuned or len(model.graph.node) < _MANY_NODES:
         options.intra_op_num_threads = 1
     if lent:
         options.add_external_initializers(list(lent), list(lent.values()))
-    is_random = _seed(model)
 
     def new_session(_: Any = lent) -> Any:  # the options don't keep those arrays alive
         try:
@@ -123,13 +150,17 @@ def _lend_weights(model: ModelProto, store: Store) -> dict[str, Any]:
     return lent
 
 
-def _point_at_weights(model: ModelProto, store: Store, lent: Mapping[str, Any]) -> str | None:
+def _point_at_weights(
+    model: ModelProto, store: Store, lent: Mapping[str, Any], scratch: Path | None
+) -> str | None:
     """Has the runtime read large weights where they lie. Gives the folder of the references."""
     references = []
     for tensor, is_weight in tensors_of(model):
         if tensor.name in lent and tensor.data_location == tensor.EXTERNAL:
             continue
         payload = store.payload(tensor)
+        if scratch and is_weight and isinstance(payload, Constant):
+            payload = _appended(scratch, payload)
         if (
             is_weight
             and isinstance(payload, Stored)
@@ -149,6 +180,17 @@ def _point_at_weights(model: ModelProto, store: Store, lent: Mapping[str, Any]) 
             tensor, stored.path.relative_to(folder).as_posix(), stored.offset, stored.nbytes
         )
     return folder
+
+
+def _appended(path: Path, weight: Constant) -> Stored:
+    try:
+        with path.open("ab") as file:
+            file.write(bytes(-file.tell() % mmap.PAGESIZE))
+            return Stored(path, file.tell(), file.write(bytes_of(weight)))
+    except OSError as error:
+        raise MemoryError(
+            f"the temporary folder can't take its weights: {error.strerror}"
+        ) from None
 
 
 def _seed(model: ModelProto) -> bool:

@@ -1,0 +1,148 @@
+"""Each form of the library, chosen and verified on a small model."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+import rewritelang
+from tests.budget.helpers import WIDTH, error_of, layers, rows
+from tests.verify.helpers import model
+
+FORMS = rewritelang.load("std/int8", "std/int4", "std/half")
+
+
+@pytest.mark.parametrize(
+    "backend, lacking",
+    [
+        ("onnx", ["bf16_*", "*_torch", "widen_after_gate"]),
+        ("fx", ["int8_product", "int8_rows_unsigned", "int?_weights"]),
+    ],
+)
+def test_the_fuzzer_holds_each_form_to_its_bound(backend, lacking):
+    report = FORMS.ignore(*lacking).fuzz(
+        backends=[backend], examples=3, seed=0, jobs=1, remember=False
+    )
+    assert {each.status for each in report.results} == {"passed"}, report
+
+
+def signed_weights(proto):
+    found = (each for each in proto.graph.initializer if each.data_type == onnx.TensorProto.INT8)
+    return [onnx.numpy_helper.to_array(each) for each in found if len(each.dims) > 1]
+
+
+@pytest.mark.parametrize(
+    "name, error",
+    [
+        ("int8_product", 0.03),
+        ("int8_rows", 0.03),
+        ("int8_rows_unsigned", 0.02),
+        ("int8_static_product", 0.04),
+        ("int8_weights", 0.02),
+        ("int4_weights", 0.2),
+        ("f16_product", 0.001),
+    ],
+)
+def test_products_on_onnx(name, error):
+    source = layers(2)
+    result = FORMS.select(name).apply(source, inputs=rows(), max_error=error)
+    assert result.counts == {name: 2}
+    assert 0 < error_of(source, result.model, rows(seed=2)) < error
+    onnx.checker.check_model(result.model, full_check=True)
+    assert not any(node.domain for node in result.model.graph.node)
+    if name != "int8_weights":  # a pair of products with unsigned bytes has to fit in 16 bits
+        assert all(abs(each).max() == 63 for each in signed_weights(result.model))
+
+
+def test_an_old_opset_gets_the_forms_that_it_has_and_a_hint_at_the_rest():
+    result = FORMS.select("int*").apply(layers(1, opset=11), inputs=rows(), max_error=0.1)
+    assert result.counts and "with --opset 21, int4_weights would offer" in str(result)
+
+
+def test_large_channels_and_large_rows_do_not_flatten_the_others():
+    def inputs(seed):
+        data = rows(seed=seed)["h0"]
+        data[:, :2] *= 100
+        data[0] *= 1000
+        return {"h0": data}
+
+    weight = rows(WIDTH, 7)["h0"] / 8
+    weight[:2] /= 100
+    body = "p = MatMul(h0, w) y = LpNormalization(p)"
+    source = model("(float[n, 64] h0) => (float[n, 64] y)", body, w=weight)
+    result = FORMS.select("int8_rows", "int8_product").apply(
+        source, inputs=inputs(1), max_error=0.2
+    )
+    assert result.counts == {"int8_rows": 1}
+    assert error_of(source, result.model, inputs(2)) < 0.15
+
+
+def test_zeros_stay_finite():
+    source = layers(1)
+    result = FORMS.select("int8_rows").apply(source, inputs=rows(), max_error=0.1)
+    feeds = rows()
+    feeds["h0"][:3] = 0
+    assert result.counts and error_of(source, result.model, feeds) < 0.03
+
+
+class Network(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table = torch.nn.Embedding(200, WIDTH)
+        self.up, self.down = torch.nn.Linear(WIDTH, 128), torch.nn.Linear(128, WIDTH)
+
+    def forward(self, ids):
+        return self.down(torch.nn.functional.gelu(self.up(self.table(ids)))).softmax(-1)
+
+
+@pytest.fixture(scope="module")
+def program():
+    example, shapes = (torch.zeros(2, 5, dtype=torch.long),), ({0: torch.export.Dim.DYNAMIC},)
+    return torch.export.export(Network().eval(), example, dynamic_shapes=shapes)
+
+
+IDS = np.random.default_rng(0).integers(0, 200, (6, 5))
+
+
+@pytest.mark.parametrize(
+    "name, count",
+    [
+        ("int8_rows", 2),
+        ("int8_weights_torch", 2),
+        ("int4_weights_torch", 2),
+        ("int8_embedding", 1),
+        ("int4_embedding", 1),
+    ],
+)
+def test_forms_on_torch(program, name, count):
+    result = FORMS.select(name).apply(program, inputs={"ids": IDS}, max_error=0.1, smallest=True)
+    assert result.counts == {name: count}
+    ids = torch.arange(35).reshape(7, 5)
+    before, after = program.module()(ids), result.model.module()(ids)
+    assert 0 < (after - before).norm() / before.norm() < 0.1
+
+
+def test_neighbours_in_half_precision_need_no_casts_and_softmax_stays_wide(program):
+    rules = rewritelang.load("std") + FORMS.select("bf16_product", "widen_*")
+    result = rules.apply(program, inputs={"ids": IDS}, max_error=0.1)
+    assert result.operators["aten.to.dtype"] == 2
+    calls = (node for node in result.model.graph.nodes if node.op == "call_function")
+    kinds = {str(node.target).split(".")[1]: node.meta["val"].dtype for node in calls}
+    assert (kinds["softmax"], kinds["gelu"]) == (torch.float32, torch.bfloat16)
+
+
+def test_a_head_that_shares_the_embedding_table_is_a_site():
+    body = "e = Gather(table, ids) t = Transpose(table) y = MatMul(e, t)"
+    source = model("(int64[n] ids) => (float[n, 200] y)", body, table=rows(200)["h0"])
+    result = FORMS.select("int8_rows").apply(source, inputs={"ids": IDS[0]}, max_error=0.1)
+    assert result.counts == {"int8_rows": 1}
+
+
+def test_a_target_of_quantize_and_dequantize_gets_the_static_form():
+    operators = "onnx.MatMul, onnx.Tanh, onnx.QuantizeLinear, onnx.DequantizeLinear"
+    rules = rewritelang.load("std/int8") + rewritelang.parse(
+        f"target npu:\n    opset 13\n    operators {operators}\n"
+    )
+    result = rules.apply(layers(2, 13), target="npu", inputs=rows(), max_error=0.1, smallest=True)
+    assert result.counts == {"int8_static_product": 2}
