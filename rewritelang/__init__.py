@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from rewritelang.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from rewritelang.api.inspecting import diff as diff
     from rewritelang.api.inspecting import find as find
     from rewritelang.api.inspecting import show as show
     from rewritelang.api.result import Result as Result
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "rewrite.targets.leftovers": ("TargetMissed",),
-    "api.inspecting": ("find", "show"),
+    "api.inspecting": ("diff", "find", "show"),
     "api.result": ("Result",),
     "api.rules": ("Rules", "load", "parse"),
     "errors": ("CheckError", "InputError", "RewritelangError", "RuleError"),

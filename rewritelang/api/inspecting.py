@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from rewritelang.api.job import check_budget, listed_inputs
 from rewritelang.api.opening import open_model
 from rewritelang.api.rules import load
 from rewritelang.lang.compile.loader import query_from_text
@@ -12,7 +14,8 @@ from rewritelang.tools.fit import Fit
 from rewritelang.tools.show import DEFAULT_DEPTH, Histogram, Neighbourhood, histogram, neighbourhood
 
 if TYPE_CHECKING:
-    pass
+    from rewritelang.check.verify.inputs import Given
+    from rewritelang.tools.diff import Diff
 
 
 def find(pattern: str, model: Any, **opening: Any) -> finding.Found:
@@ -42,3 +45,23 @@ def show(
     if node is None:
         return histogram(backend)
     return neighbourhood(backend, node, nth, DEFAULT_DEPTH if depth is None else depth, below)
+
+
+def diff(
+    a: Any,
+    b: Any,
+    *,
+    inputs: Given | Sequence[Given] = (),
+    max_error: float | None = None,
+    time: bool = False,
+    trust: bool = False,
+) -> Diff:
+    """Compare two models, on `inputs` or on made-up ones. The result has `ok` and `error`.
+
+    `time` also measures both on their runtime, with its optimizations on.
+    """
+    from rewritelang.tools.diff import diff
+
+    check_budget(max_error, verifies=True)
+    first, second = (open_model(each, trust=trust) for each in (a, b))
+    return diff(first, second, listed_inputs(inputs), max_error, time)

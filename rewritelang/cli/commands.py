@@ -338,6 +338,22 @@ def show(terminal: Terminal, locations: Sequence[str], target: str | None, **opt
 
 
 @commands.command()
+@click.argument("first", type=_LOCATION, metavar="MODEL")
+@click.argument("second", type=_LOCATION, metavar="MODEL")
+@click.option("--inputs", multiple=True, type=_FILE, help="Compare on this .npz file. Repeatable.")
+@click.option("--max-error", type=float, metavar="E", help="How far the outputs may be apart.")
+@_flag("--time", help="Also time both on their runtime, with its optimizations on.")
+@_flag("--trust", help="Allow a pickled GraphModule (.pt), which can run any code.")
+@_reporting
+def diff(terminal: Terminal, first: str, second: str, **options: Any) -> None:
+    """Compare two models: interface, operators, size, outputs."""
+    from rewritelang.api import inspecting
+
+    found = inspecting.diff(first, second, **options)
+    terminal.report(found, found.ok)
+
+
+@commands.command()
 @_locations("RULES... MODEL")
 @click.option("--rule", required=True, metavar="NAME", help="The rule to explain.")
 @_choosing
