@@ -62,6 +62,14 @@ class Emitter(Semantics):
     ) -> Sequence[Value]:
         """Likewise for a native name. `count` outputs are wanted, where the operator is free."""
 
+    @abstractmethod
+    def metadata(self, node: Node) -> Mapping[str, Any]:
+        """What the model records of a loaded node. New nodes inherit that of their origin."""
+
+    def memory_order(self, value: Value) -> tuple[int, ...]:
+        """The tensor's axes, from the outermost in memory to the innermost. May raise `Unknown`."""
+        return tuple(range(value.rank))
+
 
 class Builder:
     """Builds a replacement for `roots`, which are among the `matched` nodes.
@@ -124,6 +132,25 @@ class Builder:
         if self.inputs[name].type != wanted:
             raise Refused(f"input '{name}' is both {self.inputs[name].type} and {wanted}")
         return self.inputs[name]
+
+    def meta(self, value: Value) -> Mapping[str, Any]:
+        if (node := value.producer) is None:
+            return {}
+        return {**self.backend.metadata(node.origin), **(node.meta or {})}
+
+    def with_meta(self, value: Value, entries: Mapping[str, Any]) -> Value:
+        """The value of a like node that has these entries too, and is never merged with another."""
+        if (old := value.producer) is None or old.bodies:
+            raise Refused("only an operator's result has a node to hold metadata")
+        read = (user for result in old.outputs for user in result.users)
+        if old not in self.roots and not all(user in self.matched for user in read):
+            raise Refused(f"other nodes read this {old.kind}, so its metadata has to stay")
+        outputs = [Value(*result.type) for result in old.outputs]
+        node = Node(old.kind, old.inputs, outputs, old.attrs, effects=old.effects | Effect.NO_MERGE)
+        node.position, node.meta = old.position, {**(old.meta or {}), **entries}
+        lift(self.backend, self.graph, node)
+        self.nodes[node] = None
+        return outputs[old.outputs.index(value)]
 
     def literal(self, number: Number, dtype: str | None) -> Value:
         """A Python number as a scalar of the dtype, which must be able to hold it."""

@@ -126,8 +126,8 @@ class Node:
     """
 
     __slots__ = (
-        "args", "attrs", "bodies", "effects", "generation", "inputs", "kind", "live", "name",
-        "native", "op", "origin", "outputs", "position", "rule", "stale",
+        "args", "attrs", "bodies", "effects", "generation", "inputs", "kind", "live", "meta",
+        "name", "native", "op", "origin", "outputs", "position", "rule", "stale",
     )  # fmt: skip
 
     def __init__(
@@ -156,6 +156,7 @@ class Node:
         self.live = False
         self.position = 0
         self.rule = ""
+        self.meta: dict[str, Any] | None = None  # what rules have set of its metadata
         self.origin = self
         self.generation = 0
         for value in self.outputs:

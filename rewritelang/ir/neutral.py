@@ -38,6 +38,9 @@ class NeutralBackend:
     def native_names(self, kind: str) -> tuple[str, ...]:
         return () if kind == NEUTRAL else self._real.native_names(kind)
 
+    def memory_order(self, value: Value) -> tuple[int, ...]:
+        return tuple(range(value.rank))
+
     def objection(self, *_: Any) -> None:
         return None
 

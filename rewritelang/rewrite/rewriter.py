@@ -104,6 +104,8 @@ class Rewriter:
         generation = root.generation + (_extent(change.added) >= _extent(change.dying))
         for node in change.added:
             node.rule, node.origin, node.generation = change.name, root.origin, generation
+            if root.meta:
+                node.meta = root.meta | (node.meta or {})
         pass_names_on(change)
         for old, new in zip(change.old, change.new):
             if new.producer in change.added:

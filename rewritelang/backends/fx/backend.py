@@ -28,6 +28,7 @@ from rewritelang.backends.fx.io.programs import (
     write_program,
 )
 from rewritelang.backends.fx.io.source import DIALECTS, Source
+from rewritelang.backends.fx.memory.formats import Formats
 from rewritelang.backends.fx.memory.gradients import Gradients
 from rewritelang.backends.fx.ops import names, native, traits
 from rewritelang.backends.fx.ops.calls import Call, make_call, schema_of
@@ -74,6 +75,7 @@ class FxBackend(Backend):
         self.graphs = [self.model.graph]
         self._is_loaded = False  # until then lifting only types a node
         self.gradients = Gradients(self.model)
+        self._formats = Formats(self.model.placements)
         self._declared_types = declared.DeclaredTypes(self)
         self.model.stand_in = self._stand_in
         if source.module is not None:
@@ -209,6 +211,13 @@ class FxBackend(Backend):
     def native_call(self, node: Node) -> NativeCall:
         return native.native_call(node)
 
+    def metadata(self, node: Node) -> Mapping[str, Any]:
+        recorded = node.native.node.meta if node.native else {}
+        return {**recorded, **(recorded.get("custom") or {})}
+
+    def memory_order(self, value: Value) -> tuple[int, ...]:
+        return self._formats.order_of(value)
+
     def location(self, node: Node) -> str:
         if node.origin.native is None:
             return ""
@@ -250,6 +259,7 @@ class FxBackend(Backend):
 
     def note(self, change: Edit) -> None:
         self.gradients.note(change)
+        self._formats.forget()
 
     def remarks(self) -> list[str]:
         if self.source.trained or not self.gradients.changed:

@@ -212,6 +212,10 @@ class OnnxBackend(Backend):
     def native_call(self, node: Node) -> NativeCall:
         return native.native_call(self._model, node)
 
+    def metadata(self, node: Node) -> Mapping[str, Any]:
+        entries = node.native.metadata_props if node.native else ()
+        return {each.key: protos.decoded(each.value) for each in entries}
+
     def location(self, node: Node) -> str:
         proto = node.origin.native
         notes = {each.key: each.value for each in proto.metadata_props} if proto else {}

@@ -12,7 +12,18 @@ from typing import Any
 
 import numpy as np
 
-from rewritelang.ir import Dim, Refused, Shape, Sym, TensorType, Unknown, Value, dims, dtypes
+from rewritelang.ir import (
+    Dim,
+    Number,
+    Refused,
+    Shape,
+    Sym,
+    TensorType,
+    Unknown,
+    Value,
+    dims,
+    dtypes,
+)
 from rewritelang.ir.observation import Question, Statistic, stand_in
 from rewritelang.ir.op import listed
 from rewritelang.ir.ops import Kind, analysis
@@ -311,6 +322,36 @@ def _readers(_: Scope, x: Value) -> int:
 def _new_nodes(scope: Scope, x: Value) -> int:
     """How many nodes the graph would gain to compute the tensor."""
     return len(scope.builder.needed_for([x]))
+
+
+@function
+def _memory_order(scope: Scope, x: Value) -> tuple:
+    """A tensor's axes from the outermost in memory: `[0, 2, 3, 1]` is torch's channels last."""
+    return scope.builder.backend.memory_order(x)
+
+
+@function
+def _meta(scope: Scope, x: Value, key: str) -> Any:
+    """An entry of the metadata of the node that computes the tensor, or None."""
+    return _as_entry(scope.builder.meta(x).get(key))
+
+
+@function
+def _with_meta(scope: Scope, x: Value, key: str, entry: Any) -> Value:
+    """The tensor, with a number, a string or a list of those in the metadata of its node."""
+    if not isinstance(key, str) or _as_entry(entry) is None:
+        raise TypeError("with_meta takes a tensor, a string, and numbers or strings")
+    if _meta(scope, x, key) == entry:
+        return x
+    return scope.builder.with_meta(x, {key: entry})
+
+
+def _as_entry(given: Any) -> Any:
+    """None for what a rule has no type for."""
+    if isinstance(given, tuple | list):
+        items = tuple(map(_as_entry, given))
+        return None if None in items else items
+    return given if isinstance(given, Number | str) else None
 
 
 @function

@@ -90,7 +90,8 @@ def arithmetic(scope: Scope, symbol: str, a: Any, b: Any) -> Any:
         return call_operator(scope, name, (a, b), {})
     if isinstance(a, Sym) or isinstance(b, Sym):
         if symbol in ("/", "**") or not all(isinstance(each, int | Sym) for each in (a, b)):
-            raise Unknown(f"{a} {symbol} {b} depends on a dynamic size")
+            hint = "for a tensor, cast the size first"
+            raise Unknown(f"{a} {symbol} {b} depends on a dynamic size; {hint}")
     elif isinstance(a, str) or isinstance(b, str):
         raise TypeError("strings can only be compared")
     elif symbol == "*" and tuple in (type(a), type(b)):

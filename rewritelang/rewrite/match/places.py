@@ -123,6 +123,8 @@ def as_kind(found: Any, variable: Variable, place: Place) -> Any:
         return found if fits else None
     if kind in ITEM_KINDS:
         found = items_of(found)
+    elif kind is Kind.SIZE and isinstance(found, Value) and found.contents is not None:
+        found = None if found.contents.ndim else found.contents[()]
     elif isinstance(found, Value):
         found = place.number_in(found)
         if kind is Kind.INTEGER and isinstance(found, float) and found.is_integer():

@@ -206,7 +206,8 @@ class Writer:
         if origin is not None:
             node.meta = {key: kept for key, kept in origin.node.meta.items() if key in INHERITED}
         if step.node.rule:
-            node.meta["custom"] = {**node.meta.get("custom", {}), RULE_KEY: step.node.rule}
+            own = step.node.meta or {}
+            node.meta["custom"] = {**node.meta.get("custom", {}), **own, RULE_KEY: step.node.rule}
         if self.typed:
             node.meta[self._key] = self._example(step, placements)
         return node

@@ -1,5 +1,6 @@
 """ONNX's records of types and attributes in our terms, and ways to walk and copy its messages."""
 
+import json
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -165,6 +166,18 @@ def drop(field: Any, is_unwanted: Callable[[Any], object]) -> None:
     for index in reversed(range(len(field))):
         if is_unwanted(field[index]):
             del field[index]
+
+
+def encoded(entry: Any) -> str:
+    """Metadata is text, so numbers and lists are kept as JSON."""
+    return entry if isinstance(entry, str) and decoded(entry) == entry else json.dumps(entry)
+
+
+def decoded(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
 
 
 def copy_except(source: Any, target: Any, skipped: Collection[str]) -> None:

@@ -348,11 +348,15 @@ class _Writer:
         notes = (
             [origin.doc_string] if origin.doc_string and isinstance(origin.doc_string, str) else []
         )
-        proto.metadata_props.extend(each for each in origin.metadata_props if each.key != RULE_KEY)
-        if node.rule and self.model.proto.ir_version >= 10:
-            proto.metadata_props.add(key=RULE_KEY, value=node.rule)
-        elif node.rule:
-            notes.append(f"{RULE_KEY}: {node.rule}")
+        own = {key: protos.encoded(entry) for key, entry in (node.meta or {}).items()}
+        own |= {RULE_KEY: node.rule} if node.rule else {}
+        kept = (each for each in origin.metadata_props if each.key not in (RULE_KEY, *own))
+        proto.metadata_props.extend(kept)
+        for key, text in own.items():
+            if self.model.proto.ir_version >= 10:
+                proto.metadata_props.add(key=key, value=text)
+            else:
+                notes.append(f"{key}: {text}")
         if notes:
             proto.doc_string = "\n".join(notes)
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from rewritelang.backends.forms import (
@@ -336,3 +337,12 @@ def _emit_arange(e: Emission, name: str, start: Dim, stop: Dim, step: int, dtype
     stop = dims.maximum(start, stop) if step > 0 else dims.minimum(start, stop)
     bounds = e.sizes((start, stop))
     return e.aten("arange.start_step", *bounds, step, dtype=as_torch(dtype), device=e.device)
+
+
+@emits("sizes")
+def _emit_sizes(e: Emission, _: str, size: Any) -> Value:
+    """One size, to compute with. Lists of sizes are arguments in torch, never tensors."""
+    must_have(not isinstance(size, tuple), "operator for a vector of sizes")
+    result = e.aten("scalar_tensor", e.size(size), dtype=torch.int64, device=e.device)
+    result.contents = np.array(size, object)
+    return result
