@@ -83,6 +83,12 @@ def rewrite(backend: Backend, rules: Sequence[Rule], options: Options | None = N
     return run.outcome
 
 
+def candidates(backend: Backend, rules: Sequence[Rule], phase: str, node: Node) -> list[Rule]:
+    """The rules that may match at a node in this phase."""
+    tree = next(each.all for each in _phases(tuple(rules)) if each.name == phase)
+    return tree.candidates(node, backend.native_names)
+
+
 def survey(backend: Backend, rule: Rule) -> Iterator[Attempt]:
     """Try a rule at every node without applying it. Call `rewrite` first, if only with no rules."""
     run = new_run(backend, [rule], Options())

@@ -7,12 +7,13 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from rewritelang.check.fuzz import sample_models
+from rewritelang.check.fuzz.case import Case
+from rewritelang.check.fuzz.samples import fires_alone, fires_at, sample_cases
 from rewritelang.ir import Value
 from rewritelang.ir.backend import Backend
 from rewritelang.lang.compile.rule import BUDGET_PHASES, OFFERING_PHASE, Rule
 from rewritelang.rewrite.change import Change
-from rewritelang.rewrite.driver import rewrite
+from rewritelang.rewrite.driver import candidates, rewrite
 from rewritelang.rewrite.offers import Offers
 from rewritelang.rewrite.run import Options, RewriteLoop
 from rewritelang.rewrite.sites import rival_change
@@ -32,33 +33,32 @@ class Interplay:
     def __init__(self, rule: Rule, rules: Sequence[Rule], backends: Sequence[str]) -> None:
         self._rule = rule
         self._rules = rules
-        self._opsets: list[int] = []
+        self._samples: list[Case] = []
         self._is_contested = False  # by a rule of its rank whose pattern fits the same node
         self.fires = False
-        self.cases = 0
         self.rivals: Counter[str] = Counter()
         self.loops: list[list[str]] = []
         self.ties: dict[tuple[str, str], None] = {}
         self.backends: list[str] = []
         for backend in backends:
-            cases = self.cases
-            for sample in sample_models(rule, backend, 1 if cases else SAMPLES):
-                self._run(sample)
-            if self.cases > cases:
+            like = next(iter(self._samples), None)
+            if list(sample_cases(rule, backend, 1 if like else SAMPLES, self._run, like=like)):
                 self.backends.append(backend)
         for backend in self.backends:
-            more = sample_models(rule, backend, CONFIRMING_SAMPLES, seed=1)
-            while self._is_in_doubt() and (model := next(more, None)):
-                self._run(model)
+            more = sample_cases(rule, backend, CONFIRMING_SAMPLES, self._run, seed=1)
+            while self._is_in_doubt() and next(more, None):
+                pass
+
+    @property
+    def cases(self) -> int:
+        return len(self._samples)
 
     def _is_in_doubt(self) -> bool:
         may_tie = self._is_contested and not self.ties and self.cases < CONFIRMING_SAMPLES
         return may_tie or not self.fires
 
-    def _run(self, model: Backend) -> None:
-        self.cases += 1
-        if opset := getattr(model, "opset", None):
-            self._opsets.append(opset)
+    def _run(self, case: Case, model: Backend) -> bool:
+        """Whether the case counts, as the rule fires on it, at least when it is alone."""
         try:
             choose = self._take_own if self._rule.phase in BUDGET_PHASES else None
             options = Options(observe=partial(self._note_ties, model), choose=choose)
@@ -66,8 +66,12 @@ class Interplay:
         except RewriteLoop as loop:
             self.loops.append(loop.rules)
             fired = [self._rule.name]  # whether it is shadowed can't be told
+        if self._rule.name not in fired and not fires_alone(case):
+            return False
+        self._samples.append(case)
         self.fires |= self._rule.name in fired or self._rule.edits_border
         self.rivals.update(fired[:1])
+        return True
 
     def _take_own(self, offers: Offers) -> None:
         """The forms of one site are no rivals, since a budget may pick any."""
@@ -78,7 +82,8 @@ class Interplay:
     def _note_ties(self, model: Backend, change: Change) -> None:
         if (winner := change.rule) is None or winner.phase == OFFERING_PHASE:
             return
-        for peer in (r for r in self._rules if r is not winner and r.rank == winner.rank):
+        others = candidates(model, self._rules, winner.phase, change.root)
+        for peer in (r for r in others if r is not winner and r.rank == winner.rank):
             if rival_change(model, replace(peer, guards=()), change):
                 self._is_contested |= self._rule in (winner, peer)
                 if (rival := rival_change(model, peer, change)) and _effect(rival) != _effect(
@@ -86,18 +91,23 @@ class Interplay:
                 ):
                     self.ties[winner.name, peer.name] = None
 
+    @property
+    def _on_onnx(self) -> list[Case]:
+        return [case for case in self._samples if case.sketch.target.name == "onnx"]
+
     def opsets(self) -> tuple[int | None, int | None]:
         """The lowest and highest at which it fires; the highest is None if nothing limits it."""
-        if not self._opsets:
+        opsets = [case.sketch.variant for case in self._on_onnx]
+        if not opsets:
             return None, None
         from rewritelang.backends.onnx.backend import BLANK_OPSET
         from rewritelang.backends.onnx.ops.schemas import OLDEST_OPSET
 
-        lowest = self._furthest(range(OLDEST_OPSET, min(self._opsets) + 1))
+        lowest = self._furthest(range(OLDEST_OPSET, min(opsets) + 1))
         # Neutral operators outlast any opset, so only a guard or a native name sets an end.
         if not _MAY_END.search(self._rule.definition.text):
             return lowest, None
-        highest = self._furthest(range(BLANK_OPSET, min(max(self._opsets), BLANK_OPSET) - 1, -1))
+        highest = self._furthest(range(BLANK_OPSET, min(max(opsets), BLANK_OPSET) - 1, -1))
         return lowest, None if highest == BLANK_OPSET else highest
 
     def _furthest(self, opsets: range) -> int:
@@ -105,16 +115,16 @@ class Interplay:
 
         A failure takes long to establish, so the two likely answers are tried before bisecting.
         """
-        works = partial(_fires_at, self._rule)
-        if len(opsets) == 1 or not works(opsets[-2]):
-            return opsets[-1]
-        if len(opsets) == 2 or works(opsets[0]):
+        if len(opsets) > 1 and any(fires_at(case, opsets[0]) for case in self._on_onnx[:SAMPLES]):
             return opsets[0]
-        return opsets[bisect_left(opsets, True, 1, len(opsets) - 2, key=works)]
+        if len(opsets) == 1 or not self._fires_at(opsets[-2]):
+            return opsets[-1]
+        if len(opsets) == 2 or self._fires_at(opsets[0]):
+            return opsets[0]
+        return opsets[bisect_left(opsets, True, 1, len(opsets) - 2, key=self._fires_at)]
 
-
-def _fires_at(rule: Rule, opset: int) -> bool:
-    return any(sample_models(rule, "onnx", 1, opset=opset))
+    def _fires_at(self, opset: int) -> bool:
+        return any(sample_cases(self._rule, "onnx", 1, opset=opset, like=self._on_onnx[0]))
 
 
 def _effect(change: Change) -> dict[Value, Hashable]:

@@ -2,7 +2,7 @@
 
 import itertools
 import textwrap
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -111,7 +111,12 @@ def check(
     explained = {problem.rules[0] for problem in problems if problem.rules}
     for target in targets:
         target.module()  # once, for all workers
-    tasks = [partial(_RuleCheck, rule, rules, names, operators) for rule in rules]
+    spans = {rule.name: rule.span for rule in rules}
+    active = tuple(filter(_meets_others, rules))
+    tasks = [
+        partial(_RuleCheck, rule, active if _meets_others(rule) else [rule], spans, names, operators)
+        for rule in rules
+    ]
     finished = itertools.count(1)
     jobs = None if len(rules) >= _LEAST_FOR_WORKERS else 1
     labels = [rule.name for rule in rules]
@@ -153,11 +158,14 @@ class _RuleCheck:
     """What running one rule shows. It keeps only plain data, which a worker can send back."""
 
     def __init__(
-        self, rule: Rule, rules: Sequence[Rule], backends: list[str], operators: Operators | None
+        self,
+        rule: Rule,
+        rules: Sequence[Rule],
+        spans: Mapping[str, Span],
+        backends: list[str],
+        operators: Operators | None,
     ) -> None:
-        spans = {each.name: each.span for each in rules}
-        active = [each for each in rules if _meets_others(each)] if _meets_others(rule) else [rule]
-        interplay = Interplay(rule, active, backends)
+        interplay = Interplay(rule, rules, backends)
         self.served = Served(rule.name, interplay.backends, *interplay.opsets())
         self.problems = [
             _problem("loop", names, loop_message(names), spans[names[0]])

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from hypothesis.database import InMemoryExampleDatabase
 
-from rewritelang.check.fuzz import Status, campaign, check_example, fuzz_rules, sample_models
+from rewritelang.check.fuzz import Status, campaign, check_example, fuzz_rules
 from rewritelang.check.fuzz.generate.generators import GENERATORS
+from rewritelang.check.fuzz.samples import sample_cases
 from rewritelang.errors import CheckError, InputError
 from rewritelang.ir.ops import OPS, Kind
 from rewritelang.lang.compile.loader import load_rules, rules_from_text
@@ -58,7 +59,7 @@ def test_every_operator_is_generated():
     missed = [
         each.name
         for each in rules
-        if not any(any(sample_models(each, backend, 1)) for backend in ("onnx", "fx"))
+        if not any(any(sample_cases(each, backend, 1)) for backend in ("onnx", "fx"))
     ]
     assert missed == []
 
@@ -204,7 +205,7 @@ def test_a_line_may_pin_an_opset():
 @pytest.mark.parametrize("backend", ["onnx", "fx"])
 def test_sampled_models_are_fresh_and_fire(backend):
     rule = WRONG["permutes_in_wrong_order"]
-    models = list(sample_models(rule, backend, 3, seed=4))
+    models = [case.sketch.emitted() for case in sample_cases(rule, backend, 3, seed=4)]
     assert [rewrite(model, [rule]).counts[rule.name] for model in models] == [1, 1, 1]
 
 

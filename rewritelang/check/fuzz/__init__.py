@@ -6,7 +6,7 @@
 
 from rewritelang.backends import installed_backends
 from rewritelang.check.fuzz.case import Transform
-from rewritelang.check.fuzz.examples import check_example, sample_models
+from rewritelang.check.fuzz.examples import check_example
 from rewritelang.check.fuzz.interpreter import Operators
 from rewritelang.check.fuzz.report import ExampleResult, FuzzReport, RuleResult, Status
 from rewritelang.check.fuzz.run import DEFAULT_EXAMPLES, fuzz_rules
@@ -22,5 +22,4 @@ __all__ = [
     "check_example",
     "fuzz_rules",
     "installed_backends",
-    "sample_models",
 ]

@@ -18,7 +18,7 @@ from rewritelang.check.fuzz.generate.parameters import operator_names
 from rewritelang.check.fuzz.generate.sketch import Feed, Inexpressible, Sketch
 from rewritelang.check.fuzz.interpreter import Interpreter, Operators, Undefined
 from rewritelang.ir import Node, Refused, Unknown, Value, dtypes
-from rewritelang.ir.backend import NeedsOpset
+from rewritelang.ir.backend import Backend, NeedsOpset
 from rewritelang.ir.semantics import CannotRun
 from rewritelang.lang.compile.border import OUTPUT
 from rewritelang.lang.compile.rule import ExampleTensor, Rule
@@ -52,7 +52,8 @@ class Problem:
 
     Unless it `runs`, its models are only rewritten, so they may have any custom operator.
     `least_size` bounds the dynamic sizes that a line names. A `transform` is tested in place of the
-    rule, also on near misses: models on which the rule doesn't fire.
+    rule, also on near misses: models on which the rule doesn't fire. With a `probe`, which
+    tells whether the rule fires, a case's model is a backend that hasn't been exported.
     """
 
     rule: Rule
@@ -63,6 +64,7 @@ class Problem:
     runs: bool = True
     least_size: int = 1
     transform: Transform | None = None
+    probe: Callable[[Case, Backend], bool] | None = None
 
 
 class Case:
@@ -115,7 +117,8 @@ class Case:
                 self.interpreter.as_typed(next(input_sets(self.left)))
             self.stage = Stage.WRITING
             self.blamed = self.choices.named("dtype", "option", "variant", "rank")
-            self.model = self.sketch.model(self._replacement)
+            emitted = self.sketch.emitted(self._replacement)
+            self.model = emitted if self.problem.probe else emitted.export()
             self.stage = Stage.DONE
         return self
 

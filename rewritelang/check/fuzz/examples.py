@@ -1,7 +1,6 @@
-"""Checks a rule's `example` and `reject` lines, and offers models on which it fires."""
+"""Checks a rule's `example` and `reject` lines."""
 
 import random
-from collections.abc import Iterator
 
 from rewritelang.backends import backend_named
 from rewritelang.check.fuzz.case import Case, Problem, Stage
@@ -13,7 +12,6 @@ from rewritelang.check.fuzz.search import Explorer, repaired
 from rewritelang.check.fuzz.shrink import counterexample
 from rewritelang.check.fuzz.trial import Trial
 from rewritelang.ir import Refused, Unknown
-from rewritelang.ir.backend import Backend
 from rewritelang.lang.compile.rule import Example, ExampleTensor, Rule
 
 # A line can't give alternatives, wildcards or `**rest`, so several completions are tried.
@@ -33,23 +31,6 @@ def check_example(
     runs = example.fires and "trusted" not in rule.assumptions
     problem = Problem(rule, target, operators or {}, example.values, example.opset, runs)
     return _fires(problem) if example.fires else _is_rejected(problem)
-
-
-def sample_models(
-    rule: Rule, backend_name: str, count: int, seed: int = 0, opset: int | None = None
-) -> Iterator[Backend]:
-    """Up to `count` freshly opened models on which the rule fires."""
-    problem = Problem(rule, backend_named(backend_name), {}, opset=opset, runs=False)
-    explorer = Explorer(problem)
-    draw, found, refusals = random.Random(seed).randrange, 0, 0
-    for _ in range(3 * count + _SEARCHES):
-        if found == count or (refusals == _COMPLETIONS and not found):
-            return
-        trial = explorer.attempt(Choices(draw))
-        refusals += trial.case.backend_at_fault
-        if trial.fired:
-            found += 1
-            yield trial.case.sketch.open(trial.case.model)
 
 
 def _fires(problem: Problem) -> ExampleResult:

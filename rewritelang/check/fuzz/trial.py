@@ -44,6 +44,9 @@ class Trial:
         self._obstacle = case.reason
         if case.model is None:
             return
+        if probe := case.problem.probe:
+            self.fired = probe(case, case.model)
+            return
         self._backend = case.sketch.open(case.model)
         self._runner = cache(self._new_runner)
         if rewritten := self._rewritten_backend():

@@ -100,8 +100,11 @@ class Sketch(NeutralBackend):
     def new_builder(self, roots: Sequence[Node], matched: dict[Node, None]) -> Builder:
         return Builder(self.backend, self.graph, self._index, roots, matched)
 
-    def model(self, replacement: Sequence[Node] = ()) -> Any:
-        """The graph as a real model. Raises `Refused`, also if `replacement` can't be written."""
+    def model(self) -> Any:
+        return self.emitted().export()
+
+    def emitted(self, replacement: Sequence[Node] = ()) -> Backend:
+        """The graph in native nodes. Raises `Refused`, also if `replacement` can't be written."""
         inputs = {value.name: value.type for value in self.graph.inputs}
         backend = self.target.blank(inputs, self.variant)
         graph = backend.graphs[0]
@@ -135,7 +138,7 @@ class Sketch(NeutralBackend):
                 builder.assume_type(result, value.type)
                 twins[value] = result
         builder.finish(twin(tuple(self.graph.outputs)))
-        return backend.export()
+        return backend
 
     def declare(self, rule: Rule) -> None:
         declare(self._real, [rule])

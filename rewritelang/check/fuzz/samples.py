@@ -1,0 +1,65 @@
+"""Models on which a rule fires, for tools that only rewrite them, so they are never exported."""
+
+import random
+from collections.abc import Callable, Iterator
+
+from rewritelang.backends import backend_named
+from rewritelang.check.fuzz.case import OPSET, Case, Problem
+from rewritelang.check.fuzz.generate.choices import Choices, Draw
+from rewritelang.check.fuzz.search import Explorer
+from rewritelang.ir.backend import Backend
+from rewritelang.lang.compile.rule import Rule
+from rewritelang.rewrite.driver import rewrite
+from rewritelang.rewrite.run import Options
+
+_SEARCHES = 12
+_MOST_REFUSALS = 3
+# Long and empty axes matter to results, but only slow the search for a match.
+_ORDINARY = {"long": 0, "empty": 0}
+
+
+def fires_alone(case: Case, model: Backend | None = None) -> bool:
+    model = model or case.sketch.emitted()
+    return bool(rewrite(model, [case.problem.rule], Options(rule_limit=1)).counts)
+
+
+def sample_cases(
+    rule: Rule,
+    backend: str,
+    count: int,
+    fires: Callable[[Case, Backend], bool] = fires_alone,
+    seed: int = 0,
+    opset: int | None = None,
+    like: Case | None = None,
+) -> Iterator[Case]:
+    """Up to `count` for which `fires` holds. It may use up the model; `sketch.emitted` gives more.
+
+    The search starts from the choices of `like`, a case on another backend or opset.
+    """
+    explorer = Explorer(
+        Problem(rule, backend_named(backend), {}, opset=opset, runs=False, probe=fires)
+    )
+    draw, found, refusals = random.Random(seed).randrange, 0, 0
+    for attempt in range(3 * count + _SEARCHES):
+        if found == count or (refusals == _MOST_REFUSALS and not found):
+            return
+        choices = _choices_of(like, draw) if like and not attempt else Choices(draw, _ORDINARY)
+        trial = explorer.attempt(choices)
+        refusals += trial.case.backend_at_fault
+        if trial.fired:
+            found += 1
+            yield trial.case
+
+
+def fires_at(case: Case, opset: int) -> bool:
+    """Whether this very case still fires, which is quick to tell."""
+    problem = Problem(
+        case.problem.rule, case.problem.target, {}, opset=opset, runs=False, probe=fires_alone
+    )
+    twin = Case(problem, _choices_of(case, lambda _: 0)).write()
+    return not twin.reason and fires_alone(twin, twin.model)
+
+
+def _choices_of(case: Case, draw: Draw) -> Choices:
+    forced = {name: value for name, value in case.choices.forced.items() if name != OPSET}
+    return Choices(draw, case.choices.made, forced)
