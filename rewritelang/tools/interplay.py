@@ -91,40 +91,34 @@ class Interplay:
                 ):
                     self.ties[winner.name, peer.name] = None
 
-    @property
-    def _on_onnx(self) -> list[Case]:
-        return [case for case in self._samples if case.sketch.target.name == "onnx"]
-
     def opsets(self) -> tuple[int | None, int | None]:
         """The lowest and highest at which it fires; the highest is None if nothing limits it."""
-        opsets = [case.sketch.variant for case in self._on_onnx]
-        if not opsets:
+        cases = [case for case in self._samples if case.sketch.target.name == "onnx"]
+        if not cases:
             return None, None
+        cases.sort(key=lambda case: case.sketch.variant)
         from rewritelang.backends.onnx.backend import BLANK_OPSET
         from rewritelang.backends.onnx.ops.schemas import OLDEST_OPSET
 
-        lowest = self._furthest(range(OLDEST_OPSET, min(opsets) + 1))
+        lowest = _furthest(cases[0], OLDEST_OPSET, 1)
         # Neutral operators outlast any opset, so only a guard or a native name sets an end.
         if not _MAY_END.search(self._rule.definition.text):
             return lowest, None
-        highest = self._furthest(range(BLANK_OPSET, min(max(opsets), BLANK_OPSET) - 1, -1))
+        highest = _furthest(cases[-1], BLANK_OPSET, -1)
         return lowest, None if highest == BLANK_OPSET else highest
 
-    def _furthest(self, opsets: range) -> int:
-        """The first that works, given that the last does.
 
-        A failure takes long to establish, so the two likely answers are tried before bisecting.
-        """
-        if len(opsets) > 1 and any(fires_at(case, opsets[0]) for case in self._on_onnx[:SAMPLES]):
-            return opsets[0]
-        if len(opsets) == 1 or not self._fires_at(opsets[-2]):
-            return opsets[-1]
-        if len(opsets) == 2 or self._fires_at(opsets[0]):
-            return opsets[0]
-        return opsets[bisect_left(opsets, True, 1, len(opsets) - 2, key=self._fires_at)]
+def _furthest(case: Case, end: int, step: int) -> int:
+    """The opset nearest to `end` at which the case's rule fires. `step` leads from there to it.
 
-    def _fires_at(self, opset: int) -> bool:
-        return any(sample_cases(self._rule, "onnx", 1, opset=opset, like=self._on_onnx[0]))
+    One case is quickly tried at many opsets. To establish that none fires takes long, so that is
+    done only once.
+    """
+    if not (between := range(end, case.sketch.variant, step)) or fires_at(case, end):
+        return end
+    reached = end + step * bisect_left(between, True, 1, key=partial(fires_at, case))
+    beyond = sample_cases(case.problem.rule, "onnx", 1, opset=reached - step, like=case)
+    return _furthest(other, end, step) if (other := next(beyond, None)) else reached
 
 
 def _effect(change: Change) -> dict[Value, Hashable]:

@@ -72,6 +72,7 @@ class _Campaign:
         self._result = result
         self._examples = examples
         self._most_cases = max(examples * _CASES_PER_EXAMPLE, LEAST_CASES)
+        self._most_misses = max(examples // 2, LEAST_CASES)  # before the first case that fires
         self._obstacles: list[_Obstacle] = []
 
     def run(self, seed: int, remember: bool) -> None:
@@ -112,7 +113,8 @@ class _Campaign:
 
     def _is_finished(self) -> bool:
         result = self._result
-        if result.counterexample or result.generated >= self._most_cases:
+        most_cases = self._most_cases if result.fired else self._most_misses
+        if result.counterexample or result.generated >= most_cases:
             return True
         is_hopeless = self._is_unsupported() and len(self._last_obstacles()) >= _REFUSALS_TO_GIVE_UP
         return result.fired >= self._examples or is_hopeless

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from rewritelang.backends import backend_named
 from rewritelang.check.fuzz.case import OPSET, Case, Problem
@@ -14,8 +15,8 @@ from rewritelang.rewrite.run import Options
 
 _SEARCHES = 12
 _MOST_REFUSALS = 3
-# Long and empty axes matter to results, but only slow the search for a match.
-_ORDINARY = {"long": 0, "empty": 0}
+# These matter to results, but only slow the search for a match.
+_ORDINARY = {"long": 0, "empty": 0, "shared": 0}
 
 
 def fires_alone(case: Case, model: Backend | None = None) -> bool:
@@ -52,10 +53,8 @@ def sample_cases(
 
 
 def fires_at(case: Case, opset: int) -> bool:
-    """Whether this very case still fires, which is quick to tell."""
-    problem = Problem(
-        case.problem.rule, case.problem.target, {}, opset=opset, runs=False, probe=fires_alone
-    )
+    """Whether this very case fires at another opset, which is quick to tell."""
+    problem = replace(case.problem, opset=opset, probe=fires_alone)
     twin = Case(problem, _choices_of(case, lambda _: 0)).write()
     return not twin.reason and fires_alone(twin, twin.model)
 

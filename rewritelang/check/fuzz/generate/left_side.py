@@ -77,6 +77,7 @@ class LeftSide(Operands):
         first = results[0] if call.op.multiple else results
         require_sizes(first.shape or ())
         if _is_folded(first.producer):
+            self.blamed = [key for key in self.choices.named(".const") if self.choices.made[key]]
             raise Refused(f"{call.span}: this is constant, so it is folded before rules run")
         if not call.op.multiple:
             return results
