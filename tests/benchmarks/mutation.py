@@ -89,7 +89,7 @@ def main() -> None:
     earlier = {(row["text"], row["seed"]): row["outcome"] for row in rows}
     rules = load_rules([options.rules], everything=True)
     outcomes, known = {}, labels()
-    unsettled = ["survived"] * (not options.screen) + ["passed", "untested"] * options.again
+    unsettled = ["survived"] * (not options.screen) + ["passed"] * options.again
 
     def recorded(test: Callable[[Mutant, int], str], mutant: Mutant) -> str:
         start, found = time.process_time(), test(mutant, options.seed)

@@ -208,7 +208,8 @@ class Case:
     def _missed(self, miss: Miss) -> Refused:
         self.progress = miss.progress
         if not isinstance(miss.pattern, Expression):
-            self.blamed = self.left.parameters.origins.get(getattr(miss.pattern, "name", ""), [])
+            origins = self.left.parameters.origins.get(getattr(miss.pattern, "name", ""))
+            self.blamed = origins or self.choices.named(".form")  # a literal may not broadcast
             return Refused(f"{miss.span}: `{miss.span.text}` doesn't match")
         settings = self.sketch.settings_read
         trace = GuardTrace(self.left, miss)

@@ -1,6 +1,7 @@
 """Finds choices under which a rule fires, by changing those that are to blame for a failure."""
 
 import random
+from collections import Counter
 from typing import Any
 
 from rewritelang.check.fuzz.case import EXAMPLE, NEAR_MISS, OPSET, Case, Problem, Stage
@@ -13,6 +14,8 @@ _ATTEMPTS_WITH_ANCESTORS = 10
 _MOST_REFUSALS = 8
 _RESIZINGS = 20
 _STEPS = 4
+_TRIES_PER_ALTERNATIVE = 3
+_ATTEMPTS_FOR_ALTERNATIVE = 15
 _SHARE_OF_NEAR_MISSES = 0.6
 _ATTEMPTS_PER_STEP = 2
 
@@ -26,6 +29,9 @@ class Explorer:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self._ancestors: list[Case] = []
+        # Each alternative of the pattern, with the latest case that fired and had that choice.
+        self._alternatives: dict[tuple[str, int], Case] = {}
+        self._tries: Counter[tuple[str, int]] = Counter()
         self._misses = 0  # of fresh draws, less their successes
         self._examples = [
             {EXAMPLE: index} | ({OPSET: each.opset} if each.opset else {})
@@ -39,6 +45,8 @@ class Explorer:
         case, rng = Case(self.problem, drawn), random.Random(repr(drawn.made))
         if self.problem.transform and self._ancestors and rng.random() < _SHARE_OF_NEAR_MISSES:
             return trial_of(_near_miss(rng.choice(self._ancestors), rng))
+        if rng.random() < 0.5 and (trial := self._new_alternative(drawn, rng)) and trial.fired:
+            return self._noted(trial)
         is_fresh = not self._ancestors or rng.random() * self._misses < 1
         if is_fresh:
             case = repaired(case, rng, _ATTEMPTS_WITH_ANCESTORS if self._ancestors else ATTEMPTS)
@@ -50,9 +58,28 @@ class Explorer:
             trial = trial_of(relative)
         if self.problem.transform and not trial.fired and trial.case.stage > Stage.BUILDING:
             return trial_of(_unmatched(trial.case))
-        if trial.fired:
-            self._ancestors.append(trial.case)
+        return self._noted(trial) if trial.fired else trial
+
+    def _noted(self, trial: Trial) -> Trial:
+        self._ancestors.append(case := trial.case)
+        for key, (taken, count) in case.choices.alternatives.items():
+            self._tries[key, taken] = _TRIES_PER_ALTERNATIVE
+            self._alternatives.update({(key, index): case for index in range(count)})
         return trial
+
+    def _new_alternative(self, drawn: Choices, rng: random.Random) -> Trial | None:
+        """Chance alone would seldom reach those that are deep in a pattern or hard to fit."""
+        open_ones = [
+            each for each in self._alternatives if self._tries[each] < _TRIES_PER_ALTERNATIVE
+        ]
+        if not open_ones or self.problem.pinned:
+            return None
+        key, index = wanted = rng.choice(open_ones)
+        self._tries[wanted] += 1
+        like = self._alternatives[wanted].choices
+        made = like.made | {each: drawn.made[each] for each in SEED_KEYS}
+        case = Case(self.problem, Choices(rng.randrange, made, like.forced | {key: index}))
+        return trial_of(repaired(case, rng, _ATTEMPTS_FOR_ALTERNATIVE))
 
     def _relative(self, drawn: Choices, rng: random.Random) -> Case | None:
         if self._examples:
@@ -138,7 +165,7 @@ def _redrawn(choices: Choices, keys: list[str], rng: random.Random) -> Choices:
 
 def _released(forced: dict[str, Any], rng: random.Random) -> dict[str, Any]:
     """A value that was solved for earlier may be in the way now."""
-    names = sorted(forced.keys() - {EXAMPLE})
+    names = sorted(name for name in forced if name != EXAMPLE and not name.endswith("option"))
     dropped = rng.choice(names) if names and rng.random() < 0.3 else None
     return {name: value for name, value in forced.items() if name != dropped}
 

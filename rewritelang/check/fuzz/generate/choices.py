@@ -48,6 +48,7 @@ class Choices:
         self.forced = dict(forced or {})
         self.asked: list[str] = []
         self.numbers: list[str] = []
+        self.alternatives: dict[str, tuple[int, int]] = {}  # the one taken, and how many there are
         self.picked: dict[str, Any] = {}
         self.prefix = ""  # of every key, so that each item of a list has choices of its own
         self.seed = 0
@@ -67,6 +68,13 @@ class Choices:
         if key in self.forced and _AMOUNT.search(key):
             self.picked[key] = self.forced[key]
         return self.picked[key]
+
+    def alternative(self, key: str, options: Sequence[Option]) -> Option:
+        """One of a pattern's. The search forces those that it hasn't seen fire."""
+        index = self.pick(key, range(len(options)))
+        index = self.forced.get(self.prefix + key, index) % len(options)
+        self.alternatives[self.prefix + key] = index, len(options)
+        return options[index]
 
     def one_in(self, key: str, count: int) -> bool:
         return self.pick(key, range(count)) == count - 1

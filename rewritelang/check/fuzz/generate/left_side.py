@@ -69,7 +69,7 @@ class LeftSide(Operands):
             return self._marked(call, wish, key)
         if call.variable:
             self.bindings[call.variable] = call.op.name
-        pending = PendingCall(self, call, wish, key)
+        start, pending = len(self.choices.asked), PendingCall(self, call, wish, key)
         GENERATORS.get(call.op.name, elementwise)(pending)
         args = pending.finish()
         self.sketch.hold(args)
@@ -77,7 +77,8 @@ class LeftSide(Operands):
         first = results[0] if call.op.multiple else results
         require_sizes(first.shape or ())
         if _is_folded(first.producer):
-            self.blamed = [key for key in self.choices.named(".const") if self.choices.made[key]]
+            if any(value.name for value in first.producer.operands()):
+                self.blamed = [key for key in self.choices.asked[start:] if key.endswith(".const")]
             raise Refused(f"{call.span}: this is constant, so it is folded before rules run")
         if not call.op.multiple:
             return results

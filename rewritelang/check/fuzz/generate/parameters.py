@@ -77,7 +77,7 @@ class Parameters:
         self.symbols = tuple(map(sketch.symbol, "nmk"))
         # A range is folded before rules run unless its length is dynamic.
         if "arange" in operator_names(rule) and not choices.one_in("static", 8):
-            self._sizes = [*self.symbols[:2]] * (len(_SIZES) // 2)
+            self._sizes = [*self.symbols[:2] * 3, *self.symbols * 2]
         elif choices.one_in("dynamic", 3):
             self._sizes[4:8] = *self.symbols, self.symbols[0]
             if not sketch.least_size:  # each axis should be empty in some run
@@ -176,7 +176,9 @@ class Parameters:
         if self.pinned:  # an example is about the alternatives that have what it gives
             fits = [self._fit_with_example(each) for each in options]
             options = tuple(each for each, fit in zip(options, fits) if fit == max(fits))
-        return self.choices.pick(f"{key}.{pattern.span.start}.{len(options)}.option", options)
+        return self.choices.alternative(
+            f"{key}.{pattern.span.start}.{len(options)}.option", options
+        )
 
     def _fit_with_example(self, option: p.Pattern) -> int:
         given = {name for name, value in self.pinned.items() if value is not None}
