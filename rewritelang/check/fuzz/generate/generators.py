@@ -24,7 +24,7 @@ _EQUATIONS = "ij,jk->ik bij,bjk->bik ij,kj->ik ij->ji ij,ij->i bhqd,bhkd->bhqk i
 # The items of the lists that describe a window, the simplest first.
 WINDOWS = {
     "kernel": (1, 2, 3, 3, 2, 3, 4, 5),
-    "stride": (1, 2, 2, 3, 4),
+    "stride": (1, 2, 2, 3, 4, 8),  # with the longest, wrong padding keeps the shape
     "dilation": (1, 2, 2, 3),
     "pad": (0, 1, 1, 2),
 }

@@ -139,11 +139,19 @@ def _split(call: PendingCall) -> None:
 @generates("pad")
 def _pad(call: PendingCall) -> None:
     rank = call.length(["padding"], 2 * len(call.ranked(1))) // 2
-    x = call.tensor("x", call.ranked(rank, rank))
+    shape = call.ranked(rank, rank)
+    way = call.pick("way", ("any",) * 4 + ("around nothing", "shift"))
+    if way == "around nothing":
+        shape = with_size(shape, call.pick("empty", range(rank)[min(2, rank - 1) :]), 0)
+    x = call.tensor("x", shape)
     untouched = call.pick("untouched", (x.rank, 2, 2, 2, 0, 0, x.rank - 1))
     amounts = call.pick("amounts", ((0, 1, 2), (1, 2), (0, 1, 2), (0, 1, -1), (0, x.dims[-1])))
     places = [*range(x.rank)] * 2
     padding = [call.pick(f"pad{i}", amounts) * (axis >= untouched) for i, axis in enumerate(places)]
+    if way == "shift":  # it keeps the shape
+        padding[x.rank :] = [-n for n in padding[: x.rank]]
+    elif way == "around nothing":
+        padding = [2 if x.dims[axis] == 0 else n for n, axis in zip(padding, places)]
     if (mode := call.param("mode", call.pick("mode", SUGGESTIONS["mode"]))) != "constant":
         call.param("value", 0)
     if mode in ("reflect", "wrap"):

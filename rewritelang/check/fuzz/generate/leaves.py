@@ -84,9 +84,16 @@ class Leaves:
             wish = wish._replace(indices=None)
         if not const:
             return self._sketch.add_input(unique, wish.dtype, wish.shape, Feed(given, wish.indices))
-        given = self._choices.forced.get(name) if given is None else given
+        solved = self._choices.forced.get(name) if given is None else None
+        given = solved if given is None else given
         given = self._choices.number(key, given, wish.dtype in dtypes.FLOATS)
-        return Value.of(Constant.of(self._elements(wish, key, given)), unique)
+        elements = self._elements(wish, key, given)
+        # A guard that was solved for all elements may ask less.
+        if solved is not None and elements.size > 1 and self._choices.one_in(f"{key}.odd", 3):
+            place = -1 - self._choices.pick(f"{key}.odd.place", range(min(elements.size, 4)))
+            step = 0.125 if wish.dtype in dtypes.FLOATS else 1
+            elements.flat[place] = data.as_dtype(elements.flat[place].item() + step, wish.dtype)
+        return Value.of(Constant.of(elements), unique)
 
     def _elements(self, wish: Wish, key: str, given: Any) -> np.ndarray:
         choices, dtype = self._choices, wish.dtype

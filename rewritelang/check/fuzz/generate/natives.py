@@ -247,7 +247,7 @@ class _Arguments:
                 return pick(key, axes)
             if name in ("group", "groups") and rank > 1:
                 return self._groups()
-            small = (0, 1, 1, 2, 0, 1, 2, 3, 4, *axes * (not name), -1)
+            small = (0, 1, 1, 2, 0, 1, 2, 3, 4, *axes * (not name), -1, -2, -2)
             return pick(key, (*small, *palette.sizes[:20]))
         word = next((word for word in WINDOWS if word in name), "")
         if word and "stride" in " ".join(self._parameters) and kind is Kind.INTS:

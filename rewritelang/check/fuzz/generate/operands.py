@@ -225,6 +225,7 @@ class Operands(ABC):
         if kind in (Kind.INTS, Kind.AXES, Kind.SIZES):
             return self._suggested_list(wish, key)
         options: Any = self.palette.numbers(wish.dtype if kind is Kind.NUMBER else "i8")
+        options = (*options, *options[1:2] * (len(options) // 8))  # 0, which is often special
         if wish.indices:
             options = [*range(wish.indices), *range(-wish.indices, 0)]
         return self.choices.pick(f"{name}.number", options)

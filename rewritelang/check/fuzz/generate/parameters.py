@@ -77,7 +77,7 @@ class Parameters:
         self.symbols = tuple(map(sketch.symbol, "nmk"))
         # A range is folded before rules run unless its length is dynamic.
         if "arange" in operator_names(rule) and not choices.one_in("static", 8):
-            self._sizes = [*self.symbols[:2] * 3, *self.symbols * 2]
+            self._sizes = [*self.symbols[:2] * 3, *self.symbols, *self._static_sizes[-3:]]
         elif choices.one_in("dynamic", 3):
             self._sizes[4:8] = *self.symbols, self.symbols[0]
             if not sketch.least_size:  # each axis should be empty in some run
