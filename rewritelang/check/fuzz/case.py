@@ -10,7 +10,13 @@ from functools import cached_property
 from typing import Any
 
 from rewritelang.backends import BackendEntry
-from rewritelang.check.fuzz.generate.choices import Choices, amounts_among
+from rewritelang.check.fuzz.generate.choices import (
+    EXAMPLE,
+    NEAR_MISS,
+    OPSET,
+    Choices,
+    amounts_among,
+)
 from rewritelang.check.fuzz.generate.guards import GuardTrace
 from rewritelang.check.fuzz.generate.inputs import input_sets
 from rewritelang.check.fuzz.generate.left_side import LeftSide
@@ -28,8 +34,6 @@ from rewritelang.rewrite.legality import legal_change
 from rewritelang.rewrite.match.matcher import matches
 from rewritelang.rewrite.match.search import Miss
 
-# Keys of `Choices.forced` that no variable can have.
-OPSET, EXAMPLE, NEAR_MISS = " opset", " example", " near miss"
 Transform = Callable[[Any], Any]  # from model to model
 # A generator that is handed an operand of an unsuitable rank fails in any of these ways.
 MISFITS = (LookupError, ValueError, TypeError, ZeroDivisionError)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from rewritelang.backends import backend_named
-from rewritelang.check.fuzz.case import OPSET, Case, Problem
-from rewritelang.check.fuzz.generate.choices import Choices, Draw
+from rewritelang.check.fuzz.case import Case, Problem
+from rewritelang.check.fuzz.generate.choices import OPSET, Choices, Draw
 from rewritelang.check.fuzz.search import Explorer
 from rewritelang.ir.backend import Backend
 from rewritelang.lang.compile.rule import Rule

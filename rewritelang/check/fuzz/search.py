@@ -4,8 +4,16 @@ import random
 from collections import Counter
 from typing import Any
 
-from rewritelang.check.fuzz.case import EXAMPLE, NEAR_MISS, OPSET, Case, Problem, Stage
-from rewritelang.check.fuzz.generate.choices import FLOAT_MISSES, SEED_KEYS, Choices, amounts_among
+from rewritelang.check.fuzz.case import Case, Problem, Stage
+from rewritelang.check.fuzz.generate.choices import (
+    EXAMPLE,
+    FLOAT_MISSES,
+    NEAR_MISS,
+    OPSET,
+    SEED_KEYS,
+    Choices,
+    amounts_among,
+)
 from rewritelang.check.fuzz.transforms import trial_of
 from rewritelang.check.fuzz.trial import Trial
 
@@ -137,7 +145,13 @@ def _resized(case: Case, rng: random.Random) -> Case:
     for _ in range(_RESIZINGS):
         asked = case.choices.asked
         keys = amounts_among(asked) + [key for key in asked if ".stride" in key]
-        other = Case(case.problem, _redrawn(case.choices, keys, rng))
+        choices = _redrawn(case.choices, keys, rng)
+        sizes = [n for x in case.sketch.graph.inputs for n in x.dims if isinstance(n, int)]
+        if sizes and (places := [key for key in amounts_among(asked) if ".size" in key]):
+            # Axes that were mixed up fit if they are of one length.
+            equal = rng.choices(places, k=rng.choice((0, 0, 1, 2)))
+            choices.forced |= dict.fromkeys(equal, rng.choice(sizes))
+        other = Case(case.problem, choices)
         if not other.reason:
             return other
         case = other if other.misfits else case

@@ -17,6 +17,8 @@ Option = TypeVar("Option")
 # Hypothesis mixes constants from the loaded source files into wider ranges, so that a seed
 # wouldn't repeat.
 MOST_OPTIONS = 100
+# Keys of `Choices.forced` that no variable can have.
+OPSET, EXAMPLE, NEAR_MISS = " opset", " example", " near miss"
 SEED_KEYS = ("seed.0", "seed.1", "seed.2")
 # What stands for 0, and the share by which other numbers are off. Careless matchers miss the least.
 FLOAT_MISSES = ((1e-9, 1e-6), (-1e-9, -1e-6), (1e-12, 8e-6), (-1e-12, 1e-4), (1e-5, -1e-2))

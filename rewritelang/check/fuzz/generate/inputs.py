@@ -37,6 +37,7 @@ def input_sets(left: LeftSide, ordinary: int = 0) -> Iterator[list[np.ndarray]]:
         sizes: dict[Any, int] = dict(zip(symbols, drawn))
         if index and style == "plain":
             sizes[symbols[index % len(symbols)]] = 0
+            style = rng.choice(["plain", "special"]).item()  # a NaN that is dropped mustn't show
         elif symbols and style in _STYLES_OF_LONG_SIZES:
             long = rng.choice([*data.LONG_SIZES, *left.palette.sizes]).item()
             longer = sizes | {symbols[rng.integers(len(symbols))]: long}

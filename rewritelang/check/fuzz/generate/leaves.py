@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rewritelang.check.fuzz.generate import data
+from rewritelang.check.fuzz.generate.choices import EXAMPLE
 from rewritelang.check.fuzz.generate.parameters import Parameters
 from rewritelang.check.fuzz.generate.sketch import MOST_ELEMENTS, Feed
 from rewritelang.ir import Constant, Number, Refused, Shape, Sym, Value, dims, dtypes
@@ -84,12 +85,13 @@ class Leaves:
             wish = wish._replace(indices=None)
         if not const:
             return self._sketch.add_input(unique, wish.dtype, wish.shape, Feed(given, wish.indices))
-        solved = self._choices.forced.get(name) if given is None else None
-        given = solved if given is None else given
+        is_exact = given is not None and EXAMPLE not in self._choices.forced  # a line being checked
+        given = self._choices.forced.get(name) if given is None else given
         given = self._choices.number(key, given, wish.dtype in dtypes.FLOATS)
         elements = self._elements(wish, key, given)
-        # A guard that was solved for all elements may ask less.
-        if solved is not None and elements.size > 1 and self._choices.one_in(f"{key}.odd", 3):
+        # A guard may ask less of the elements than its solution, or an example, gives.
+        may_vary = given is not None and not is_exact and elements.size > 1
+        if may_vary and self._choices.one_in(f"{key}.odd", 3):
             place = -1 - self._choices.pick(f"{key}.odd.place", range(min(elements.size, 4)))
             step = 0.125 if wish.dtype in dtypes.FLOATS else 1
             elements.flat[place] = data.as_dtype(elements.flat[place].item() + step, wish.dtype)
