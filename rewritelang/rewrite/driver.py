@@ -85,7 +85,7 @@ def rewrite(backend: Backend, rules: Sequence[Rule], options: Options | None = N
 
 def candidates(backend: Backend, rules: Sequence[Rule], phase: str, node: Node) -> list[Rule]:
     """The rules that may match at a node in this phase."""
-    tree = next(each.all for each in _phases(tuple(rules)) if each.name == phase)
+    tree = next(each.all for each in _phases(tuple(rules), False) if each.name == phase)
     return tree.candidates(node, backend.native_names)
 
 

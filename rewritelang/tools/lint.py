@@ -114,7 +114,9 @@ def check(
     spans = {rule.name: rule.span for rule in rules}
     active = tuple(filter(_meets_others, rules))
     tasks = [
-        partial(_RuleCheck, rule, active if _meets_others(rule) else [rule], spans, names, operators)
+        partial(
+            _RuleCheck, rule, active if _meets_others(rule) else [rule], spans, names, operators
+        )
         for rule in rules
     ]
     finished = itertools.count(1)

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from rewritelang.backends import backend_named
+from rewritelang.check.fuzz import border
 from rewritelang.check.fuzz.case import Case, Problem
 from rewritelang.check.fuzz.generate.choices import OPSET, Choices, Draw
 from rewritelang.check.fuzz.search import Explorer
 from rewritelang.ir.backend import Backend
 from rewritelang.lang.compile.rule import Rule
 from rewritelang.rewrite.driver import rewrite
+from rewritelang.rewrite.offers import take_first
 from rewritelang.rewrite.run import Options
 
 _SEARCHES = 12
@@ -20,8 +22,11 @@ _ORDINARY = {"long": 0, "empty": 0, "shared": 0}
 
 
 def fires_alone(case: Case, model: Backend | None = None) -> bool:
-    model = model or case.sketch.emitted()
-    return bool(rewrite(model, [case.problem.rule], Options(rule_limit=1)).counts)
+    model, rule = model or case.sketch.emitted(), case.problem.rule
+    if rule.edits_border:
+        return bool(border.edited(case.left, model).outcome.counts)
+    options = Options(rule_limit=1, choose=take_first)
+    return bool(rewrite(model, [rule], options).counts)
 
 
 def sample_cases(
