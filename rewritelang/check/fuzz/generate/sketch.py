@@ -95,7 +95,8 @@ class Sketch(NeutralBackend):
         # ONNX would take any name for a custom operator.
         given = self.operators is None or name in self.operators or stands_in(self._real, name)
         if self.target.name == "onnx" and not given and name not in _known(self.target):
-            raise Inexpressible(f"onnxruntime can't run {name}; declare it with `operator`")
+            cure = "declare it with `operator`, or give a function in `operators`"
+            raise Inexpressible(f"onnxruntime can't run {name}; {cure}")
 
     def new_builder(self, roots: Sequence[Node], matched: dict[Node, None]) -> Builder:
         return Builder(self.backend, self.graph, self._index, roots, matched)
