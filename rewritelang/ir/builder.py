@@ -30,7 +30,7 @@ from rewritelang.ir import (
 from rewritelang.ir.constant import HALVES
 from rewritelang.ir.evaluation import evaluate
 from rewritelang.ir.graph import POSITION, ancestors
-from rewritelang.ir.index import Index, call_key, contents_key
+from rewritelang.ir.index import Index, call_key, contents_key, exists
 from rewritelang.ir.lifting import lift
 from rewritelang.ir.observation import Observer
 from rewritelang.ir.ops import OPS, IllTyped, Kind, Op
@@ -265,11 +265,17 @@ class Builder:
             if None not in numbers:
                 with np.errstate(all="ignore"):
                     return [self.literal(float(op.reference(*np.array(numbers, float))), dtype)]
+        earlier = self._index.large_folds.get((op, args))
+        if earlier and all(map(exists, earlier)):
+            return earlier
         emit = partial(self.apart, op)
         constants = evaluate(self.backend, op, args, types, emit, stays_lazy=bool(self.observer))
         if constants is None:
             raise Refused(f"{op.name} fails on these constants")
-        return [self.shared(Value.of(each)) for each in constants]
+        values = [self.shared(Value.of(each)) for each in constants]
+        if all(each.sources for each in constants):
+            self._index.large_folds[op, args] = values
+        return values
 
     def _is_usable(self, value: Value) -> bool:
         producer = value.producer

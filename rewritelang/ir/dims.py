@@ -148,6 +148,11 @@ def is_static(shape: Iterable[Dim]) -> bool:
     return Sym not in map(type, shape)
 
 
+def total(sizes: Iterable[Dim]) -> Dim:
+    """Unlike `sum`, in linear time."""
+    return _collect(term for size in sizes for term in _terms(size))
+
+
 def product(shape: Iterable[Dim]) -> Dim:
     factor, symbolic = 1, []
     for dim in shape:

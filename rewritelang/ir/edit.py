@@ -49,12 +49,18 @@ class Edit:
         return [value.const.nbytes for value in self.used if value.const and not value.users]
 
     def freed_bytes(self) -> list[int]:
-        read = dict.fromkeys(value for node in self.dying for value in node.operands())
-        return [
-            value.const.nbytes
-            for value in read
-            if value.const
-            and value not in self.used
-            and value.users.keys() <= self.dying.keys()
-            and value not in self.graph.captures
-        ]
+        return freed_bytes([self])
+
+
+def freed_bytes(edits: Sequence[Edit]) -> list[int]:
+    """Of each constant that nothing reads once all these edits of one graph are made."""
+    dying = {node: None for edit in edits for node in edit.dying}
+    kept = {value for edit in edits for value in edit.used}
+    return [
+        value.const.nbytes
+        for value in dict.fromkeys(value for node in dying for value in node.operands())
+        if value.const
+        and value not in kept
+        and value.users.keys() <= dying.keys()
+        and value not in edits[0].graph.captures
+    ]

@@ -31,6 +31,7 @@ class Index:
         self._calls: dict[Hashable, Node] = {}
         self._contents: dict[Hashable, Value] = {}
         self._constants: dict[Hashable, list[Value]] = {}
+        self.large_folds: dict[Hashable, list[Value]] = {}  # by call, as `shared` skips them
         self._holders: dict[Sym, list[Value]] = {}
         self._unsorted: list[Value] = []  # not in `_holders` yet, which many graphs never need
 

@@ -1,9 +1,11 @@
 """Gives a node its neutral form and its outputs their types."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 
-from rewritelang.ir import Effect, Graph, Node, TensorType, Unknown, Value
+import numpy as np
+
+from rewritelang.ir import Dim, Effect, Graph, Node, Shape, Sym, TensorType, Unknown, Value, dims
 from rewritelang.ir.ops import IllTyped, Op
 from rewritelang.ir.ops.analysis import TRACKED_DTYPES, derive_contents, is_tracked
 from rewritelang.ir.semantics import Semantics
@@ -27,6 +29,48 @@ def lift(backend: Semantics, graph: Graph, node: Node) -> None:
     _lift_afresh(backend, graph, node)
     if _is_plain(backend, node):
         graph.plain_calls[likeness] = node.op, node.args[len(inputs) :], *result.type
+
+
+def lift_anew(backend: Semantics, graph: Graph, node: Node) -> list[Value]:
+    """For a node of whose operands more is known now. Gives the results of which that is so too."""
+    before = [(value.shape, value.contents) for value in node.outputs]
+    for value in node.outputs:
+        value.shape = value.contents = None
+    lift(backend, graph, node)
+    given = {symbol for value in node.operands() for symbol in _symbols(sizes_known_of(value))}
+
+    def better(old: Dim, new: Dim) -> Dim:
+        is_derived = given.issuperset(_symbols([new])) and not given.issuperset(_symbols([old]))
+        return new if is_derived or isinstance(new, int) else old
+
+    improved = []
+    for value, (shape, contents) in zip(node.outputs, before):
+        if shape is not None:
+            fits = value.shape is not None and value.rank == len(shape)
+            value.shape = tuple(map(better, shape, value.dims)) if fits else shape
+        if contents is not None:
+            derived, value.contents = value.contents, contents
+            if derived is not None and derived.shape == contents.shape:
+                elements = list(map(better, contents.flat, derived.flat))
+                value.contents = np.array(elements, object).reshape(contents.shape)
+        if sizes_known_of(value) != _flat(shape, contents) or (shape is None) != (
+            value.shape is None
+        ):
+            improved.append(value)
+    return improved
+
+
+def sizes_known_of(value: Value) -> Shape:
+    """Those of its axes, and those that it holds."""
+    return _flat(value.shape, value.contents)
+
+
+def _flat(shape: Shape | None, contents: np.ndarray | None) -> Shape:
+    return (shape or ()) if contents is None else (*(shape or ()), *contents.flat)
+
+
+def _symbols(sizes: Iterable[Dim]) -> list[Sym]:
+    return [symbol for size in sizes for symbol in dims.symbols_in(size)]
 
 
 def _is_plain(backend: Semantics, node: Node) -> bool:

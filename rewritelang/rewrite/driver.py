@@ -211,12 +211,13 @@ class _GraphDriver:
         with self._timed("clean-up"):
             self._rewriter.prepare()
             self._drain("clean-up", None)
+        last = next((each for each in self._phases[::-1] if each.name not in BUDGET_PHASES), None)
         for phase in self._phases:
             with self._timed(phase.name):
                 if phase.name in BUDGET_PHASES:
                     self._run_on_budget(phase)
                 else:
-                    self._run_phase(phase)
+                    self._run_phase(phase, is_last=phase is last)
 
     def _run_on_budget(self, phase: Phase) -> None:
         """Only in the main graph, where the data of each site can be seen."""
@@ -247,7 +248,7 @@ class _GraphDriver:
             self._run.outcome.held.note(node, rule.name, result)
         return result
 
-    def _run_phase(self, phase: Phase) -> None:
+    def _run_phase(self, phase: Phase, is_last: bool = False) -> None:
         self._rewriter.reach, outcome = phase.depth - 1, self._run.outcome
         self._rewrite_constants(phase)
         is_sweep = phase.own is phase.all
@@ -258,8 +259,10 @@ class _GraphDriver:
         elif not is_sweep:
             waiting = [node for node in waiting if phase.own.candidates(node, self._names_of)]
         steps = -1
-        while waiting and steps != outcome.steps:
+        while steps != outcome.steps:
             steps = outcome.steps
+            if is_last and not is_sweep:
+                waiting += self._rewriter.unsettled()
             self._rewriter.worklist.start(waiting, is_sweep)
             self._drain(phase.name, phase.all)
             waiting = list(self._blocked | self._siblings.unsure)

@@ -129,9 +129,10 @@ def check_type(change: Change, old: Value, new: Value) -> None:
         if old.rank != new.rank or any(dims.equal(a, b) is False for a, b in pairs):
             raise mismatch
     of_unknown_operator = any(node is new.producer and not node.op for node in change.added)
-    # Only the rule can say what shape a custom operator gives.
-    root = old.producer
-    of_unknown_operator |= bool(root and not root.op and Effect.OPAQUE in root.effects)
+    # Only the rule can say what shape a custom operator gives, or an item of a sequence has.
+    if (root := old.producer) and not root.op:
+        reads_sequence = any(value.dtype is None for value in root.operands())
+        of_unknown_operator |= reads_sequence or Effect.OPAQUE in root.effects
     if of_unknown_operator or change.is_deliberate:
         return
     region = {*change.matched, *change.added}

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from operator import attrgetter
 
-from rewritelang.ir import Constant, Effect, Graph, Node, Value, depends_on, folding, tensors_in
+from rewritelang.ir import Effect, Graph, Node, Value, depends_on, dims, folding
 from rewritelang.ir.builder import Builder
-from rewritelang.ir.evaluation import evaluate, evaluate_native
+from rewritelang.ir.edit import freed_bytes
 from rewritelang.ir.index import Index, call_key, contents_key
-from rewritelang.ir.lifting import lift
+from rewritelang.ir.lifting import lift, lift_anew, sizes_known_of
 from rewritelang.ir.observation import Observer
 from rewritelang.rewrite.change import BRANCHING, DEAD_CODE, FOLDING, MERGING, SHARING, Change
+from rewritelang.rewrite.constant_chains import ConstantChains, data_read, result_bytes
 from rewritelang.rewrite.legality import Growth, growth_reason
 from rewritelang.rewrite.match.transparency import behind
 from rewritelang.rewrite.naming import pass_names_on
@@ -18,17 +20,13 @@ from rewritelang.rewrite.run import Run
 from rewritelang.rewrite.worklist import Worklist
 
 
-def _data_read(node: Node) -> list[Value]:
-    """Without an input that gives only a dtype or known sizes, as CastLike's second does."""
-    return node.operands() if node.op is None else tensors_in(node.args)
-
-
-def _may_be_constant(node: Node) -> bool:
-    if node.outputs and node.outputs[0].contents is not None:
+def _tells_more(old: Value, new: Value) -> bool:
+    """Whether types that were derived from the old value may be less exact than they could be."""
+    if old.shape != new.shape:
         return True
-    if node.op and type(first := node.args[0]) is Value and first.const is None:  # nearly always
-        return False
-    return all(value.const for value in _data_read(node))
+    return old.contents is not None and (
+        not dims.is_static(old.contents.flat) and sizes_known_of(old) != sizes_known_of(new)
+    )
 
 
 def _extent(nodes: Collection[Node]) -> tuple[int, int]:
@@ -49,6 +47,9 @@ class Rewriter:
         self.observer: Observer | None = None
         self._rewrite_body = rewrite_body
         self._constants_entered: dict[Node, int] = {}
+        self._chains = ConstantChains(run.backend, graph)
+        self._better_known: set[Node] = set()  # more is known of an operand than when last typed
+        self._unaffordable: dict[frozenset[Value], dict[Node, Change]] = {}  # by what they gain
 
     def prepare(self) -> None:
         """Drop what is dead, share equal weights, and queue the rest."""
@@ -78,18 +79,47 @@ class Rewriter:
             if self._inline_branch(node):
                 return
             self._enter_bodies(node)
-        lift(self.backend, self.graph, node)
-        may_fold = _may_be_constant(node)
+        if node in self._better_known:
+            self._better_known.remove(node)
+            for value in lift_anew(self.backend, self.graph, node):
+                self._retype_users(value)
+        else:
+            lift(self.backend, self.graph, node)
+        may_fold = self._may_be_constant(node)
         if not may_fold and self.index.add_if_ordinary(node):
             return
         stays = node.bodies or node.is_unused()
         if stays or not ((may_fold and self.fold(node)) or self._merge(node)):
             self.index.add(node)
 
+    def unsettled(self) -> list[Node]:
+        """Any change may have opened a cheaper way to a size, or made room for a constant."""
+        unfolded = [node for node in self._chains.unstored if node.live]
+        for node in unfolded:
+            node.stale = True
+        nodes = self.graph.nodes
+        return unfolded + [n for n in nodes if n.outputs and n.outputs[0].contents is not None]
+
     def affords(self, change: Change) -> bool:
         gained = change.gained_bytes()
         small = not gained or max(gained) <= folding.FREE_BYTES
-        return small or self.run.allowance.spend(gained, change.freed_bytes())
+        return (
+            small
+            or self.run.allowance.spend(gained, change.freed_bytes())
+            or self._affords_together(change)
+        )
+
+    def _affords_together(self, change: Change) -> bool:
+        """Layers with tied weights gain the same new ones, and only together free the old ones."""
+        new = frozenset(value for value in change.used if value.const and not value.users)
+        alike = self._unaffordable.setdefault(new, {})
+        alike[change.root] = change
+        weights = (v for node in change.dying for v in node.operands() if v.const)
+        heaviest = max(weights, key=attrgetter("const.nbytes"), default=None)
+        if heaviest is None or len(alike) < max(len(heaviest.users), 2):
+            return False
+        standing = [each for each in alike.values() if all(node.live for node in each.dying)]
+        return self.run.allowance.spend(change.gained_bytes(), freed_bytes(standing))
 
     def commit(self, change: Change) -> None:
         self.run.announce(change)
@@ -125,8 +155,17 @@ class Rewriter:
             for user in old.users:
                 if user.live:
                     self.worklist.push(user, self.reach)
+            if _tells_more(old, new):
+                self._retype_users(old)
             self.graph.redirect(old, new)
         self.remove_unused(reversed(change.dying), even=change.matched)
+
+    def _retype_users(self, value: Value) -> None:
+        for user in value.users:
+            if user.live and not user.bodies and user.outputs:
+                user.stale = True
+                self._better_known.add(user)
+                self.worklist.push(user, self.reach)
 
     def remove_unused(self, nodes: Iterable[Node], even: Collection[Node] = ()) -> None:
         """Also what only they read. Nodes with effects stay, `even` those aside."""
@@ -153,7 +192,14 @@ class Rewriter:
     def shared(self, value: Value) -> Value:
         return self.index.shared(value, self.backend)
 
-    def _replace(self, name: str, node: Node, values: Sequence[Value], pays: bool = False) -> bool:
+    def _replace(
+        self,
+        name: str,
+        node: Node,
+        values: Sequence[Value],
+        chain: Sequence[Node] = (),
+        pays: bool = False,
+    ) -> bool:
         """Replace the node's first outputs, if no later one is read and nothing objects."""
         pairs = [(old, new) for old, new in zip(node.outputs, values) if old.users]
         if any(value.users for value in node.outputs[len(values) :]) or any(
@@ -161,11 +207,11 @@ class Rewriter:
         ):
             return False
         old, new = zip(*pairs) if pairs else ((), ())
-        change = Change(name, self.graph, old, new, (node,))
+        change = Change(name, self.graph, old, new, chain or (node,))
         if self.backend.review(change):
             return False
         if pays and not self.affords(change):
-            self.run.outcome.held.note(node, FOLDING, Growth(growth_reason(change)))
+            self._leave_unfolded(node, growth_reason(change))
             return False
         self.commit(change)
         return True
@@ -175,32 +221,29 @@ class Rewriter:
             return False
         if (same := behind(node.outputs[0])) is not None and same.const:
             return self._replace(FOLDING, node, [same])
-        constants = folding.known_contents(node) or self._computed(node, at_any_size) or ()
-        values = [self.shared(Value.of(constant)) for constant in constants]
-        return bool(values) and self._replace(FOLDING, node, values, pays=not at_any_size)
+        chain: list[Node] = []
+        constants = folding.known_contents(node)
+        if not constants and (chain := self._chains.ending_at(node)):
+            stored = {v.const for each in chain for v in data_read(each) if v.const}
+            room = self.run.allowance.left + sum(constant.nbytes for constant in stored)
+            if not at_any_size and result_bytes(node) > room:
+                self._leave_unfolded(node, "the result would enlarge the model")
+                return False
+            constants = self._chains.results_of(chain)
+        values = [self.shared(Value.of(constant)) for constant in constants or ()]
+        return bool(values) and self._replace(FOLDING, node, values, chain, not at_any_size)
 
-    def _computed(self, node: Node, at_any_size: bool) -> list[Constant] | None:
-        operands = _data_read(node)
-        outputs = node.outputs if node.op is None or node.op.multiple else node.outputs[:1]
-        types = [value.type for value in outputs]
-        sizes = [folding.static_bytes(each) for each in types]
-        if None in sizes or not all(v.const for v in operands) or not outputs[0].is_tensor:
-            return None
-        room = self.run.allowance.left + sum(v.const.nbytes for v in operands if v.const)
-        if not at_any_size and sum(n for n in sizes if n and n > folding.FREE_BYTES) > room:
-            self.run.outcome.held.note(node, FOLDING, Growth("the result would enlarge the model"))
-            return None
-        if (op := node.op) is None:
-            return evaluate_native(self.backend, node)
-        if not folding.is_computable(node.args, types):
-            return None
+    def _leave_unfolded(self, node: Node, reason: str) -> None:
+        self.run.outcome.held.note(node, FOLDING, Growth(reason))
+        self._chains.leave(node)
 
-        def emit(args: tuple) -> list[Node]:
-            if args is node.args and all(value.const for value in node.operands()):
-                return [node]
-            return self.new_builder((), {node: None}).apart(op, args)
-
-        return evaluate(self.backend, op, node.args, types, emit)
+    def _may_be_constant(self, node: Node) -> bool:
+        if node.outputs and node.outputs[0].contents is not None:
+            return True
+        is_constant = self._chains.is_constant
+        if node.op and type(first := node.args[0]) is Value and not is_constant(first):
+            return False  # nearly always
+        return all(map(is_constant, data_read(node)))
 
     def _merge(self, node: Node) -> bool:
         if node.effects & Effect.NO_MERGE:
@@ -264,4 +307,5 @@ class Rewriter:
         for inner in change.added:
             inner.position = node.position
         self._swap_in(change)
+        self.remove_unused(change.added)
         return True

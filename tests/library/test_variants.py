@@ -43,6 +43,26 @@ def twice_masked(x, keep):
     return (scores + padding(keep)).softmax(-1) @ v
 
 
+def biased_then_filled(x, keep):
+    q, k, v = projections(x)
+    scores = q @ k.transpose(2, 3) * 0.5 + torch.linspace(-1, 0, 64)[64 - x.shape[1] :]
+    return (
+        scores.masked_fill(~keep[:, None, None] | ~keep[:, None, :, None], LOWEST).softmax(-1) @ v
+    )
+
+
+def disentangled(x, keep):
+    (batch, length, _), (q, k, v) = x.shape, projections(x)
+    scores = torch.bmm(flat(q), flat(k).transpose(1, 2)) + flat(q)[..., :1] * x[:1, None, :, 0]
+    scores = scores.view(batch, HEADS, length, length)
+    return scores.masked_fill(~keep[:, None, None], LOWEST).softmax(-1) @ v
+
+
+def capped(x, keep):
+    q, k, v = projections(x)
+    return ((q @ k.transpose(2, 3) * 0.5 / 3).tanh() * 3 + padding(keep)).softmax(-1) @ v
+
+
 def heads_in_batch(x, keep):
     (batch, length, _), (q, k, v) = x.shape, map(flat, projections(x))
     scores = torch.bmm(q, k.transpose(1, 2)).view(batch, HEADS, length, length) + padding(keep)
@@ -98,7 +118,15 @@ class Calling(nn.Module):
         return self.function(x, keep)
 
 
-ATTENTIONS = [biased, twice_masked, heads_in_batch, one_head, indexed_mask]
+ATTENTIONS = [
+    biased,
+    twice_masked,
+    biased_then_filled,
+    disentangled,
+    heads_in_batch,
+    one_head,
+    indexed_mask,
+]
 
 
 @pytest.mark.parametrize(
@@ -106,6 +134,7 @@ ATTENTIONS = [biased, twice_masked, heads_in_batch, one_head, indexed_mask]
     [
         *((each, "Attention", ["Softmax"]) for each in ATTENTIONS[:-1]),
         (indexed_mask, "Attention", ["Softmax", "Range", "Gather"]),
+        (capped, "Attention", ["Softmax", "Tanh"]),
         (partly_rotated, "RotaryEmbedding", ["Neg", "Split"]),
         (rotated_in_pairs, "RotaryEmbedding", ["Neg"]),
         (channel_norm, "LayerNormalization", ["ReduceMean"]),

@@ -72,7 +72,7 @@ def last_node(body, opset, batch="2"):
         (13, "a = GlobalMaxPool(x) y = Squeeze(a)", "squeeze"),
         (13, "y = ArgMax<select_last_index = 1>(x)", None),
         (13, "y = Relu<surprise = 1>(x)", None),
-        (23, "y = Attention<softcap = 2.0>(x, x, x)", None),
+        (23, "y = Attention<softcap = 2.0>(x, x, x)", "attention"),
         (23, "y = Attention(x, x, x, m)", "attention"),
         (23, "y = Attention(x, x, x, x)", None),
         (24, "y = Swish<alpha = 2.0>(x)", None),

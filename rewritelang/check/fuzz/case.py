@@ -6,7 +6,7 @@ import contextlib
 import enum
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from rewritelang.backends import BackendEntry
@@ -22,7 +22,7 @@ from rewritelang.check.fuzz.generate.inputs import input_sets
 from rewritelang.check.fuzz.generate.left_side import LeftSide
 from rewritelang.check.fuzz.generate.parameters import operator_names
 from rewritelang.check.fuzz.generate.sketch import Feed, Inexpressible, Sketch
-from rewritelang.check.fuzz.interpreter import Interpreter, Operators, Undefined
+from rewritelang.check.fuzz.interpreter import Interpreter, Operators, Undefined, is_sequence
 from rewritelang.ir import Node, Refused, Unknown, Value, dtypes
 from rewritelang.ir.backend import Backend, NeedsOpset
 from rewritelang.ir.semantics import CannotRun
@@ -149,7 +149,7 @@ class Case:
         roots = self.left.roots
         inner = [node.outputs[0] for node in builder.needed_for(roots)]
         inner = [value for value in inner if value not in roots and value.is_tensor and value.dtype]
-        outputs = list(dict.fromkeys(roots))
+        outputs = [value for root in dict.fromkeys(roots) for value in self._as_tensors(root)]
         if self.problem.rule.on_constants:
             outputs = list(map(self._joined, outputs))
         elif self.problem.rule.edits_border:
@@ -184,6 +184,15 @@ class Case:
             return self.sketch.builder.apply("unsqueeze", value, 0)
         joins = "cat" not in names and value.shape
         return self.sketch.builder.apply("concat", (value, value)) if joins else value
+
+    def _as_tensors(self, value: Value) -> list[Value]:
+        """A sequence is compared by its length and one of its items."""
+        if not is_sequence(value):
+            return [value]
+        place = self.choices.pick("item", (0, -1, 1, -2, 2))
+        reads = {"onnx.SequenceLength": [value], "onnx.SequenceAt": [value, place]}
+        emit = partial(self.sketch.emit_native, self.sketch.builder)
+        return [emit(name, args, {}, 1)[0] for name, args in reads.items()]
 
     def _match(self) -> None:
         sketch, root = self.sketch, self.left.roots[0].producer

@@ -67,7 +67,7 @@ class Interpreter:
 
         note(self.inputs, inputs)
         for node in self.nodes:
-            if not _is_sequence(node.outputs[0]):
+            if not is_sequence(node.outputs[0]):
                 note(node.outputs, step(node, array_of))
         return [array_of(value) for value in self.graph.outputs]
 
@@ -117,8 +117,8 @@ class Interpreter:
             return self._call_custom(node, function, array_of)
         nodes = [node]
         for each in nodes:  # a sequence can't be passed in, so it is made again
-            nodes += [v.producer for v in each.operands() if v.producer and _is_sequence(v)]
-        read = (v for each in nodes for v in each.operands() if not _is_sequence(v))
+            nodes += [v.producer for v in each.operands() if v.producer and is_sequence(v)]
+        read = (v for each in nodes for v in each.operands() if not is_sequence(v))
         inputs = list(dict.fromkeys(value for value in read if value.const is None))
         arrays = [array_of(value) for value in inputs]
         for value, array in zip(inputs, arrays):
@@ -157,7 +157,7 @@ def _plain(args: tuple) -> tuple:
     )
 
 
-def _is_sequence(value: Value) -> bool:
+def is_sequence(value: Value) -> bool:
     kind = value.producer.kind if value.producer else ""
     return kind.startswith("onnx.") and "Sequence" in kind and kind not in _FROM_SEQUENCES
 

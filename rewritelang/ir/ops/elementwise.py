@@ -172,6 +172,12 @@ def _clip(x: np.ndarray, low: float, high: float) -> np.ndarray:
     return x if high == math.inf else np.minimum(x, np.asarray(high).astype(x.dtype))
 
 
+def _abs_of_size(size: Dim) -> Dim:
+    if isinstance(size, Sym) and size.low < 0:
+        raise Unknown
+    return size if isinstance(size, Sym) else abs(size)
+
+
 def _cast_sizes(x: np.ndarray, dtype: str) -> np.ndarray:
     low, high = dtypes.limits(dtype)
     ranges = [dims.bounds(size) for size in x.flat]
@@ -230,6 +236,7 @@ OPS = [
         "The magnitude.",
         np.abs,
         accepts=NUMERIC,
+        symbolic=_each(_abs_of_size, 1),
         traits=EXACT | Trait.WRAPS,
         integer_range=ranges.magnitude,
     ),

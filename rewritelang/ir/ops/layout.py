@@ -100,7 +100,7 @@ def _concat_shape(tensors: tuple[Value, ...], axis: int) -> Shape:
 
     def common(index: int, sizes: Shape) -> Dim:
         if index == axis:
-            return sum(sizes)
+            return dims.total(sizes)
         static = {size for size in sizes if not isinstance(size, Sym)}
         require(len(static) <= 1, "the other sizes differ")
         for size in sizes:
@@ -113,7 +113,7 @@ def _concat_shape(tensors: tuple[Value, ...], axis: int) -> Shape:
 def _split_shapes(x: Value, sizes: Shape, axis: int) -> list[Shape | None]:
     if x.shape is None:
         return [None] * len(sizes)
-    require_equal(x.shape[axis], sum(sizes), "the sizes don't add up")
+    require_equal(x.shape[axis], dims.total(sizes), "the sizes don't add up")
     return [with_size(x.shape, axis, as_size(size)) for size in sizes]
 
 

@@ -66,12 +66,12 @@ def _einsum_shape(equation: str, operands: tuple[Value, ...]) -> Shape:
     return tuple(size for letter in wanted.replace("...", ".") for size in sizes.get(letter, ()))
 
 
-def _attention_with_scale(q: Value, k: Value, v: Value, mask: Any, scale: Any, causal: Any) -> Any:
+def _attention_with_scale(q: Value, k: Value, v: Value, mask: Any, scale: Any, *rest: Any) -> Any:
     if scale is None:
         if isinstance(width := q.dims[-1], Sym):
             raise Unknown("the default scale depends on a dynamic size")
         scale = max(width, 1) ** -0.5
-    return q, k, v, mask, float(scale), causal
+    return q, k, v, mask, float(scale), *rest
 
 
 def _attention_shape(q: Value, k: Value, v: Value, mask: Value | None, *rest: Any) -> Shape:
@@ -83,13 +83,18 @@ def _attention_shape(q: Value, k: Value, v: Value, mask: Value | None, *rest: An
     require(k.dims[1] != 0 and q.dims[1] % k.dims[1] == 0, "k's heads must divide q's")
     require(mask is None or mask.dtype in (None, "bool", q.dtype), "the mask has another dtype")
     require(mask is None or not rest[1], "attention takes a mask or is causal, not both")
+    require(rest[2] >= 0, "softcap is negative")
     _require_broadcast_to(mask, (*q.dims[:3], k.dims[2]), "the mask")
     return (*q.dims[:3], v.dims[3])
 
 
-def _attention(q: Array, k: Array, v: Array, mask: Any, scale: float, causal: bool) -> Array:
+def _attention(
+    q: Array, k: Array, v: Array, mask: Any, scale: float, causal: bool, softcap: float
+) -> Array:
     k, v = (np.repeat(one, q.shape[1] // one.shape[1], 1) for one in (k, v))
     scores = q @ k.swapaxes(2, 3) * scale
+    if softcap:
+        scores = np.tanh(scores / softcap) * softcap
     if causal:
         mask = np.tri(q.shape[2], k.shape[2], dtype=bool)
     if mask is not None:
@@ -153,13 +158,15 @@ OPS = [
         "attention",
         "`softmax(q @ transposed k * scale + mask) @ v` on [batch, heads, length, width]. `k` and"
         " `v` may have fewer heads. A boolean mask is true where attention is allowed; a row that"
-        " is wholly masked gives zeros. `scale` defaults to `width ** -0.5`. Unspecified where `q`,"
+        " is wholly masked gives zeros. `scale` defaults to `width ** -0.5`. With `softcap`, the"
+        " scores are `tanh(scores / softcap) * softcap` before the mask. Unspecified where `q`,"
         " `k` or `v` isn't finite.",
         (
             *map(Param, "qkv"),
             Param("mask", default=None, accepts=(*FLOATS, "bool")),
             Param("scale", Kind.NUMBER, None),
             Param("causal", Kind.FLAG, False),
+            Param("softcap", Kind.NUMBER, 0.0),
         ),
         _attention_shape,
         _attention,

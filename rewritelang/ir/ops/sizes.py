@@ -24,7 +24,8 @@ def _arange_shape(start: Dim, stop: Dim, step: int, _: str) -> Shape:
 
 def _full_shape(shape: Shape, *_: Any) -> Shape:
     require(not any(dims.at_most(size, -1) for size in shape), "a size is negative")
-    return tuple(map(as_size, shape))
+    # A run in which one is negative fails.
+    return tuple(size if as_size(size) is size else dims.maximum(size, 0) for size in shape)
 
 
 def _measure(name: str, doc: str, params: tuple[Param, ...], *functions: Any, **more: Any) -> Op:

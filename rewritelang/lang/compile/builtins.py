@@ -319,6 +319,13 @@ def _readers(_: Scope, x: Value) -> int:
 
 
 @function
+def _operator_of(_: Scope, x: Value) -> str | None:
+    """The name of the operator that computes the tensor, or None if none does."""
+    node = x.producer
+    return node and (node.op.name if node.op else node.kind)
+
+
+@function
 def _new_nodes(scope: Scope, x: Value) -> int:
     """How many nodes the graph would gain to compute the tensor."""
     return len(scope.builder.needed_for([x]))

@@ -102,7 +102,8 @@ def slice_bound(bound: Dim, size: Dim | None) -> Dim:
 
 def _at_hand(b: Emission, sizes: Sequence[Dim]) -> Value | None:
     """A vector of these sizes. One that a root reads serves even if the pattern matched it."""
-    for value in (value for root in b.builder.roots[:1] for value in root.operands()):
+    inputs = [v for node in b.builder.matched for v in node.operands() if v.producer is None]
+    for value in (*(v for root in b.builder.roots[:1] for v in root.operands()), *inputs):
         held = value.contents
         if held is not None and value.type == ("i64", (len(sizes),)) and [*held] == [*sizes]:
             return value

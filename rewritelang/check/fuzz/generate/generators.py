@@ -176,6 +176,7 @@ def _attention(call: PendingCall) -> None:
     call.tensor("v", (*k.dims[:3], call.pick("width.v", (width, value_width))))
     if call.optional("mask", call.thinned("mask", (batch, heads, length, k.dims[2]))):
         call.param("causal", False)
+    call.param("softcap", call.pick("softcap", (0.0, 0.0, 0.0, 2.0, 50.0)))
 
 
 @generates("rotary")

@@ -44,14 +44,15 @@ def _attention(a: Arguments) -> Lifted:
     q, k, v = a["query"], a["key"], a["value"]
     need(q.rank == k.rank == v.rank == 4 and k.dims[:2] == v.dims[:2])
     need(q.dims[0] == k.dims[0] or 1 not in (q.dims[0], k.dims[0]))  # no broadcasting
-    return "attention", q, k, v, a["attn_mask"], a["scale"], a["is_causal"]
+    return "attention", q, k, v, a["attn_mask"], a["scale"], a["is_causal"], 0.0
 
 
 @emits("attention")
 def _emit_attention(
     e: Emission, _: str, q: Value, k: Value, v: Value, mask: Any, *rest: Any
 ) -> Value:
-    scale, causal = rest
+    scale, causal, softcap = rest
+    must_have(not softcap, "attention with a soft cap")
     # The kernel scales what it has masked, which gives NaN.
     must_have(not causal or scale is None or scale > 0, "causal attention with such a scale")
     while mask is not None and mask.rank < 2:

@@ -66,6 +66,7 @@ def _attention(
     mask: Value | None = None,
     *cache: Value,
     is_causal: int,
+    softcap: float,
     scale: float | None = None,
     q_num_heads: int = 0,
     kv_num_heads: int = 0,
@@ -75,13 +76,14 @@ def _attention(
         # A short last axis is padded, not broadcast.
         need(mask.rank >= 2 and (mask.dims[-1] != 1 or k.dims[2:3] == (1,)))
         need(not dialect.may_hold_minimum(mask))
-    return "attention", q, k, v, mask, scale, bool(is_causal)
+    return "attention", q, k, v, mask, scale, bool(is_causal), softcap
 
 
 @emits("attention")
 def _emit_attention(
-    b: Emission, _: str, q: Value, k: Value, v: Value, mask: Any, scale: float, causal: bool
+    b: Emission, _: str, q: Value, k: Value, v: Value, mask: Any, *rest: Any
 ) -> Value:
+    scale, causal, softcap = rest
     b.needs(23, "onnx.Attention")
     refuse_if(q.rank != 4 or not scale > 0, "Attention takes rank 4 and a positive scale")
     if mask is not None:
@@ -98,7 +100,16 @@ def _emit_attention(
             mask = b.node("Expand", mask, spelling.expansion(b, mask, whole))
     width = q.dims[3]
     usual = isinstance(width, int) and width > 0 and same_in_float32(scale, width**-0.5)
-    return b.node("Attention", q, k, v, mask, scale=None if usual else scale, is_causal=causal)
+    return b.node(
+        "Attention",
+        q,
+        k,
+        v,
+        mask,
+        scale=None if usual else scale,
+        is_causal=causal,
+        softcap=softcap or None,
+    )
 
 
 @lifts("RotaryEmbedding")
