@@ -44,7 +44,7 @@ BLOCKS = {
     "gate": f"m = ReduceMean<axes=[1, 2]>(a) {conv('m', 'g')} s = Sigmoid(g) b = Mul(a, s)",
     "dense gate": "m = ReduceMean<axes=[1, 2], keepdims=0>(a) g = MatMul(m, dense) s = Sigmoid(g)"
     " r = Reshape(s, gate) b = Mul(r, a)",
-    "concat": f"{conv('a', 'c')} r = Relu(c) b = Concat<axis=1>(a, r, c)",
+    "concat": f"{conv('a', 'c')} r = Relu(c) b = Concat<axis=1>(a, r, a)",
     "concat with the input": "b = Concat<axis=2>(x, a)",
     "split": "p, q = Split<axis=3>(a, halves) r = Relu(q) b = Concat<axis=3>(r, p)",
     "softmax": "b = Softmax(a)",
