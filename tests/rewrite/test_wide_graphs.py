@@ -87,4 +87,4 @@ def test_small_weights_pay_for_their_merge():
     body = " ".join(f"v{i} = MatMul(x, w{i})" for i in range(81))
     terms = ", ".join(f"v{i}" for i in range(81))
     proto = model("(float[n, 8] x) => (float[n, 8] y)", f"{body} y = Sum({terms})", **weights)
-    assert rewritelang.load("std").apply(proto).operators["onnx.MatMul"] == 1
+    assert rewritelang.load("std", "std/compact").apply(proto).operators["onnx.MatMul"] == 1
