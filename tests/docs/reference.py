@@ -21,8 +21,8 @@ OPTIONAL_SETS = {
     "int8": "Forms in 8-bit integers, for an [error budget](approximation.md) to choose from.",
     "lower": "Fused operators as basic ones, for runtimes that lack them.",
     "onnxruntime": "onnxruntime's own operators; the result runs only there.",
-    "onnxruntime/gpu": "An operator of onnxruntime's that is slower on the CPU than what it"
-    " replaces. It is meant for GPUs, where we haven't timed it.",
+    "onnxruntime/gpu": "Operators of onnxruntime's that are slower on the CPU than what they"
+    " replace. They are meant for GPUs, where we haven't timed them.",
     "split": "One operator as several narrower ones, for accelerators without groups or heads.",
     "batched": "Several small operators as one, for devices that are slow to start a kernel.",
     "relaxed": "Common rewrites that aren't exact enough for the default set.",

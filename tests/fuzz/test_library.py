@@ -6,14 +6,22 @@ from rewritelang.lang.compile.rule import BUDGET_PHASES
 UNSUPPORTED = {
     "onnx": """add_rolled_product drop_empty_start fuse_variance_layer_norm rsub_as_sub
         scaled_rsub_as_sub""",
-    "fx": """attend_without_transposes bias_gelu contrib_gelu drop_resize drop_zero_state
-        fast_gelu fuse_doubled_rotary fuse_interleaved_rotary fuse_partial_rotary fuse_rotary
-        fuse_stored_rotary halves_as_split lower_interleaved_rotary lower_packed_attention
+    "fx": """attend_without_transposes bias_gelu bias_into_gemm biases_into_attention
+        cached_group_query_attention concat_of_sequence contrib_gelu contrib_rotary count_pieces
+        drop_filled_pad drop_resize drop_zero_cell drop_zero_gemm_bias drop_zero_gru_state
+        drop_zero_rnn_state drop_zero_state embed_layer_norm erase_item fast_gelu first_item
+        first_transpose_into_gemm fuse_capped_attention fuse_doubled_rotary
+        fuse_interleaved_rotary fuse_partial_rotary fuse_rotary fuse_stored_rotary
+        group_query_attention halves_as_split insert_item item_of_sequence item_of_unbound
+        keep_l1_axes keep_l2_axes keep_log_sum_axes keep_log_sum_exp_axes keep_residual_apart
+        keep_sum_square_axes length_of_sequence lower_interleaved_rotary lower_packed_attention
         lower_packed_rotary lower_partial_rotary lower_rotary multi_head_attention
         permute_as_reshape piece_of_sequence piece_of_sized_sequence quick_gelu recompute_sizes
-        respell_expand respell_reshape rotate_without_transposes scatter_everything shape_range
         row_before_packed_attention row_before_rotary
-        skip_layer_norm skip_rms_norm take_by_ranges thirds_as_split transpose_into_gemm""",
+        rejoin_sequence respell_expand respell_reshape restack_sequence
+        rotate_without_transposes scale_into_gemm scatter_everything scatter_over_range
+        second_transpose_into_gemm shape_range shift_into_gemm skip_layer_norm skip_rms_norm
+        take_by_ranges thirds_as_split transpose_into_gemm transpose_of_gemm unmasked_attention""",
 }
 
 

@@ -32,7 +32,9 @@ _TRAITS = by_name({
         microsoft=(*_SKIP_NORMS, "EmbedLayerNormalization"),
     ),
     Trait.SIZED_BY_DATA: _kinds("NonZero", "Unique", "Compress", "NonMaxSuppression"),
-    Trait.CRASHES_IF_EMPTY: ["einsum", "com.microsoft.MultiHeadAttention"],
+    Trait.CRASHES_IF_EMPTY: [
+        "einsum", *_kinds(microsoft=("MultiHeadAttention", "GroupQueryAttention")),
+    ],
     Trait.BIT_EXACT: ["sqrt"],  # unlike torch's
 })  # fmt: skip
 RANDOM = _kinds(
@@ -42,6 +44,7 @@ RANDOM = _kinds(
 # These fail on onnxruntime if an input in these places is empty, unlike the steps that they fuse.
 NEVER_EMPTY = {
     "onnx.Attention": slice(0, 3),
+    "com.microsoft.GroupQueryAttention": slice(0, 3),
     "onnx.GroupNormalization": slice(0, 1),
     **dict.fromkeys(_kinds(*_TRAILING_NORMS), slice(1, 2)),
     **dict.fromkeys(_kinds(microsoft=_SKIP_NORMS), slice(2, 3)),
