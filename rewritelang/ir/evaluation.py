@@ -149,10 +149,13 @@ def _is_exact_cast(x: Constant, wanted: str) -> bool:
 
 
 def _run(backend: Semantics, nodes: Sequence[Node], results: Sequence[TensorType]) -> Arrays | None:
-    """The first outputs of the last node."""
+    """The first outputs of the last node, or for several results, those that no node reads."""
     try:
         if len(nodes) > 1:
-            arrays = backend.fragment([], nodes, nodes[-1].outputs)([])
+            read = {value for node in nodes for value in node.inputs}
+            givers = nodes if results[1:] else nodes[-1:]
+            outputs = [value for node in givers for value in node.outputs if value not in read]
+            arrays = backend.fragment([], nodes, outputs)([])
         else:
             arrays = backend.evaluate(nodes[0]) or []
     except CannotRun:

@@ -43,7 +43,7 @@ def test_sound_rules_pass_without_an_example_line():
 
 
 def test_every_operator_that_changes_shapes_has_a_generator():
-    plain = {"softmax", "log_softmax", "cumsum"}
+    plain = {"softmax", "log_softmax", "cumsum", "lp_normalize"}
     shaped = {name for name, op in OPS.items() if not op.elementwise}
     assert shaped - plain == GENERATORS.keys()
 
@@ -51,8 +51,8 @@ def test_every_operator_that_changes_shapes_has_a_generator():
 def test_every_operator_is_generated():
     def rule(op):
         call = f"{op.name}({', '.join('_' for _ in op.params)})"
-        call += "[0]" * op.multiple
-        return f"rule of_{op.name}():\n    identity(y := cast({call}, f64)) -> y\n"
+        call += "[1]" * op.multiple
+        return f"rule of_{op.name}():\n    -(-(y := cast({call}, f64))) -> y\n"
 
     operators = [op for op in OPS.values() if op.params[0].kind is not Kind.SIZES]
     rules = rules_from_text("".join(map(rule, operators)))
@@ -284,7 +284,7 @@ def test_a_counterexample_shows_native_arguments():
 
 
 def test_torch_does_not_warn_of_generated_models(capfd):
-    text = "rule r(x: f32[N, 1]):\n    aten.var(-x, [1], True) -> aten.var(x, [1], True)"
+    text = "rule r(x: f32[N, 1]):\n    aten.std(-x, [1], True) -> aten.std(x, [1], True)"
     assert fuzz(text, ["fx"]).ok
     assert capfd.readouterr().err == ""
 

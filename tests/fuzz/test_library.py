@@ -5,10 +5,13 @@ from rewritelang.lang.compile.rule import BUDGET_PHASES
 # The rules that a backend can't express. Any other has to run there.
 UNSUPPORTED = {
     "onnx": """add_rolled_product drop_empty_start fuse_variance_layer_norm rsub_as_sub
-        scaled_rsub_as_sub""",
+        scaled_rsub_as_sub lower_adaptive_avg_pool lower_adaptive_max_pool lower_atan2
+        lower_biased_var lower_even_avg_pool lower_even_max_pool lower_flip lower_max_with_indices
+        lower_min_with_indices lower_put lower_roll lower_roll_to_take lower_slice_scatter
+        lower_slice_scatter_to_put lower_var""",
     "fx": """attend_without_transposes bias_gelu bias_into_gemm biases_into_attention
         cached_group_query_attention concat_of_sequence contrib_gelu contrib_rotary count_pieces
-        drop_filled_pad drop_resize drop_zero_cell drop_zero_gemm_bias drop_zero_gru_state
+        drop_filled_pad drop_zero_cell drop_zero_gemm_bias drop_zero_gru_state
         drop_zero_rnn_state drop_zero_state embed_layer_norm erase_item fast_gelu first_item
         first_transpose_into_gemm fuse_capped_attention fuse_doubled_rotary
         fuse_interleaved_rotary fuse_partial_rotary fuse_rotary fuse_stored_rotary
@@ -17,6 +20,7 @@ UNSUPPORTED = {
         keep_sum_square_axes length_of_sequence lower_interleaved_rotary lower_packed_attention
         lower_packed_rotary lower_partial_rotary lower_rotary multi_head_attention
         permute_as_reshape piece_of_sequence piece_of_sized_sequence quick_gelu recompute_sizes
+        lower_lp_normalize lower_scatter_nd lower_space_to_depth_to_slices
         row_before_packed_attention row_before_rotary
         rejoin_sequence respell_expand respell_reshape restack_sequence
         rotate_without_transposes scale_into_gemm scatter_everything scatter_over_range

@@ -15,10 +15,18 @@ ABSENT = ("rotary", "shape", "numel", "sizes")
 PRESENT = [name for name in OPS if name not in ABSENT]
 # Torch has these for some parameters only.
 PARTLY = ("hardsigmoid", "conv", "conv_transpose", "max_pool", "avg_pool", "pad", "slice", "einsum")
-PARTLY += ("attention", "quantize", "dequantize")
+PARTLY += ("attention", "quantize", "dequantize", "max_pool_with_indices", "resize", "scatter_nd")
+PARTLY += ("depth_to_space", "space_to_depth", "adaptive_avg_pool", "adaptive_max_pool")
 # These take a call for each axis, or have their arguments brought into torch's range.
 RESPELT = ("prod", "unsqueeze", "slice", "take_along_axis", "attention", "arange")
-RESPELT += ("quantize", "dequantize")
+RESPELT += ("prelu", "put", "max_pool_with_indices", "slice_scatter")
+# With the generated operands, these are always respelt, and the last two are several calls.
+ADAPTED = ("take_along_axis", "scatter", "quantize", "dequantize", "lp_normalize", "scatter_nd")
+READ_AS = {"lp_normalize": ("div", "cast"), "scatter_nd": ("put", None), "put": ("put", "scatter")}
+
+
+def is_read_back(name, node):
+    return (node.op and node.op.name) in READ_AS.get(name, (name,))
 
 
 def built(name, dialect, dynamic):
@@ -37,11 +45,12 @@ def test_torch_agrees_with_the_reference(name, dialect, dynamic):
     for case, backend, args, results in built(name, dialect, dynamic):
         case.check(backend.runner()(case.arrays))
         node, ran = results[0].producer, ran + 1
-        assert node.op is OPS[name], case
-        assert node.args == args or name in RESPELT, case
+        lift(backend, backend.graphs[0], node)  # now that its results are read
+        assert is_read_back(name, node), case
+        assert node.args == args or name in RESPELT + ADAPTED, case
         read_back += node.args == args
     assert ran >= 4
-    assert read_back or name in ("take_along_axis", "quantize", "dequantize")
+    assert read_back or name in ADAPTED
 
 
 @pytest.mark.parametrize("dialect", ["default", "core"])
@@ -55,7 +64,7 @@ def test_an_exported_call_has_the_same_reading(name, dialect):
     graph = again.graphs[0]
     for node in graph.nodes:
         lift(again, graph, node)
-    assert graph.outputs[0].producer.op is OPS[name]
+    assert is_read_back(name, graph.outputs[0].producer)
     assert [value.dtype for value in graph.outputs] == [value.dtype for value in results]
     case.check(again.runner(original=True)(case.arrays))
 

@@ -185,3 +185,23 @@ def test_the_fuzzer_reads_every_result_that_a_native_root_is_given():
     settings = {"backends": ["onnx"], "examples": 10, "seed": 1, "jobs": 1, "remember": False}
     assert rules(rule.format(True)).fuzz(**settings).ok
     assert rules(rule.format(False)).fuzz(**settings).results[0].counterexample
+
+
+def test_a_file_s_own_names_shadow_operators():
+    own = rules(
+        "pattern flip(var) = -var\n"
+        "pattern resize(sign, put) = sign + put\n"
+        "rule r(roll, var, tan: unary):\n"
+        "  tan(flip(flip(resize(roll, var)))) -> tan(resize(var, roll))"
+    )
+    body = "a = Add(x, z) b = Neg(a) c = Neg(b) y = Relu(c)"
+    assert own.apply(model("(float[2] x, float[2] z) => (float[2] y)", body)).counts == {"r": 1}
+
+
+@pytest.mark.parametrize(("elements", "fired"), [("2, 2", {"r": 1}), ("2, 3", {})])
+def test_full_matches_a_constant_with_one_value(elements, fired):
+    scaled = rules(
+        "rule r(x: f32[2], c: number):\n  x @ full([2], c, f32) -> sum(x) * c\n  assume rounding"
+    )
+    graph = model("(float[2] x) => (float y)", "y = MatMul(x, w)", f"float[2] w = {{{elements}}}")
+    assert scaled.apply(graph).counts == fired

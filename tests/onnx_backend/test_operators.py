@@ -13,7 +13,19 @@ from tests.operator_cases import cases
 
 OPSETS = range(7, 26)
 # Operators that read back as others.
-SPELT_OTHERWISE = {"rsqrt", "ne", "sizes", "floor_divide", "quantize"}
+SPELT_OTHERWISE = {
+    "rsqrt",
+    "ne",
+    "sizes",
+    "floor_divide",
+    "quantize",
+    "atan2",
+    "flip",
+    "roll",
+    "var",
+}
+SPELT_OTHERWISE |= {"vector_norm", "max_with_indices", "min_with_indices", "put", "slice_scatter"}
+SPELT_OTHERWISE |= {"adaptive_avg_pool", "adaptive_max_pool"}
 
 
 def built(case, opset, dynamic):
@@ -72,6 +84,11 @@ def same_meaning(case, parameter):
     return (case.name, parameter) in {
         ("attention", "mask"),
         ("avg_pool", "count_padding"),
+        ("max_pool_with_indices", "flat"),
+        ("prelu", "axis"),
+        ("prelu", "slope"),
+        ("scatter", "updates"),
+        ("scatter_nd", "updates"),
         ("slice", "starts"),
         ("slice", "stops"),
     }

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rewritelang.ir import Dim, Node, Shape, Sym, Value, dims
 from rewritelang.ir.constant import KEPT_BYTES
 from rewritelang.ir.ops import Cost
-from rewritelang.ir.ops.indexing import INDICES
+from rewritelang.ir.ops.indexing import indexed_axis
 from rewritelang.ir.traits import Trait
 
 _DEEPEST_INDEX = 10
@@ -40,9 +40,9 @@ def _demands(node: Node) -> Iterator[Constraint]:
     if op is None:
         return
     yield from (Constraint(*pair) for pair in op.demands(args))
-    indexes = INDICES in op.params and args[0].shape
-    if indexes and (highest := _highest(args[1], _DEEPEST_INDEX)) is not None:
-        yield Constraint(highest + 1, args[0].shape[args[2]], False)
+    for size in indexed_axis(op, args):
+        if (highest := _highest(args[1], _DEEPEST_INDEX)) is not None:
+            yield Constraint(highest + 1, size, False)
 
 
 def _broadcast_parts(size: Dim) -> Shape:

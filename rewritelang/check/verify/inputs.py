@@ -14,7 +14,7 @@ from rewritelang.check.verify.sizes import SizeChooser, Sizes, evaluated
 from rewritelang.errors import InputError, suggestion
 from rewritelang.ir import Dim, Value, dims, dtypes
 from rewritelang.ir.ops.analysis import uniform_value, value_range
-from rewritelang.ir.ops.indexing import INDICES
+from rewritelang.ir.ops.indexing import INDICES, indexed_axis
 from rewritelang.ir.traits import Trait
 
 Arrays = list[np.ndarray]
@@ -159,8 +159,7 @@ def _indexed_sizes(value: Value) -> Iterator[Dim]:
             if (op := node.op) is None or len(carriers) > _MOST_USERS_FOLLOWED:
                 continue
             if INDICES in op.params and node.args[1].current() is carrier:
-                table, axis = node.args[0], node.args[2]
-                yield from table.shape[axis : axis + 1] if table.shape else ()
+                yield from indexed_axis(op, node.args)
             elif Trait.SELECTS in op.traits:
                 carriers += node.outputs
 

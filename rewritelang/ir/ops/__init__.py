@@ -8,6 +8,8 @@ from rewritelang.ir.ops import (
     products,
     quantization,
     reductions,
+    resampling,
+    scattering,
     sizes,
     windows,
 )
@@ -18,8 +20,10 @@ FAMILIES: dict[str, list[Op]] = {
     "Reductions and normalizations": reductions.OPS,
     "Products and attention": products.OPS,
     "Convolutions and pools": windows.OPS,
+    "Resampling": resampling.OPS,
     "Layout": layout.OPS,
     "Indexing": indexing.OPS,
+    "Scattering": scattering.OPS,
     "Quantization": quantization.OPS,
     "Sizes": sizes.OPS,
 }
@@ -44,7 +48,9 @@ GROUPS: dict[str, tuple[Op, ...]] = {
         for op in OPS.values()
         if op.name != "identity" and op.params[0].kind is Kind.TENSOR and not op.multiple
     ),
-    "reduction": tuple(op for op in reductions.OPS if op.params[1].name == "axes"),
+    "reduction": tuple(
+        op for op in reductions.OPS if [p.name for p in op.params] == ["x", "axes", "keepdim"]
+    ),
     "layout": tuple(
         op for op in (*layout.OPS, *indexing.OPS) if op.tensor_places == (0,) and not op.multiple
     ),

@@ -58,6 +58,16 @@ def _broadcast_pair(a: Shape, b: Shape) -> Shape:
         raise IllTyped(str(mismatch)) from None
 
 
+def require_broadcast_to(value: Value | None, shape: Shape, what: str) -> None:
+    if value is not None and value.shape is not None:
+        require(len(value.shape) <= len(shape), f"{what} has too many axes")
+        for size, target in zip(reversed(value.shape), reversed(shape)):
+            fits = dims.equal(size, 1) is not False or dims.equal(size, target)
+            require(fits, f"{what} doesn't broadcast to the result")
+            if 1 not in (size, target):
+                note_demand(size, target)
+
+
 def _broadcast(first: Value, *others: Value) -> Shape:
     shape = first.dims
     for other in others:
@@ -116,11 +126,36 @@ def like_operand(x: np.ndarray, *_: Any) -> np.ndarray:
     return abs(x)
 
 
+def has_no_nan(x: np.ndarray, *_: Any) -> Any:
+    return (x == x).all()
+
+
+def _slope_on_axis(x: Value, slope: Value, axis: int | None) -> tuple:
+    """Where the slope broadcasts as it is, there is no axis."""
+    return x, slope, None if axis is None or axis == x.rank - 1 or slope.dims == (1,) else axis
+
+
+def _prelu_shape(x: Value, slope: Value, axis: int | None) -> Shape:
+    require(axis is None or slope.rank == 1, "along an axis, the slope is a vector")
+    sizes = x.dims[: None if axis is None else axis + 1]
+    # Runtimes would also broadcast `x`, so a size that may differ won't do.
+    fits = slope.rank <= len(sizes) and all(
+        a in (1, b) for a, b in zip(slope.dims[::-1], sizes[::-1])
+    )
+    require(fits, "the slope isn't sure to broadcast to x")
+    return x.dims
+
+
+def _prelu(x: np.ndarray, slope: np.ndarray, axis: int | None) -> np.ndarray:
+    slope = slope if axis is None else slope.reshape(-1, *[1] * (x.ndim - 1 - axis))
+    return np.where(x > 0, x, x * slope)
+
+
 def _cast_fits(x: np.ndarray, dtype: str) -> Any:
     if x.dtype.kind in "biu" or dtype not in dtypes.INTEGERS:
         return True
     (low, high), wide = dtypes.limits(dtype), x.astype(np.float64)
-    return ((wide >= low) & (wide < high)).all()
+    return ((wide >= low) & (wide < high + 1)).all()
 
 
 def _power_fits(a: np.ndarray, b: np.ndarray) -> Any:
@@ -240,6 +275,15 @@ OPS = [
         traits=EXACT | Trait.WRAPS,
         integer_range=ranges.magnitude,
     ),
+    _unary(
+        "sign",
+        "-1, 0 or 1; unspecified of NaN.",
+        np.sign,
+        accepts=NUMERIC,
+        specified=has_no_nan,
+        bounds=(-1, 1),
+        traits=Trait.EXACT | Trait.DISCONTINUOUS,
+    ),
     _unary("sqrt", "The square root.", np.sqrt, traits=Trait.CORRECTLY_ROUNDED),
     _unary("rsqrt", "`1 / sqrt(x)`.", lambda x: 1 / np.sqrt(x), traits=Trait.DIVIDES),
     _unary("reciprocal", "`1 / x`.", lambda x: 1 / x, traits=_QUOTIENT),
@@ -247,6 +291,15 @@ OPS = [
     _unary("log", "The natural logarithm.", np.log),
     _unary("sin", "The sine.", np.sin, error_scale=absolute, bounds=(-1, 1)),
     _unary("cos", "The cosine.", np.cos, error_scale=absolute, bounds=(-1, 1)),
+    _unary("tan", "The tangent.", np.tan),
+    _unary("asin", "The inverse sine.", np.arcsin),
+    _unary("acos", "The inverse cosine.", np.arccos),
+    _unary("atan", "The inverse tangent.", np.arctan),
+    _unary("sinh", "The hyperbolic sine.", np.sinh),
+    _unary("cosh", "The hyperbolic cosine.", np.cosh),
+    _unary("asinh", "The inverse hyperbolic sine.", np.arcsinh),
+    _unary("acosh", "The inverse hyperbolic cosine.", np.arccosh),
+    _unary("atanh", "The inverse hyperbolic tangent.", np.arctanh),
     _unary("tanh", "The hyperbolic tangent.", np.tanh, error_scale=absolute, bounds=(-1, 1)),
     _unary("erf", "The error function.", _erf, error_scale=absolute),
     _unary("floor", "Rounded down.", np.floor, traits=_STEP),
@@ -275,6 +328,18 @@ OPS = [
         lambda x, slope: np.where(x > 0, x, x * slope),
         _number("slope", 0.01),
         traits=Trait.STEADY,
+    ),
+    Op(
+        "prelu",
+        "`leaky_relu` with a tensor as its slope: one that broadcasts to `x`, or a vector along"
+        " `axis`, as in torch. Unspecified unless the slope is finite.",
+        (X, Param("slope"), Param("axis", Kind.AXIS, None)),
+        _prelu_shape,
+        _prelu,
+        FLOATS,
+        normalize=_slope_on_axis,
+        specified=lambda _, slope, axis: np.isfinite(slope).all(),
+        traits=Trait.STEADY | Trait.KEEPS_SHAPE,
     ),
     _unary(
         "elu",
@@ -308,6 +373,13 @@ OPS = [
     _division("remainder", "`a % b`, with the sign of `b`.", np.mod, _remainder, _WHOLE),
     _division("fmod", "The remainder with the sign of `a`.", np.fmod, _remainder, _WHOLE),
     _binary("pow", "`a ** b`.", np.power, defined=_power_fits, traits=Trait.MAY_FAIL),
+    _binary(
+        "atan2",
+        "The angle of the point (`b`, `a`), from -pi to pi.",
+        np.arctan2,
+        FLOATS,
+        traits=Trait.PHASE_ANGLE | Trait.DISCONTINUOUS,
+    ),
     _binary("maximum", "The larger.", np.maximum, symbolic=_each(dims.maximum), **_EXTREME),
     _binary("minimum", "The smaller.", np.minimum, symbolic=_each(dims.minimum), **_EXTREME),
     _comparison("eq", "`a == b`.", np.equal, dims.equal, accepts=COMPUTABLE, commutative=True),

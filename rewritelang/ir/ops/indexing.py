@@ -26,9 +26,7 @@ def _clamped(index: Dim, size: Dim) -> Dim:
     return index
 
 
-def _normalized_slice(
-    x: Value, starts: Shape, stops: Shape, axes: Ints, steps: Ints | int
-) -> tuple:
+def normalized_slice(x: Value, starts: Shape, stops: Shape, axes: Ints, steps: Ints | int) -> tuple:
     steps = (steps,) * len(axes) if isinstance(steps, int) else steps
     require(len(starts) == len(stops) == len(axes) == len(steps), "the lists differ in length")
     require(axes and all(steps), "a slice needs an axis, and steps other than 0")
@@ -69,7 +67,7 @@ def _slice_length(size: Dim, start: Dim, stop: Dim, step: int) -> Dim:
     return length if length == size else dims.maximum(length, 0)
 
 
-def _slice_shape(x: Value, starts: Shape, stops: Shape, axes: Ints, steps: Ints) -> Shape:
+def slice_shape(x: Value, starts: Shape, stops: Shape, axes: Ints, steps: Ints) -> Shape:
     shape = list(x.dims)
     for start, stop, axis, step in zip(starts, stops, axes, steps):
         shape[axis] = _slice_length(shape[axis], start, stop, step)
@@ -87,15 +85,26 @@ def _take(x: Array, indices: Array, axis: int) -> Array:
     return np.take(x, indices.astype(np.int64), axis)
 
 
-def _take_along_axis(x: Array, indices: Array, axis: int) -> Array:
+def taken_shape(x: Value, indices: Value, axis: int) -> Shape:
+    return (*x.dims[:axis], *indices.dims, *x.dims[axis + 1 :])
+
+
+def places_along_axis(indices: Array, axis: int) -> tuple[Array, ...]:
     places: list[Array] = list(np.indices(indices.shape, sparse=True))
     places[axis] = indices
-    return x[tuple(places)]
+    return tuple(places)
 
 
-def _along_axis_shape(x: Value, indices: Value, _: int) -> Shape:
+def along_axis_shape(x: Value, indices: Value, _: int) -> Shape:
     require(x.rank == indices.rank, "the indices have another rank")
     return indices.dims
+
+
+def indexed_axis(op: Op, args: tuple) -> Shape:
+    """The size of the axis that a call's indices name places of, if there is a known one."""
+    if INDICES not in op.params or not args[0].shape:
+        return ()
+    return (args[0].shape[args[op.params.index(AXIS)]],)
 
 
 def _triangle(name: str, doc: str, reference: Callable) -> Op:
@@ -125,15 +134,15 @@ OPS = [
             Param("axes", Kind.INTS),
             Param("steps", Kind.INTS, 1),
         ),
-        _slice_shape,
+        slice_shape,
         _slice,
-        normalize=_normalized_slice,
+        normalize=normalized_slice,
     ),
     rearrangement(
         "take",
         "NumPy's `take`: ONNX `Gather`, and torch's `embedding`, `index_select` and `select`.",
         (X, INDICES, AXIS),
-        lambda x, indices, axis: (*x.dims[:axis], *indices.dims, *x.dims[axis + 1 :]),
+        taken_shape,
         _take,
         traits=MOVES | Trait.MAY_FAIL,
     ),
@@ -141,8 +150,8 @@ OPS = [
         "take_along_axis",
         "One element for each index: ONNX `GatherElements`, torch's `gather`.",
         (X, INDICES, AXIS),
-        _along_axis_shape,
-        _take_along_axis,
+        along_axis_shape,
+        lambda x, indices, axis: x[places_along_axis(indices, axis)],
         symbolic=None,
         traits=MOVES | Trait.MAY_FAIL,
     ),

@@ -13,10 +13,12 @@ from rewritelang.ir.op import (
     Kind,
     Op,
     Param,
+    listed,
     normalized_axis,
     note_demand,
     require,
     require_equal,
+    same_shape,
 )
 from rewritelang.ir.ops import ranges
 from rewritelang.ir.ops.elementwise import MOVES, X, broadcast_shapes
@@ -117,6 +119,13 @@ def _split_shapes(x: Value, sizes: Shape, axis: int) -> list[Shape | None]:
     return [with_size(x.shape, axis, as_size(size)) for size in sizes]
 
 
+def _sorted_roll(x: Value, shifts: Any, axes: Any) -> tuple:
+    shifts, axes = listed(shifts), [normalized_axis(axis, x.rank) for axis in listed(axes)]
+    require(axes and len(shifts) == len(axes), "roll needs a shift for each axis")
+    require(len(set(axes)) == len(axes), "an axis is named twice")
+    return x, *reversed([*zip(*sorted(zip(axes, shifts)))])
+
+
 def _pad_shape(x: Value, padding: Shape, mode: str, _: float) -> Shape:
     require(len(padding) == 2 * x.rank, "padding needs two amounts for each axis")
     require(mode in PAD_MODES, f"mode is one of {', '.join(PAD_MODES)}")
@@ -198,6 +207,17 @@ OPS = [
         _split_shapes,
         lambda x, sizes, axis: np.split(x, np.cumsum(sizes[:-1], dtype=int), axis),
         multiple=True,
+    ),
+    rearrangement(
+        "flip", "`x` reversed along `axes`; on ONNX a `slice`.", (X, AXES), same_shape, np.flip
+    ),
+    rearrangement(
+        "roll",
+        "`x` moved by each of `shifts` along its axis. What leaves at one end enters at the other.",
+        (X, Param("shifts", Kind.INTS), Param("axes", Kind.INTS)),
+        same_shape,
+        np.roll,
+        normalize=_sorted_roll,
     ),
     Op(
         "pad",

@@ -4,23 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from rewritelang.ir import Dim, Shape, Sym, Unknown, Value, dims
+from rewritelang.ir import Dim, Shape, Sym, Unknown, Value
 from rewritelang.ir.dtypes import FLOATS
-from rewritelang.ir.op import NUMERIC, Cost, Kind, Op, Param, note_demand, require, require_equal
-from rewritelang.ir.ops.elementwise import broadcast_shapes
+from rewritelang.ir.op import NUMERIC, Cost, Kind, Op, Param, require, require_equal
+from rewritelang.ir.ops.elementwise import broadcast_shapes, require_broadcast_to
 from rewritelang.ir.ops.reductions import log_softmax
 
 Array = np.ndarray
-
-
-def _require_broadcast_to(value: Value | None, shape: Shape, what: str) -> None:
-    if value is not None and value.shape is not None:
-        require(len(value.shape) <= len(shape), f"{what} has too many axes")
-        for size, target in zip(reversed(value.shape), reversed(shape)):
-            fits = dims.equal(size, 1) is not False or dims.equal(size, target)
-            require(fits, f"{what} doesn't broadcast to the result")
-            if 1 not in (size, target):
-                note_demand(size, target)
 
 
 def _matmul_shape(a: Value, b: Value) -> Shape:
@@ -33,14 +23,14 @@ def _matmul_shape(a: Value, b: Value) -> Shape:
 def _addmm_shape(c: Value, a: Value, b: Value, *_: float) -> Shape:
     require(a.rank == b.rank == 2, "addmm multiplies matrices")
     shape = _matmul_shape(a, b)
-    _require_broadcast_to(c, shape, "the addend")
+    require_broadcast_to(c, shape, "the addend")
     return shape
 
 
 def _linear_shape(x: Value, weight: Value, bias: Value | None) -> Shape:
     require(x.rank and weight.rank == 2, "linear takes a matrix as its weight")
     require_equal(x.dims[-1], weight.dims[1], "the inner sizes differ")
-    _require_broadcast_to(bias, weight.dims[:1], "the bias")
+    require_broadcast_to(bias, weight.dims[:1], "the bias")
     return (*x.dims[:-1], weight.dims[0])
 
 
@@ -84,7 +74,7 @@ def _attention_shape(q: Value, k: Value, v: Value, mask: Value | None, *rest: An
     require(mask is None or mask.dtype in (None, "bool", q.dtype), "the mask has another dtype")
     require(mask is None or not rest[1], "attention takes a mask or is causal, not both")
     require(rest[2] >= 0, "softcap is negative")
-    _require_broadcast_to(mask, (*q.dims[:3], k.dims[2]), "the mask")
+    require_broadcast_to(mask, (*q.dims[:3], k.dims[2]), "the mask")
     return (*q.dims[:3], v.dims[3])
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,16 +21,19 @@ from rewritelang.ir.op import (
     same_shape,
 )
 from rewritelang.ir.ops import ranges
-from rewritelang.ir.ops.elementwise import X, absolute
+from rewritelang.ir.ops.elementwise import X, absolute, has_no_nan
 from rewritelang.ir.ops.layout import as_size, with_size
 from rewritelang.ir.traits import Trait
 
 AXIS = Param("axis", Kind.AXIS)
+AXES = Param("axes", Kind.AXES, None)
+POWER = Param("p", Kind.NUMBER, 2.0)
 KEEPDIM = Param("keepdim", Kind.FLAG, False)
 WEIGHT, BIAS = Param("weight", default=None), Param("bias", default=None)
 FROM_AXIS = Param("axis", Kind.AXIS, -1)
 EPS = Param("eps", Kind.NUMBER, 1e-5)
 Array = np.ndarray
+_RANKS = Trait.EXACT | Trait.ORDERS | Trait.DISCONTINUOUS
 
 
 def _reduced(x: Value, axes: Any, keepdim: bool) -> Shape:
@@ -44,7 +48,7 @@ def _reduction(
     def reference(x: Array, axes: tuple[int, ...], keepdim: bool) -> Array:
         return function(x, axis=axes, keepdims=keepdim)
 
-    params = (X, Param("axes", Kind.AXES, None), KEEPDIM)
+    params = (X, AXES, KEEPDIM)
     symbolic = reference if on_sizes else None
     return Op(name, doc, params, _reduced, reference, accepts, symbolic=symbolic, **more)
 
@@ -69,6 +73,23 @@ def _position(name: str, doc: str, function: Callable) -> Op:
     return Op(name, doc, (X, AXIS, KEEPDIM), _reduced, reference, NUMERIC, "i64", **more)
 
 
+def _with_position(name: str, extreme: str, position: str) -> Op:
+    def reference(x: Array, axis: int, keepdim: bool) -> list[Array]:
+        return [getattr(np, each)(x, axis, keepdims=keepdim) for each in (extreme, position)]
+
+    return Op(
+        name,
+        f"`{extreme}` and `{position}` at once. While the indices are unread, it is `{extreme}`.",
+        (X, AXIS, KEEPDIM),
+        lambda *args: [_reduced(*args)] * 2,
+        reference,
+        NUMERIC,
+        dtype=(None, "i64"),
+        traits=_RANKS,
+        multiple=True,
+    )
+
+
 def _topk_shapes(x: Value, k: Dim, axis: int, _: bool) -> list[Shape]:
     require(dims.at_most(0, k), "k is negative")
     require(dims.at_most(k, x.dims[axis]), "k is larger than the axis")
@@ -89,6 +110,35 @@ def _has_no_tie(x: Array, k: int, axis: int, largest: bool) -> Any:
 def mean(x: Array, axis: tuple[int, ...], keepdims: bool = True) -> Array:
     """Like NumPy's, without its warning on an empty tensor."""
     return x.sum(axis, keepdims=keepdims) / dims.product(x.shape[each] for each in axis)
+
+
+def _var(x: Array, axes: tuple[int, ...], keepdim: bool, correction: float) -> Array:
+    count: Any = dims.product(x.shape[axis] for axis in axes)
+    return np.square(x - mean(x, axes)).sum(axes, keepdims=keepdim) / (count - correction)
+
+
+def _checked_power(*args: Any) -> tuple:
+    require(args[-1] > 0, "p must be positive")
+    return *args[:-1], float(args[-1])
+
+
+def _vector_norm(x: Array, axes: Any, keepdim: bool, p: float) -> Array:
+    if p == np.inf:
+        return abs(x).max(axes, keepdims=keepdim)
+    return (abs(x) ** p).sum(axes, keepdims=keepdim) ** (1 / p)
+
+
+def _has_ordinary_powers(x: Array, *rest: Any) -> Any:
+    """Kernels differ in the precision that they sum in."""
+    if rest[-1] == np.inf:
+        return x.size and has_no_nan(x)
+    powers = abs(x[(x != 0) & np.isfinite(x)].astype(np.float64)) ** rest[-1]
+    return ((powers > 1e-30) & (powers < 1e30)).all()
+
+
+def _lp_normalize(x: Array, axis: int, p: float) -> Array:
+    norm = _vector_norm(x, axis, True, p)
+    return np.where(norm == 0, 0, x / norm)
 
 
 def log_softmax(x: Array, axis: int) -> Array:
@@ -180,6 +230,41 @@ OPS = [
     _extreme("amin", "smallest", np.min),
     _position("argmax", "The index of the first largest element, as for `amax`.", np.argmax),
     _position("argmin", "The index of the first smallest element, as for `amin`.", np.argmin),
+    _with_position("max_with_indices", "amax", "argmax"),
+    _with_position("min_with_indices", "amin", "argmin"),
+    Op(
+        "var",
+        "The squared distances from the mean, summed and divided by their number less"
+        " `correction`, which is 1 by default in torch. Unspecified unless that is positive.",
+        (X, AXES, KEEPDIM, Param("correction", Kind.NUMBER, 0)),
+        lambda x, axes, keepdim, _: _reduced(x, axes, keepdim),
+        _var,
+        FLOATS,
+        specified=lambda x, axes, _, less: math.prod(x.shape[a] for a in axes) > max(less, 0),
+        traits=Trait.SUMS_SQUARES,
+    ),
+    Op(
+        "vector_norm",
+        "`sum(abs(x) ** p) ** (1 / p)` over `axes`, or the largest magnitude if `p` is `inf`.",
+        (X, AXES, KEEPDIM, POWER),
+        lambda x, axes, keepdim, _: _reduced(x, axes, keepdim),
+        _vector_norm,
+        FLOATS,
+        normalize=_checked_power,
+        specified=_has_ordinary_powers,
+        traits=Trait.SUMS_SQUARES,
+    ),
+    Op(
+        "lp_normalize",
+        "`x` divided by its `vector_norm` along `axis`, and 0 where that is 0.",
+        (X, FROM_AXIS, POWER),
+        same_shape,
+        _lp_normalize,
+        FLOATS,
+        normalize=_checked_power,
+        specified=_has_ordinary_powers,
+        traits=Trait.SUMS_SQUARES,
+    ),
     Op(
         "topk",
         "The `k` largest or smallest elements in order, and their indices; unspecified at a tie.",
@@ -189,7 +274,7 @@ OPS = [
         NUMERIC,
         dtype=(None, "i64"),
         specified=_has_no_tie,
-        traits=Trait.EXACT | Trait.ORDERS | Trait.DISCONTINUOUS,
+        traits=_RANKS,
         multiple=True,
     ),
     Op(

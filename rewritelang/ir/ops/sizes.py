@@ -55,7 +55,7 @@ OPS = [
     ),
     Op(
         "full",
-        "A tensor with one value throughout.",
+        "A tensor with one value throughout. As an operand in a pattern, also such a constant.",
         (SHAPE, Param("value", Kind.NUMBER), Param("dtype", Kind.DTYPE)),
         _full_shape,
         lambda shape, value, _: np.full(shape, value),

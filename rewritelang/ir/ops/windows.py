@@ -5,12 +5,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from rewritelang.ir import Dim, Shape, Value, dims
+from rewritelang.ir import Dim, Shape, Value, dims, dtypes
 from rewritelang.ir.dtypes import FLOATS
 from rewritelang.ir.op import Cost, Kind, Op, Param, require, require_equal
 from rewritelang.ir.traits import Trait
@@ -152,6 +153,14 @@ def _windows(x: Array, fill: float, beyond: float, *geometry: Any) -> list[Array
     return [x[met] for _, met in _taps(kernel, counts, stride, dilation)]
 
 
+def _max_pool_with_indices(x: Array, *rest: Any) -> list[Array]:
+    *geometry, flat = rest
+    places = np.arange(x.size).reshape(x.shape) % (x.size if flat else math.prod(x.shape[2:]) or 1)
+    values = np.array(_windows(x, -np.inf, -np.inf, *geometry))
+    indices = np.array(_windows(places, -1, -1, *geometry))
+    return [values.max(0), np.take_along_axis(indices, values.argmax(0)[None], 0)[0]]
+
+
 def _avg_pool(x: Array, *rest: Any) -> Array:
     *geometry, count_padding = rest
     counted = _windows(np.ones_like(x), float(count_padding), 0, *geometry)
@@ -188,6 +197,19 @@ OPS = [
         _pool_shape,
         lambda x, *geometry: np.max(_windows(x, -np.inf, -np.inf, *geometry), 0),
         traits=Trait.EXACT | Trait.ORDERS,
+    ),
+    _window_op(
+        "max_pool_with_indices",
+        "`max_pool`, and where the first largest element of each window is. Places are counted"
+        " through one channel of one image, as in torch, or if `flat` through all of `x`, as in"
+        " ONNX. Core ATen has no other pool, so there it is `max_pool` while they are unread.",
+        (*_POOL, Param("flat", Kind.FLAG, False)),
+        lambda *args: [_pool_shape(*args)] * 2,
+        _max_pool_with_indices,
+        dtype=(None, "i64"),
+        specified=lambda x, *_: (x > dtypes.limits(dtypes.from_numpy(x.dtype))[0]).all(),
+        traits=Trait.EXACT | Trait.ORDERS | Trait.DISCONTINUOUS,
+        multiple=True,
     ),
     _window_op(
         "avg_pool",

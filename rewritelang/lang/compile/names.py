@@ -35,6 +35,14 @@ _OTHER_NAMES = {
     "scaled_dot_product_attention": "attention",
     "dropout": "identity",
     "contiguous": "identity",
+    "interpolate": "resize",
+    "upsample": "resize",
+    "pixel_shuffle": "depth_to_space",
+    "pixel_unshuffle": "space_to_depth",
+    "index_put": "put",
+    "norm": "vector_norm",
+    "global_avg_pool": "mean",
+    "global_max_pool": "amax",
 }
 
 

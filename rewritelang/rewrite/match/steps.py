@@ -7,7 +7,7 @@ from typing import Any
 
 from rewritelang.ir import Node, Value, tensors_in
 from rewritelang.ir.backend import Backend, NativeCall
-from rewritelang.ir.ops import Param
+from rewritelang.ir.ops import OPS, Param
 from rewritelang.lang.compile import patterns as p
 from rewritelang.rewrite.match.places import NOWHERE, Place, as_kind, equals, items_of
 from rewritelang.rewrite.match.search import Goal, Next, Search
@@ -16,6 +16,7 @@ from rewritelang.rewrite.match.transparency import TRANSPARENT_OPS, behind, bene
 Step = Callable[[Any, Any, Place, Goal, Search], Next]  # for one kind of pattern
 Argument = tuple[int, Step, p.Pattern, Param | None]
 _remembered = lru_cache(maxsize=1 << 12)
+_FULL = OPS["full"]
 
 
 def any_pattern(pattern: p.Pattern, found: Any, place: Place, later: Goal, search: Search) -> Next:
@@ -61,7 +62,18 @@ def _operand(pattern: p.Call | p.Native, found: Any, _: Place, later: Goal, sear
         whole = pattern.output is None and (wanted is found or (node.op and node.op.multiple))
         if wanted == (node.outputs if whole else node.outputs[index : index + 1]):
             return operator(pattern, node, later, search)
+    elif type(pattern) is p.Call and pattern.op is _FULL and (filling := _as_full(found)):
+        return _neutral_call(pattern, filling, later, search)
     return search.miss(pattern, "operator", node or found)
+
+
+def _as_full(found: Any) -> Node | None:
+    """A small `full` has been folded by now, so a constant with one value stands for it."""
+    if not isinstance(found, Value) or not found.const or (fill := found.const.uniform()) is None:
+        return None
+    node = Node("", [], [Value(*found.type)])
+    node.op, node.args = _FULL, (found.shape, fill, found.dtype)
+    return node
 
 
 def operator(pattern: p.Call | p.Native, node: Node, later: Goal, search: Search) -> Next:

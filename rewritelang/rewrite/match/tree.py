@@ -102,7 +102,9 @@ class _State:
         for rule, head, rest in self.asks:
             if head is None:
                 rows.setdefault(rule, []).append(rest)
-            elif type(head) is not p.Call or head.op is sight.op or sight.behind_no_op:
+            elif (
+                type(head) is not p.Call or head.op is sight.op or sight.behind_no_op or sight.const
+            ):
                 for below in _demands_below(head, self.path or (), sight, rule):
                     rows.setdefault(rule, []).append(rest | below)
         rows = {rule: _without_needless(own) for rule, own in rows.items()}
@@ -149,7 +151,7 @@ def _demands_below(head: p.Pattern, path: Path, sight: _Sight, rule: Rule) -> li
     if sight.behind_no_op and head.op in TRANSPARENT_OPS:
         return [{}]
     if head.op is not sight.op:
-        return []
+        return [{}] if sight.const and head.op is OPS["full"] else []
     if len(path) >= _DEEPEST_LOOK:
         return [{}]
     args = head.args

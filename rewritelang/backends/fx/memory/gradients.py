@@ -20,6 +20,7 @@ from rewritelang.ir import Graph, Node, Value, dtypes, tensors_in
 from rewritelang.ir.edit import Edit
 from rewritelang.ir.ops.analysis import value_range
 
+_DETACHES = ("detach", "detach_copy")
 _PLAIN_EMBEDDING = (-1, False, False)  # padding_idx, scale_grad_by_freq, sparse
 # Where a mask is this low in a whole row, the fused kernel's backward pass loses the softmax's sum.
 _ABSORBING_MASK = -1e4
@@ -69,7 +70,7 @@ class Gradients:
 
     def depend_on(self, node: Node) -> bool:
         """Whether a call differs from its neutral form in a gradient that has to stay."""
-        if node.attrs.name != "detach" and not _is_special_embedding(node):
+        if node.attrs.name not in _DETACHES and not _is_special_embedding(node):
             return False
         first = node.operands()[0]
         return first.const is None and _may_be_float(first) and self.tracks(first)
@@ -192,7 +193,7 @@ def _conventions(node: Node) -> Iterator[tuple[str, Hashable]]:
     """What the node's gradients depend on besides the function that it computes."""
     name, operands = node.attrs.name.rstrip("_"), node.operands()
     is_step = not _may_be_float(node.outputs[0]) and any(map(_may_be_float, operands))
-    if name in traits.KINKED or name == "detach" or is_step:
+    if name in traits.KINKED or name in _DETACHES or is_step:
         yield name, None
     elif "max_pool" in name or _is_special_embedding(node):
         yield name, node.attrs

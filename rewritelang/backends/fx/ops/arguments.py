@@ -7,6 +7,7 @@ import torch
 
 from rewritelang.backends.fx.io.source import Source, first_inputs, recorded
 from rewritelang.backends.fx.ops.calls import Call
+from rewritelang.backends.fx.ops.traits import VIEW_COPIES
 from rewritelang.backends.fx.types.tensors import dtype_name
 from rewritelang.ir import Constant, Dim, Graph, Node, Number, Shape, Unknown, Value, dtypes
 from rewritelang.ir.constant import HALVES
@@ -34,7 +35,7 @@ class Arguments:
         self.node = node
         self.graph = graph
         self.source = source
-        self.name = call.name
+        self.name = VIEW_COPIES.get(call.name, call.name)
         self.result = node.outputs[0]
         self._schema = call.schema
         self._values = call.named(node.inputs)

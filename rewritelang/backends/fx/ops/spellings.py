@@ -71,6 +71,19 @@ def _norm_with_statistics(name: str) -> Callable[..., Spelling]:
     return lambda x, mean, var, weight, bias, *rest: (name, x, weight, bias, mean, var, *rest, True)
 
 
+def _interpolate(x: Any, size: Any, factor: Any, mode: str, corners: Any, *rest: Any) -> Spelling:
+    """`rest` asks for recomputed factors or for antialiasing."""
+    lengths = [len(each) for each in (size, factor) if isinstance(each, list | tuple)]
+    space = len(x.shape) - 2 if x.shape else next(iter(lengths), None)
+    space = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}.get(mode, space)
+    if any(rest) or not space or mode == "area":
+        return None
+    size, factor = ([n] * space if type(n) in (int, float) else n for n in (size, factor))
+    name = "_upsample_nearest_exact" if mode == "nearest-exact" else f"upsample_{mode}"
+    aligned = () if mode.startswith("nearest") else (bool(corners),)
+    return (f"{name}{space}d", x, size, *aligned, factor)
+
+
 _ACTIVATIONS = (
     "relu", "relu6", "silu", "mish", "hardswish", "hardsigmoid", "leaky_relu", "elu", "hardtanh",
 )  # fmt: skip
@@ -88,6 +101,7 @@ _FUNCTIONS: dict[Any, Callable[..., Spelling]] = {
                   "adaptive_avg_pool2d", "adaptive_avg_pool3d")
     },
     F.embedding: _embedding,
+    F.interpolate: _interpolate,
     torch.split: _same("split"),
 }  # fmt: skip
 _POOLS = {getattr(F, f"max_pool{d}"): f"max_pool{d}" for d in _SPATIAL}
@@ -163,6 +177,12 @@ _MODULES: dict[type, Callable[..., Spelling]] = {
         _by_attributes(_activation("hardtanh"), "min_val", "max_val", "inplace"),
     ),
     nn.GELU: lambda m, x: ("gelu", x, {"approximate": m.approximate}),
+    nn.PReLU: _direct("prelu", "weight"),
+    nn.PixelShuffle: _direct("pixel_shuffle", "upscale_factor"),
+    nn.PixelUnshuffle: _direct("pixel_unshuffle", "downscale_factor"),
+    nn.Upsample: _by_attributes(
+        _interpolate, "size", "scale_factor", "mode", "align_corners", "recompute_scale_factor"
+    ),
     nn.Sigmoid: _direct("sigmoid"),
     nn.Tanh: _direct("tanh"),
     nn.Softplus: _direct("softplus", "beta", "threshold"),

@@ -41,7 +41,7 @@ KINKED = {
     "hardswish", "hardsigmoid", "hardshrink", "softshrink", "abs", "absolute", "clamp", "clip",
     "clamp_min", "clamp_max", "maximum", "minimum", "fmax", "fmin", "max", "min", "amax", "amin",
     "aminmax", "cummax", "cummin", "median", "sort", "topk", "norm", "linalg_norm",
-    "linalg_vector_norm", "std", "hypot", "cdist",
+    "linalg_vector_norm", "_prelu_kernel", "scatter_reduce", "std", "hypot", "cdist",
 }  # fmt: skip
 ALWAYS_CONTIGUOUS = {
     "linear", "matmul", "mm", "bmm", "addmm", "softmax", "_softmax", "log_softmax", "_log_softmax",
@@ -71,6 +71,14 @@ HAVE_FUNCTIONAL_FORM = {
 }  # fmt: skip
 # These see memory beyond their operand's elements.
 READ_STORAGE = ("as_strided", "as_strided_copy", "as_strided_scatter", "sym_storage_offset")
+# Each gives the elements of a view in memory of its own.
+VIEW_COPIES = {
+    f"{view}_copy": view
+    for view in (
+        "alias", "detach", "expand", "narrow", "permute", "select", "slice", "split",
+        "split_with_sizes", "squeeze", "t", "transpose", "unsqueeze", "view",
+    )
+}  # fmt: skip
 
 
 @cache

@@ -70,6 +70,7 @@ class Palette:
     ) -> np.ndarray:
         """`level`, from 0 to 1, is for what the tensors of one run have in common."""
         count = math.prod(shape)
+        data: np.ndarray
         if dtype == "bool":
             data = rng.random(count) < {"positive": 0.9, "small": 0.1, "offset": 1}.get(style, 0.5)
         elif dtype in dtypes.PACKED:

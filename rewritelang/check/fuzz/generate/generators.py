@@ -62,6 +62,13 @@ def elementwise(call: PendingCall) -> None:
             made = broadcast_shapes([made, operand.dims])
 
 
+@generates("prelu")
+def _prelu(call: PendingCall) -> None:
+    x = call.tensor("x", call.ranked(1))
+    axis = call.param("axis", call.pick("axis", (None, min(1, x.rank - 1), None, 0)))
+    call.tensor("slope", call.thinned("slope", x.dims) if axis is None else (x.dims[axis],))
+
+
 @generates("tril", "triu")
 def _triangle(call: PendingCall) -> None:
     call.tensor("x", call.ranked(2))
@@ -71,6 +78,7 @@ def _triangle(call: PendingCall) -> None:
 
 
 @generates("sum", "prod", "mean", "amax", "amin", "argmax", "argmin")
+@generates("max_with_indices", "min_with_indices", "var", "vector_norm")
 def _reduction(call: PendingCall) -> None:
     name = call.op.params[1].name
     count = call.length([name], call.pick("count", (1, 1, 1, 2, 2, 3))) if name == "axes" else 1
@@ -250,7 +258,7 @@ def _conv(call: PendingCall) -> None:
         call.param("output_padding", tuple(min(n, step - 1) for n, step in zip(extra, strides)))
 
 
-@generates("max_pool", "avg_pool")
+@generates("max_pool", "max_pool_with_indices", "avg_pool")
 def _pool(call: PendingCall) -> None:
     x = _image(call, call.static("channels", call.ranked(2)[1]))
     _geometry(call, x, as_list(call.param("kernel", _kernel(call, x))))

@@ -136,6 +136,17 @@ def _split(call: PendingCall) -> None:
     call.param("sizes", _parts(call, x.dims[axis], count))
 
 
+@generates("flip", "roll")
+def _along_axes(call: PendingCall) -> None:
+    lists = [param.name for param in call.op.params[1:]]
+    count = call.length(lists, call.pick("count", (1, 1, 2)))
+    x = call.tensor("x", call.ranked(count))
+    count = len(as_list(call.param("axes", call.some_axes(x.rank, count))))
+    if "shifts" in lists:
+        shifts = (1, -1, 2, 0, -2, 3, 7, -9)
+        call.param("shifts", tuple(call.pick(f"shift{i}", shifts) for i in range(count)))
+
+
 @generates("pad")
 def _pad(call: PendingCall) -> None:
     rank = call.length(["padding"], 2 * len(call.ranked(1))) // 2

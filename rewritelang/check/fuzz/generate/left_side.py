@@ -5,6 +5,8 @@ from typing import Any
 from rewritelang.check.fuzz.generate import (  # noqa: F401  (they register themselves)
     layout_generators,
     quantization_generators,
+    resampling_generators,
+    scatter_generators,
 )
 from rewritelang.check.fuzz.generate.generators import GENERATORS, elementwise
 from rewritelang.check.fuzz.generate.leaves import Wish, require_sizes
@@ -111,4 +113,8 @@ def _is_folded(node: Node) -> bool:
         return True
     sizes = [folding.static_bytes(value.type) for value in node.outputs]
     small = all(size is not None and size <= folding.LEAST_ALLOWANCE for size in sizes)
-    return small and node.op is not OPS["sizes"] and all(value.const for value in node.operands())
+    return (
+        small
+        and node.op not in (OPS["sizes"], OPS["full"])
+        and all(value.const for value in node.operands())
+    )

@@ -25,6 +25,8 @@ SUGGESTIONS: dict[str, tuple] = {
     "beta": (*_SCALES, 0.0),
     "scale": _SCALES,
     "slope": (0.01, 1 / 6, 0.2, 0.5, 1.5, -0.5, 0.0),
+    "correction": (0, 1, 1, 0, 2, 0.5),
+    "p": (2.0, 1.0, 2.0, 2.0, 3.0, math.inf, 0.5),
     "offset": (0.5, 0.0, 0.25),
 }
 
@@ -123,7 +125,7 @@ class PendingCall:
         if param.default is None and self._left.leaves_out(pattern, key):
             value = None
         else:
-            scalar = self.op.elementwise or name in ("indices", "mask", "c")
+            scalar = self.op.elementwise or name in ("indices", "mask", "c", "updates", "slope")
             value = self._left.tensor(pattern, wish, key, scalar)
         if value is not None and not param.accepts:
             self.dtype = value.dtype or self.dtype

@@ -27,7 +27,8 @@ direct(
     "neg", "abs", "sqrt", "rsqrt", "reciprocal", "exp", "log", "sin", "cos", "tanh", "erf", "floor",
     "ceil", "round", "isnan", "isinf", "logical_not", "relu", "sigmoid", "silu", "softplus", "mish",
     "hardswish", "leaky_relu", "elu", "gelu", "maximum", "minimum", "logical_and", "logical_or",
-    "logical_xor",
+    "logical_xor", "sign", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh",
+    "atan2",
 )  # fmt: skip
 _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 
@@ -50,6 +51,9 @@ def _emit_with_scalar_overload(e: Emission, name: str, a: Value, b: Value) -> Va
 
 for _name in ("and", "or", "xor"):
     lifts(f"bitwise_{_name}", f"__{_name}__")(_binary(f"logical_{_name}"))
+for _name in ("sin", "cos", "tan", "sinh", "cosh", "tanh"):
+    lifts(f"arc{_name}")(lambda a: (a.name.replace("arc", "a"), a.x))
+lifts("arctan2")(_binary("atan2"))
 lifts("subtract")(_binary("sub"))
 lifts("multiply")(_binary("mul"))
 lifts("rsub")(_binary("sub", "other", "self"))
@@ -165,3 +169,19 @@ def _emit_where(e: Emission, _: str, condition: Value, a: Value, b: Value) -> Va
     x, y = (a, b) if e.core else _with_scalar(a, b)
     overload = "ScalarSelf" if x is not a else "ScalarOther" if y is not b else "self"
     return e.aten(f"where.{overload}", condition, x, y)
+
+
+@lifts("prelu", "_prelu_kernel")
+def _prelu(a: Arguments) -> Lifted:
+    x, slope = a.x, a["weight"]
+    return "prelu", x, slope, 1 if a.name == "prelu" and x.rank > 1 and slope.rank else None
+
+
+@emits("prelu")
+def _emit_prelu(e: Emission, name: str, x: Value, slope: Value, axis: int | None) -> Value:
+    on_channels = slope.rank == 1 and (axis == 1 or (axis is None and x.rank == 2))
+    if on_channels or slope.dims in ((), (1,)):
+        return e.aten(name, x, slope)
+    if axis is not None:
+        slope = e.builder.apply("unsqueeze", slope, tuple(range(1, x.rank - axis)))
+    return e.aten("_prelu_kernel", x, slope)

@@ -40,6 +40,9 @@ from rewritelang.ir.types import need
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 direct("permute", "tril", "triu")
+lifts("roll")(lambda a: ("roll", a.x, a["shifts"], a["dims"]))
+emits("roll", "flip")(Emission.aten)
+lifts("flip")(lambda a: ("flip", a.x, a["dims"]))
 lifts("numpy_T")(lambda a: ("permute", a.x, tuple(reversed(range(a.x.rank)))))
 lifts("unsqueeze")(lambda a: ("unsqueeze", a.x, (a["dim"],)))
 
@@ -264,7 +267,7 @@ def _from_end(index: Dim, size: Dim | None) -> Dim:
 
 def _never_negative(indices: Value) -> bool:
     """Of torch's operators, only `index` and `select` count from the end."""
-    checked = ("embedding", "index_select", "gather")
+    checked = ("embedding", "index_select", "gather", "scatter", "scatter_add", "scatter_reduce")
     users = (node for node in indices.users if node.attrs and node.attrs.name in checked)
     return any(node.inputs[1] is indices for node in users) or value_range(indices)[0] >= 0
 
@@ -286,9 +289,13 @@ lifts("gather")(lambda a: ("take_along_axis", a.x, a["index"], a["dim"]))
 
 @emits("take_along_axis")
 def _emit_take_along_axis(e: Emission, _: str, x: Value, indices: Value, axis: int) -> Value:
-    if not _never_negative(indices):
-        indices = e.aten("remainder.Scalar", indices, e.size(dims.maximum(x.dims[axis], 1)))
-    return e.aten("gather", x, axis, indices)
+    return e.aten("gather", x, axis, from_front(e, indices, x, axis))
+
+
+def from_front(e: Emission, indices: Value, x: Value, axis: int) -> Value:
+    if _never_negative(indices):
+        return indices
+    return e.aten("remainder.Scalar", indices, e.size(dims.maximum(x.dims[axis], 1)))
 
 
 def _require_device_on_record(a: Arguments) -> None:

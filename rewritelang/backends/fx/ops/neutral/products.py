@@ -9,6 +9,7 @@ from rewritelang.backends.forms import (
     may_absorb_scores,
 )
 from rewritelang.backends.fx.ops.arguments import Arguments
+from rewritelang.backends.fx.ops.calls import aten_call
 from rewritelang.backends.fx.ops.emission import Emission
 from rewritelang.backends.fx.ops.neutral.registry import (
     SUMMED_AS_THEY_ARE,
@@ -20,6 +21,7 @@ from rewritelang.backends.fx.ops.neutral.registry import (
     must_have,
 )
 from rewritelang.ir import (
+    Shape,
     Value,
     dims,
     dtypes,
@@ -138,23 +140,45 @@ def _pool(a: Arguments) -> Lifted:
     need(a.x.rank == space + 2)
     kernel = a.ints("kernel_size", space)
     window = kernel, a.ints("stride", space) or kernel, a.ints("padding", space) * 2
+    indices = a.node.outputs[1:]
+    if indices and (indices[0].users or a.source.dialect != "core"):
+        return (
+            "max_pool_with_indices",
+            a.x,
+            *window,
+            a.ints("dilation", space),
+            a["ceil_mode"],
+            False,
+        )
     if name == "max_pool":
         return name, a.x, *window, a.ints("dilation", space), a["ceil_mode"]
     return name, a.x, *window, 1, a["ceil_mode"], a["count_include_pad"]
 
 
-@emits("max_pool", "avg_pool")
-def _emit_pool(e: Emission, name: str, x: Value, kernel: Ints, stride: Ints, *rest: Any) -> Value:
+@emits("max_pool", "max_pool_with_indices", "avg_pool")
+def _emit_pool(e: Emission, name: str, x: Value, kernel: Ints, stride: Ints, *rest: Any) -> Any:
     padding, dilation, *flags = rest
-    padding, overload = _symmetric(name, padding), f"{name}{len(kernel)}d"
+    padding, overload = _symmetric(name, padding), f"{name[:8]}{len(kernel)}d"
     must_have(
         all(2 * p <= k for p, k in zip(padding, kernel)), f"{name} padded by over half a window"
     )
     if name == "max_pool":
         overload += "_with_indices" * (e.core and len(kernel) > 1)
         return e.aten(overload, x, kernel, stride, padding, dilation, *flags)
+    if name == "max_pool_with_indices":
+        window = kernel, stride, padding, dilation, flags[0]
+        y, indices = e.add(*aten_call(f"{overload}_with_indices", x, *window))
+        return y, _flattened(e, indices, x.dims) if flags[1] else indices
     must_have(set(dilation) == {1}, f"dilated {name}")
     if len(kernel) == 3:
         must_have(x.dtype in ("f32", "f64"), f"{overload} on {x.dtype}")
         must_have(all(map(dims.at_most, kernel, x.dims[2:])), f"{overload} wider than its input")
     return e.aten(overload, x, kernel, stride, padding, *flags)
+
+
+def _flattened(e: Emission, indices: Value, shape: Shape) -> Value:
+    """Places in a channel as places in the whole tensor."""
+    apply = e.builder.apply
+    planes = apply("arange", 0, shape[0] * shape[1])
+    planes = apply("reshape", planes, (*shape[:2], *[1] * (len(shape) - 2)))
+    return apply("add", indices, e.aten("mul.Tensor", planes, e.size(dims.product(shape[2:]))))

@@ -67,7 +67,49 @@ def _emit_reduction(e: Emission, name: str, x: Value, axes: Ints | None, keepdim
 def _extreme(a: Arguments) -> Lifted:
     if "other" in a:
         return f"{a.name}imum", a.x, a["other"]
+    if a.node.outputs[1:] and (a.node.outputs[1].users or a.node.native is None):
+        return f"{a.name}_with_indices", a.x, a["dim"], a["keepdim"]
     return f"a{a.name}", a.x, [a["dim"]] if "dim" in a else None, a.get("keepdim", False)
+
+
+@emits("max_with_indices", "min_with_indices")
+def _emit_with_indices(e: Emission, name: str, *args: Any) -> tuple[Value, ...]:
+    return e.add(*aten_call(f"{name[:3]}.dim", *args))
+
+
+@lifts("var")
+def _var(a: Arguments) -> Lifted:
+    correction = int(a["unbiased"]) if "unbiased" in a else a["correction"]
+    axes, keepdim = a.get("dim") or None, a.get("keepdim", False)
+    return "var", a.x, axes, keepdim, 1 if correction is None else correction
+
+
+@emits("var")
+def _emit_var(e: Emission, name: str, x: Value, axes: Ints, keepdim: bool, less: float) -> Value:
+    must_have(axes != () or x.shape == (), f"{name} over no axis")
+    return e.aten("var.correction", x, axes or None, correction=less, keepdim=bool(keepdim))
+
+
+@lifts("linalg_vector_norm", "norm")
+def _vector_norm(a: Arguments) -> Lifted:
+    p, axes = a.get("ord", a.get("p")), a.get("dim") or None
+    return "vector_norm", _unwidened(a), axes, a.get("keepdim", False), 2 if p is None else p
+
+
+@emits("vector_norm")
+def _emit_vector_norm(e: Emission, _: str, x: Value, axes: Ints, keepdim: bool, p: float) -> Value:
+    if axes == () and x.shape != ():
+        return e.aten("abs", x)
+    return e.aten("linalg_vector_norm", x, p, axes or None, bool(keepdim))
+
+
+@emits("lp_normalize")
+def _emit_lp_normalize(e: Emission, _: str, x: Value, axis: int, p: float) -> Value:
+    apply = e.builder.apply
+    wide = apply("cast", x, "f32") if x.dtype == "f16" else x  # or the norm might overflow
+    norm = apply("vector_norm", wide, axis, True, p)
+    y = apply("div", wide, apply("where", apply("eq", norm, 0), 1, norm))
+    return y if wide is x else apply("cast", y, x.dtype)
 
 
 @lifts("argmax", "argmin")
@@ -97,13 +139,6 @@ def _emit_cumsum(e: Emission, name: str, x: Value, axis: int) -> Value:
 @emits("softmax", "log_softmax")
 def _emit_softmax(e: Emission, name: str, x: Value, axis: int) -> Value:
     return e.aten(f"_{name}", x, axis, False) if e.core else e.aten(f"{name}.int", x, axis)
-
-
-@lifts("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d")
-@lifts("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
-def _global_pool(a: Arguments) -> Lifted:
-    need(set(a.sizes("output_size")) == {1})
-    return "mean", a.x, tuple(range(-int(a.name[-2]), 0)), True
 
 
 @lifts("batch_norm", "native_batch_norm", "cudnn_batch_norm", "_batch_norm_no_update")

@@ -6,22 +6,14 @@ from typing import Any
 
 import torch
 
-from rewritelang.backends.forms import (
-    registrar,
-)
+from rewritelang.backends.forms import registrar
 from rewritelang.backends.fx.io.source import Source
 from rewritelang.backends.fx.ops.arguments import Arguments
 from rewritelang.backends.fx.ops.calls import aten
 from rewritelang.backends.fx.ops.emission import Emission, as_number
+from rewritelang.backends.fx.ops.traits import VIEW_COPIES
 from rewritelang.backends.fx.types.tensors import TORCH_DTYPES
-from rewritelang.ir import (
-    Graph,
-    Node,
-    Refused,
-    Value,
-    dtypes,
-    tensors_in,
-)
+from rewritelang.ir import Graph, Node, Refused, Value, dtypes, tensors_in
 from rewritelang.ir.ops import OPS, Op
 from rewritelang.ir.traits import Trait
 from rewritelang.ir.types import need
@@ -46,7 +38,8 @@ _ON_ANY_DTYPE = {"cast", "full", "quantize", "dequantize"} | {
 
 
 def lift(node: Node, graph: Graph, source: Source) -> tuple[Op, Sequence[Any]] | None:
-    lifter = _LIFTERS.get(node.attrs.name or node.kind.rpartition(".")[0])
+    packet = node.kind.rpartition(".")[0]
+    lifter = _LIFTERS.get(VIEW_COPIES.get(node.attrs.name, node.attrs.name) or packet)
     if lifter is None or not node.attrs.schema or not node.outputs[0].is_tensor:
         return None
     arguments = Arguments(node, graph, source)
@@ -64,7 +57,7 @@ def emit(e: Emission, op: Op, args: tuple[Any, ...]) -> Sequence[Value]:
     must_have(op.name in _EMITTERS, f"operator for {op.name}")
     for dtype in (value.dtype for value in tensors_in(args)):
         runs = dtype is None or dtype in dtypes.COMPUTABLE and dtype not in STORAGE_ONLY
-        is_stored = dtype not in dtypes.PACKED or op.name.endswith("quantize")
+        is_stored = dtype not in dtypes.PACKED or op.traits & (Trait.QUANTIZES | Trait.QUANTIZED)
         must_have(is_stored and (runs or op.name in _ON_ANY_DTYPE), f"{op.name} on {dtype}")
     results = _EMITTERS[op.name](e, op.name, *args)
     return results if op.multiple else [results]

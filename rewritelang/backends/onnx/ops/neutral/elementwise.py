@@ -24,6 +24,7 @@ _VARIADIC = {"Sum": "add", "Max": "maximum", "Min": "minimum"}
 for _name in (
     "abs", "add", "ceil", "cos", "erf", "exp", "floor", "identity", "log", "mish", "mul", "neg",
     "reciprocal", "relu", "round", "sigmoid", "sin", "softplus", "sqrt", "sub", "tanh", "where",
+    "sign", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh",
 ):  # fmt: skip
     direct(_name, _name.capitalize())
 for _name, _op_type in {
@@ -151,3 +152,30 @@ def _emit_clip(b: Emission, _: str, x: Value, low: Number, high: Number) -> Valu
     return b.node(
         "Clip", x, *(None if n is None else b.builder.literal(n, x.dtype) for n in bounds)
     )
+
+
+lifts("PRelu")(lambda _, x, slope: ("prelu", x, slope, None))
+
+
+@emits("prelu")
+def _emit_prelu(b: Emission, _: str, x: Value, slope: Value, axis: int | None) -> Value:
+    if axis is not None:
+        slope = b.builder.apply("unsqueeze", slope, tuple(range(1, x.rank - axis)))
+    return b.node("PRelu", x, slope)
+
+
+@emits("atan2")
+def _emit_atan2(b: Emission, _: str, y: Value, x: Value) -> Value:
+    apply = b.builder.apply
+
+    def unit(z: Value) -> Value:
+        """The reciprocal tells the sign of a zero."""
+        is_negative = apply("lt", apply("add", z, apply("reciprocal", z)), 0)
+        return apply("where", is_negative, b.builder.literal(-1, z.dtype), 1)
+
+    # Two zeros or two infinities have no quotient.
+    is_even = apply("eq", apply("abs", y), apply("abs", x))
+    even = apply("mul", apply("sign", y), unit(x))
+    angle = apply("atan", apply("where", is_even, even, apply("div", y, x)))
+    turned = apply("add", angle, apply("mul", unit(y), math.pi))
+    return apply("where", apply("lt", unit(x), 0), turned, angle)

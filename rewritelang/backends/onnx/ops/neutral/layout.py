@@ -6,6 +6,7 @@ from typing import Any
 
 from onnx import helper, numpy_helper
 
+from rewritelang.backends.forms import OPEN_END
 from rewritelang.backends.onnx.io.protos import DTYPES, Packed
 from rewritelang.backends.onnx.ops import dialect, spelling
 from rewritelang.backends.onnx.ops.emission import Emission
@@ -169,6 +170,25 @@ def _emit_slice(
         return b.node("Slice", x, starts=starts, ends=stops, axes=axes)
     bounds = spelling.vector(b, starts), spelling.vector(b, stops)
     return b.node("Slice", x, *bounds, b.ints(axes), b.ints(steps) if unless(steps, 1) else None)
+
+
+@emits("flip")
+def _emit_flip(b: Emission, _: str, x: Value, axes: Ints) -> Value:
+    if not axes:
+        return b.node("Identity", x)
+    return b.builder.apply("slice", x, (-1,) * len(axes), (-OPEN_END,) * len(axes), axes, -1)
+
+
+@emits("roll")
+def _emit_roll(b: Emission, _: str, x: Value, shifts: Ints, axes: Ints) -> Value:
+    for shift, axis in zip(shifts, axes):
+        size = x.dims[axis]
+        moved = abs(shift) if dims.at_most(abs(shift), size) else abs(shift) % dims.maximum(size, 1)
+        cut = size - moved if shift > 0 else moved
+        x = b.builder.apply(
+            "concat", b.builder.apply("split", x, (cut, size - cut), axis)[::-1], axis
+        )
+    return x
 
 
 @lifts("Trilu")

@@ -76,7 +76,8 @@ def _parameters(b: Emission, scale: Value, real: Any, zero: Any, levels: Any) ->
         zero = apply("cast", zero, levels)
     if zero is not None and zero.dims != scale.dims and math.prod(zero.dims) == 1:
         if zero.const and all(isinstance(size, int) for size in scale.dims):
-            zero = b.builder.constant(np.full(scale.dims, zero.const.array().reshape(())))  # type: ignore[arg-type]
+            shape: Any = scale.dims
+            zero = b.builder.constant(np.full(shape, zero.const.array().reshape(())))
         else:
             zero = apply("expand", apply("reshape", zero, ()), scale.dims)
     return [scale if scale.dtype == real else apply("cast", scale, real), zero]

@@ -1,5 +1,6 @@
 """Reductions and normalizations."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,8 @@ from rewritelang.backends.onnx.ops.neutral.registry import (
     refuse_if,
     sizes,
 )
-from rewritelang.ir import Dim, Shape, Unknown, Value, dims, dtypes
+from rewritelang.ir import Dim, Shape, Sym, Unknown, Value, dims, dtypes
+from rewritelang.ir.constant import HALVES
 from rewritelang.ir.types import need
 
 _REDUCTIONS = {
@@ -52,6 +54,60 @@ def _emit_reduce(b: Emission, name: str, x: Value, axes: Ints | None, keepdim: b
 def _global_pool(at: NodeView, x: Value) -> tuple:
     need(x.rank > 2)
     return "mean" if "Average" in at.node.kind else "amax", x, tuple(range(2, x.rank)), True
+
+
+@emits("max_with_indices", "min_with_indices")
+def _emit_with_indices(b: Emission, name: str, x: Value, axis: int, keepdim: bool) -> list[Value]:
+    return [b.builder.apply(f"{stem}{name[:3]}", x, axis, keepdim) for stem in ("a", "arg")]
+
+
+@emits("var")
+def _emit_var(b: Emission, _: str, x: Value, axes: Ints, keepdim: bool, correction: float) -> Value:
+    apply = b.builder.apply
+    wide = apply("cast", x, "f32") if x.dtype in HALVES else x  # or the squares would overflow
+    centred = apply("sub", wide, apply("mean", wide, axes, True))
+    squares = apply("mul", centred, centred)
+    if not correction:
+        y = apply("mean", squares, axes, keepdim)
+    else:
+        count: Any = dims.product(x.dims[axis] for axis in axes)
+        if isinstance(count, Sym):
+            count = apply("sub", apply("cast", apply("sizes", count), wide.dtype), correction)
+        else:
+            count -= correction
+        y = apply("div", apply("sum", squares, axes, keepdim), count)
+    return y if wide is x else apply("cast", y, x.dtype)
+
+
+@lifts("ReduceL1", "ReduceL2")
+def _vector_norm(at: NodeView, x: Value, axes: Any = None, keepdims: int = 1) -> tuple:
+    axes = None if axes is None else ints(axes) or None
+    return "vector_norm", x, axes, bool(keepdims), int(at.node.kind[-1])
+
+
+lifts("GlobalLpPool")(lambda _, x, p: ("vector_norm", x, tuple(range(2, x.rank)), True, p))
+
+
+@emits("vector_norm")
+def _emit_vector_norm(b: Emission, _: str, x: Value, axes: Ints, keepdim: bool, p: float) -> Value:
+    apply = b.builder.apply
+    if axes == ():
+        return apply("abs", x)
+    if p in (1, 2):
+        return b.with_list(f"ReduceL{p:.0f}", x, "axes", axes, keepdims=keepdim)
+    if p == math.inf:
+        return apply("amax", apply("abs", x), axes, keepdim)
+    refuse_if(x.dtype in (None, *HALVES), f"ONNX has no norm with this p for {x.dtype}")
+    return apply("pow", apply("sum", apply("pow", apply("abs", x), p), axes, keepdim), 1 / p)
+
+
+lifts("LpNormalization")(lambda _, x, axis, p: ("lp_normalize", x, axis, p))
+
+
+@emits("lp_normalize")
+def _emit_lp_normalize(b: Emission, _: str, x: Value, axis: int, p: float) -> Value:
+    refuse_if(p not in (1, 2), "LpNormalization takes a p of 1 or 2")
+    return b.node("LpNormalization", x, axis=axis, p=int(p))
 
 
 @lifts("TopK")

@@ -37,7 +37,8 @@ class NodeView:
 
     def correct_shape(self, shape: Shape) -> None:
         """For a node that onnxruntime runs on sizes for which the neutral operator is undefined."""
-        self.node.outputs[0].learn_type(TensorType(None, shape))
+        for value in self.node.outputs:
+            value.learn_type(TensorType(None, shape))
 
 
 Ints = tuple[int, ...]

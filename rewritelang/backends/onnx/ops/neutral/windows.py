@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from rewritelang.backends.onnx.ops import spelling
 from rewritelang.backends.onnx.ops.emission import Emission
 from rewritelang.backends.onnx.ops.neutral.registry import (
     Ints,
@@ -115,15 +116,17 @@ def _pool(
     geometry = kernel_shape, strides or 1, padding, dilations or 1, bool(ceil_mode)
     if x.shape is not None:
         at.correct_shape(pooled_shape(x, *geometry))
+    if at.node.outputs[1:]:
+        return "max_pool_with_indices", x, *geometry, True
     if op_type_at(at) == "MaxPool":
         return "max_pool", x, *geometry
     # Without padding there is nothing to count, so both settings read as the default.
     return "avg_pool", x, *geometry, bool(count_include_pad) or not any(padding or ())
 
 
-@emits("max_pool", "avg_pool")
-def _emit_pool(b: Emission, name: str, x: Value, kernel: Ints, *rest: Any) -> Value:
-    stride, padding, dilation, ceil_mode, *count_padding = rest
+@emits("max_pool", "max_pool_with_indices", "avg_pool")
+def _emit_pool(b: Emission, name: str, x: Value, kernel: Ints, *rest: Any) -> Any:
+    stride, padding, dilation, ceil_mode, *flag = rest
     too_wide = any(amount >= width for amount, width in zip(padding, kernel * 2))
     refuse_if(too_wide, "onnxruntime's pools need less padding than the kernel is wide")
     refuse_if(len(kernel) > 3, "onnxruntime pools over three axes at most")
@@ -135,6 +138,12 @@ def _emit_pool(b: Emission, name: str, x: Value, kernel: Ints, *rest: Any) -> Va
     window |= _window(stride, padding, dilation)
     if name == "max_pool":
         return b.node("MaxPool", x, **window)
+    if name == "max_pool_with_indices":
+        y, indices = b.add("onnx.MaxPool", [x], window, 2)
+        if not flag[0]:
+            plane = spelling.scalar(b, dims.product(x.dims[2:]))
+            indices = b.builder.apply("remainder", indices, plane)
+        return y, indices
     if (
         b.opset < 19 and b.builder.roots and not ceil_mode
     ):  # its divisor then depends on the spelling
@@ -142,4 +151,4 @@ def _emit_pool(b: Emission, name: str, x: Value, kernel: Ints, *rest: Any) -> Va
         axes = zip(lows, padding, padding[len(kernel) :], stride, spans)
         is_short = any(step > 1 and n + one + other < span for n, one, other, step, span in axes)
         refuse_if(is_short, "the input may be smaller than the window")
-    return b.node("AveragePool", x, count_include_pad=count_padding[0] and any(padding), **window)
+    return b.node("AveragePool", x, count_include_pad=flag[0] and any(padding), **window)
