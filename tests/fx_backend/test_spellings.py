@@ -23,7 +23,17 @@ KEPT = [
     ("var", lambda m, x: torch.var(x, [1, 2], unbiased=False, keepdim=True)),
     ("var", lambda m, x: torch.var(x, correction=2)),
     ("flip", lambda m, x: x.flip(1, -1)),
+    ("flip", lambda m, x: x.fliplr()),
     ("sign", lambda m, x: x.sign()),
+    ("sign", lambda m, x: x.sgn()),
+    ("resize", lambda m, x: m.bilinear(x)),
+    ("adaptive_avg_pool", lambda m, x: F.interpolate(x, (3, 2), mode="area")),
+    ("vector_norm", lambda m, x: x.norm(dim=1)),
+    ("vector_norm", lambda m, x: torch.norm(x, 1, [1, 2], True)),
+    ("vector_norm", lambda m, x: torch.linalg.norm(x, 1, 2)),
+    ("vector_norm", lambda m, x: torch.linalg.norm(x)),
+    ("max_pool_with_indices", lambda m, x: m.pool(x)[1]),
+    ("max_pool_with_indices", lambda m, x: F.max_pool2d(x, 3, 1, return_indices=True)[1]),
     ("tan", lambda m, x: torch.tan(x / 4)),
     ("atan", lambda m, x: torch.arctan(x)),
     ("atan2", lambda m, x: torch.atan2(x, x + 1)),
@@ -45,6 +55,8 @@ TAKEN_APART = [
     ("depth_to_space", lambda m, x: m.shuffle(x)),
     ("space_to_depth", lambda m, x: F.pixel_unshuffle(x, 2)),
     ("prelu", lambda m, x: m.prelu(x)),
+    ("instance_norm", lambda m, x: m.norm(x)),
+    (None, lambda m, x: torch.linalg.norm(x, 1, [1, 2])),
     ("roll", lambda m, x: x.roll((1, -7), (3, 1))),
     ("vector_norm", lambda m, x: torch.linalg.vector_norm(x, 3, [1])),
     ("put", lambda m, x: x.select_scatter(x[:, 0], 1, -1)),
@@ -72,6 +84,8 @@ class Calls(nn.Module):
         super().__init__()
         self.calls = calls
         self.upsample = nn.Upsample(scale_factor=(2, 3), mode="bilinear")
+        self.bilinear = nn.UpsamplingBilinear2d(scale_factor=2)
+        self.pool, self.norm = nn.MaxPool2d(2, return_indices=True), nn.InstanceNorm2d(4, 0.1)
         self.shuffle, self.prelu = nn.PixelShuffle(2), nn.PReLU(4)
         self.prelu.weight.data = torch.tensor([0.1, -0.2, 0.3, 2])
         self.register_buffer("places", torch.arange(24).reshape(1, 1, 4, 6) % 3)

@@ -20,6 +20,7 @@ from rewritelang.ir.op import (
     Param,
     note_demand,
     require,
+    require_equal,
     same_shape,
 )
 from rewritelang.ir.ops import ranges
@@ -132,11 +133,15 @@ def has_no_nan(x: np.ndarray, *_: Any) -> Any:
 
 def _slope_on_axis(x: Value, slope: Value, axis: int | None) -> tuple:
     """Where the slope broadcasts as it is, there is no axis."""
-    return x, slope, None if axis is None or axis == x.rank - 1 or slope.dims == (1,) else axis
+    is_last = axis == x.rank - 1 and slope.dims == x.dims[-1:]
+    return x, slope, None if is_last or slope.dims == (1,) else axis
 
 
 def _prelu_shape(x: Value, slope: Value, axis: int | None) -> Shape:
     require(axis is None or slope.rank == 1, "along an axis, the slope is a vector")
+    if axis is not None and isinstance(slope.dims[0], int):
+        require_equal(x.dims[axis], slope.dims[0], "the slope has another size than the axis")
+        return x.dims
     sizes = x.dims[: None if axis is None else axis + 1]
     # Runtimes would also broadcast `x`, so a size that may differ won't do.
     fits = slope.rank <= len(sizes) and all(

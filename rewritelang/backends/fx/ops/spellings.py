@@ -48,7 +48,7 @@ def _dropout(name: str) -> Callable[..., Spelling]:
 
 def _max_pool(name: str) -> Callable[..., Spelling]:
     def spell(x: Any, kernel: Any, stride: Any, *rest: Any) -> Spelling:
-        return None if rest[-1] else (name, x, kernel, stride or kernel, *rest[:-1])
+        return (name + "_with_indices" * bool(rest[-1]), x, kernel, stride or kernel, *rest[:-1])
 
     return spell
 
@@ -76,12 +76,21 @@ def _interpolate(x: Any, size: Any, factor: Any, mode: str, corners: Any, *rest:
     lengths = [len(each) for each in (size, factor) if isinstance(each, list | tuple)]
     space = len(x.shape) - 2 if x.shape else next(iter(lengths), None)
     space = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}.get(mode, space)
-    if any(rest) or not space or mode == "area":
+    if any(rest) or not space:
         return None
     size, factor = ([n] * space if type(n) in (int, float) else n for n in (size, factor))
+    if mode == "area":
+        return None if size is None else (f"adaptive_avg_pool{space}d", x, size)
     name = "_upsample_nearest_exact" if mode == "nearest-exact" else f"upsample_{mode}"
     aligned = () if mode.startswith("nearest") else (bool(corners),)
     return (f"{name}{space}d", x, size, *aligned, factor)
+
+
+def _norm(x: Any, p: Any, dim: Any, keepdim: Any, out: Any, dtype: Any) -> Spelling:
+    if p == "nuc" or out is not None:
+        return None
+    p, dim = 2 if p in ("fro", None) else p, [dim] if type(dim) is int else dim
+    return ("linalg_vector_norm", x, p, dim, keepdim, {"dtype": dtype})
 
 
 _ACTIVATIONS = (
@@ -102,9 +111,14 @@ _FUNCTIONS: dict[Any, Callable[..., Spelling]] = {
     },
     F.embedding: _embedding,
     F.interpolate: _interpolate,
+    torch.norm: _norm,
     torch.split: _same("split"),
 }  # fmt: skip
-_POOLS = {getattr(F, f"max_pool{d}"): f"max_pool{d}" for d in _SPATIAL}
+_POOLS = {
+    getattr(F, name): name
+    for d in _SPATIAL
+    for name in (f"max_pool{d}", f"max_pool{d}_with_indices")
+}
 
 
 def _conv(name: str) -> Callable[..., Spelling]:
@@ -123,6 +137,17 @@ def _batch_norm(m: Any, x: Any) -> Spelling:
         return None
     statistics = m.running_mean, m.running_var
     return _norm_with_statistics("batch_norm")(x, *statistics, m.weight, m.bias, False, 0.1, m.eps)
+
+
+def _instance_norm(d: str) -> Callable[..., Spelling]:
+    def spell(m: Any, x: Any) -> Spelling:
+        if m.track_running_stats or len(x.shape or ()) != int(d[0]) + 2:  # or it has no batch axis
+            return None
+        return _norm_with_statistics("instance_norm")(
+            x, None, None, m.weight, m.bias, True, 0.1, m.eps
+        )
+
+    return spell
 
 
 def _by_attributes(spell: Callable[..., Spelling], *names: str) -> Callable[..., Spelling]:
@@ -150,6 +175,7 @@ _MODULES: dict[type, Callable[..., Spelling]] = {
     **_each_rank("Conv{}", lambda d: _conv(f"conv{d}")),
     **_each_rank("ConvTranspose{}", lambda d: _conv(f"conv_transpose{d}")),
     **_each_rank("AdaptiveAvgPool{}", lambda d: _direct(f"adaptive_avg_pool{d}", "output_size")),
+    **_each_rank("InstanceNorm{}", _instance_norm),
     **_each_rank("ZeroPad{}", lambda _: _direct("constant_pad_nd", "padding", "value")),
     **_each_rank("ConstantPad{}", lambda _: _direct("constant_pad_nd", "padding", "value")),
     **_each_rank("ReflectionPad{}", lambda d: _direct(f"reflection_pad{d}", "padding")),
@@ -180,8 +206,11 @@ _MODULES: dict[type, Callable[..., Spelling]] = {
     nn.PReLU: _direct("prelu", "weight"),
     nn.PixelShuffle: _direct("pixel_shuffle", "upscale_factor"),
     nn.PixelUnshuffle: _direct("pixel_unshuffle", "downscale_factor"),
-    nn.Upsample: _by_attributes(
-        _interpolate, "size", "scale_factor", "mode", "align_corners", "recompute_scale_factor"
+    **dict.fromkeys(
+        (nn.Upsample, nn.UpsamplingNearest2d, nn.UpsamplingBilinear2d),
+        _by_attributes(
+            _interpolate, "size", "scale_factor", "mode", "align_corners", "recompute_scale_factor"
+        ),
     ),
     nn.Sigmoid: _direct("sigmoid"),
     nn.Tanh: _direct("tanh"),
@@ -259,6 +288,8 @@ def _spelling(target: Any, args: Any, kwargs: Any, trained: bool) -> Spelling:
             return ("to", first, _CASTS[target])
         if target == "where" and len(args) == 3:
             return ("where", args[1], first, args[2])
+        if target == "norm":
+            return _python_function(torch.norm, args, kwargs)
         if target == "size" and len(args) + len(kwargs) == 2:
             target = "sym_size"
     elif target in _OPERATORS and not any(isinstance(a, Value) and a.is_tensor for a in args):
@@ -277,7 +308,10 @@ def _python_function(target: Any, args: Any, kwargs: Any) -> Spelling:
         return ("einsum", args[0], args[1] if listed else args[1:])
     if target in _POOLS:  # their signatures are hidden behind a dispatch on `return_indices`
         rest = {k: v for k, v in kwargs.items() if v is not None and k != "return_indices"}
-        return None if kwargs.get("return_indices") else (_POOLS[target], *args, rest)
+        name = _POOLS[target]
+        if kwargs.get("return_indices"):
+            name = name.removesuffix("_with_indices") + "_with_indices"
+        return (name, *args, rest)
     if target not in _FUNCTIONS:
         return None
     bound = inspect.signature(target).bind(*args, **kwargs)

@@ -53,6 +53,7 @@ for _name in ("and", "or", "xor"):
     lifts(f"bitwise_{_name}", f"__{_name}__")(_binary(f"logical_{_name}"))
 for _name in ("sin", "cos", "tan", "sinh", "cosh", "tanh"):
     lifts(f"arc{_name}")(lambda a: (a.name.replace("arc", "a"), a.x))
+lifts("sgn")(lambda a: ("sign", a.x))
 lifts("arctan2")(_binary("atan2"))
 lifts("subtract")(_binary("sub"))
 lifts("multiply")(_binary("mul"))
@@ -182,6 +183,6 @@ def _emit_prelu(e: Emission, name: str, x: Value, slope: Value, axis: int | None
     on_channels = slope.rank == 1 and (axis == 1 or (axis is None and x.rank == 2))
     if on_channels or slope.dims in ((), (1,)):
         return e.aten(name, x, slope)
-    if axis is not None:
+    if axis is not None and axis < x.rank - 1:
         slope = e.builder.apply("unsqueeze", slope, tuple(range(1, x.rank - axis)))
     return e.aten("_prelu_kernel", x, slope)

@@ -43,6 +43,7 @@ direct("permute", "tril", "triu")
 lifts("roll")(lambda a: ("roll", a.x, a["shifts"], a["dims"]))
 emits("roll", "flip")(Emission.aten)
 lifts("flip")(lambda a: ("flip", a.x, a["dims"]))
+lifts("flipud", "fliplr")(lambda a: ("flip", a.x, (int(a.name == "fliplr"),)))
 lifts("numpy_T")(lambda a: ("permute", a.x, tuple(reversed(range(a.x.rank)))))
 lifts("unsqueeze")(lambda a: ("unsqueeze", a.x, (a["dim"],)))
 

@@ -90,9 +90,12 @@ def _emit_var(e: Emission, name: str, x: Value, axes: Ints, keepdim: bool, less:
     return e.aten("var.correction", x, axes or None, correction=less, keepdim=bool(keepdim))
 
 
-@lifts("linalg_vector_norm", "norm")
+@lifts("linalg_vector_norm", "linalg_norm", "norm")
 def _vector_norm(a: Arguments) -> Lifted:
     p, axes = a.get("ord", a.get("p")), a.get("dim") or None
+    axes = [axes] if isinstance(axes, int) else axes
+    if a.name == "linalg_norm" and p is not None:  # over two axes, that is a norm of matrices
+        need(not isinstance(p, str) and (len(axes) if axes else a.x.rank) == 1)
     return "vector_norm", _unwidened(a), axes, a.get("keepdim", False), 2 if p is None else p
 
 

@@ -159,7 +159,7 @@ lifts("PRelu")(lambda _, x, slope: ("prelu", x, slope, None))
 
 @emits("prelu")
 def _emit_prelu(b: Emission, _: str, x: Value, slope: Value, axis: int | None) -> Value:
-    if axis is not None:
+    if axis is not None and axis < x.rank - 1:
         slope = b.builder.apply("unsqueeze", slope, tuple(range(1, x.rank - axis)))
     return b.node("PRelu", x, slope)
 
