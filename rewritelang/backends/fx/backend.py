@@ -54,8 +54,7 @@ from rewritelang.ir import (
 from rewritelang.ir.backend import Backend, NativeCall, Port
 from rewritelang.ir.builder import Builder
 from rewritelang.ir.edit import Edit
-from rewritelang.ir.op import listed
-from rewritelang.ir.ops import Kind, Op
+from rewritelang.ir.ops import Op
 from rewritelang.ir.semantics import Runner
 from rewritelang.ir.traits import Trait
 from rewritelang.lang.compile.target import Target
@@ -248,11 +247,7 @@ class FxBackend(Backend):
         return planning.objection(self.model, graph, old, new)
 
     def required_sizes(self, node: Node) -> Sequence[Dim]:
-        op = node.op
-        is_extreme = (
-            op and Trait.ORDERS in op.traits and op.params[1].kind in (Kind.AXES, Kind.AXIS)
-        )
-        return [node.args[0].dims[axis] for axis in listed(node.args[1])] if is_extreme else ()
+        return traits.required_sizes(node)
 
     def review(self, change: Edit) -> str | None:
         must_stay = self.source.trained and not change.is_deliberate

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from functools import cache
 
 from rewritelang.backends.forms import guessed_traits
+from rewritelang.ir import Dim, Node
+from rewritelang.ir.op import Kind, listed
 from rewritelang.ir.traits import Trait, by_name
 
 
@@ -88,3 +90,15 @@ def named(names: Sequence[str]) -> Trait:
     if own:
         return _TRAITS.get(own[0], Trait.NONE)
     return guessed_traits(names[0]) if "." in names[0] else Trait.NONE
+
+
+def required_sizes(node: Node) -> Sequence[Dim]:
+    """An extreme needs elements to choose from, a pool channels, and a convolution filters."""
+    if (op := node.op) is None:
+        return ()
+    if Trait.ORDERS in op.traits and op.params[1].kind in (Kind.AXES, Kind.AXIS):
+        return [node.args[0].dims[axis] for axis in listed(node.args[1])]
+    if op.name in ("conv", "conv_transpose"):
+        return node.args[1].dims[:1]
+    is_pool = op.name in ("avg_pool", "max_pool", "max_pool_with_indices")
+    return (node.args[0].shape or ())[1:2] if is_pool else ()

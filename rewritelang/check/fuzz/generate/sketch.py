@@ -138,6 +138,8 @@ class Sketch(NeutralBackend):
             for value, result in zip(node.outputs, results):
                 builder.assume_type(result, value.type)
                 twins[value] = result
+                if node.live and value is not node.outputs[0]:  # ONNX leaves out an unnamed one
+                    result.name = result.name or f"result{len(twins)}"
         builder.finish(twin(tuple(self.graph.outputs)))
         return backend
 
