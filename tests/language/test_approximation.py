@@ -51,6 +51,7 @@ def test_without_a_budget_the_result_has_to_agree():
         ("assume close(1e-3), trusted", "isn't tested"),
         ("assume clos(1e-3)", "did you mean 'close'"),
         ("allow grow", "did you mean 'growth'"),
+        ("assume growth", "write `allow growth`"),
     ],
 )
 def test_a_misuse_is_an_error(clause, complaint):

@@ -191,6 +191,13 @@ def test_explain_names_the_border():
         ("input(x) -> x", r'takes \("name", x\)'),
         ('input(_, x) -> input("x", i32)', r"takes \(name, dtype, shape\)"),
         ("input(_, x) -> -x\n  phase fuse", "before all phases"),
+        ('input(x, "a") -> 0', "the name comes first"),
+        ("input(1, x) -> 0", "the name comes first"),
+        ('output("a", x) -> output(-x, "a")', "takes a string as 'name'"),
+        ('input("a", x) -> input("a", x.shape, i32)', "takes a dtype as 'dtype'"),
+        ('output("a", x) -> -x', r"write `output\(name, value\)`"),
+        ('input("a", x) -> []', "give its users a value"),
+        ('-x -> x\n  where input("a", i32, []) > 0', "did you mean 'is_input'"),
     ],
 )
 def test_a_misuse_is_an_error(rewrite, complaint):

@@ -141,6 +141,11 @@ def test_an_operator_is_imported_like_a_pattern(tmp_path):
         (SILU.replace("Silu(x)\n", "Silu(x, x)\n"), r"too many arguments for my.Silu\(x\)"),
         (f"{AFFINE}rule r(x):\n  -x -> my.Affine(x)", "needs 'w'"),
         (f"{AFFINE}rule r(x):\n  -x -> my.Affine(x, x, gian=1)", "did you mean 'gain'"),
+        (f"{AFFINE}rule r(x):\n  -x -> my.Affine(x, x)[2]", r"declares is \[1\]"),
+        ("operator my.A(x) = 3", "result is a tensor"),
+        ("operator my.A(x, f: unary) = f(x)", "takes tensors and parameters"),
+        ("operator my.A(x: each) = x", "a list of tensors is `tensors`"),
+        ('operator my.A(x) = input("a", f32, [])', "makes no input"),
     ],
 )
 def test_a_misuse_is_an_error(text, complaint):

@@ -99,3 +99,24 @@ def test_a_node_that_others_read_keeps_its_metadata():
     assert "metadata has to stay" in mark.apply(given).held_back[0]["reason"]
     alone = model("(float[3] x) => (float[3] y)", "r = Relu(x) y = Neg(r)")
     assert mark.apply(alone).counts == {"r": 1}
+
+
+@pytest.mark.parametrize(
+    ("guard", "complaint"),
+    [
+        ('memory_order(x) == "channels_last"', r"gives no string.*\[0, 2, 3, 1\]"),
+        ("is_contiguous(x)", "did you mean 'memory_order'"),
+        ('x.meta["device"]', "call 'meta' as a function"),
+        ('meta("device", x)', "takes no string as 'x'"),
+    ],
+)
+def test_a_misuse_is_an_error(guard, complaint):
+    with pytest.raises(rewritelang.RuleError, match=f"(?s):3:.*{complaint}"):
+        rules(f"rule r(x):\n  relu(x) -> x\n  where {guard}")
+
+
+def test_a_function_of_a_dynamic_size_asks_for_a_cast():
+    scale = "rule r(x: f32[N]):\n  -x -> x / sqrt({})\n  assume trusted"
+    given = model("(float[N] x) => (float[N] y)", "y = Neg(x)")
+    assert "sqrt(cast(size, f32))" in rules(scale.format("N")).apply(given).held_back[0]["reason"]
+    assert rules(scale.format("cast(N, f32)")).apply(given, verify=False).counts == {"r": 1}

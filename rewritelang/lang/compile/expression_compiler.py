@@ -12,7 +12,7 @@ from typing import Any
 from rewritelang.errors import suggestion
 from rewritelang.ir import Refused, Unknown, Value
 from rewritelang.ir.ops import OPS
-from rewritelang.lang.compile import values
+from rewritelang.lang.compile import strings, values
 from rewritelang.lang.compile.border import MARKERS
 from rewritelang.lang.compile.builtins import ATTRIBUTES, CONSTANTS, FUNCTIONS, SETTINGS
 from rewritelang.lang.compile.names import Argument, Context, Names, is_native, parameters_key
@@ -121,6 +121,8 @@ class ExpressionCompiler:
             hint = suggestion({"ndim": "rank", "numel": "size"}.get(name, name), ATTRIBUTES)
             if name in ("T", "mT"):
                 hint = f"; write transpose({expr.value.span.text}, -2, -1)"
+            elif name in FUNCTIONS or name in OPS:
+                hint = f"; call '{name}' as a function"
             self.context.error(expr.span, f"there is no attribute '{name}'{hint}")
 
         def code(scope: Scope) -> Any:
@@ -156,6 +158,8 @@ class ExpressionCompiler:
 
     def _compare(self, expr: tree.Compare, names: Names) -> Code:
         operands = [self.compile(operand, names) for operand in expr.operands]
+        if expr.operators in (("==",), ("!=",)):
+            strings.check_comparison(expr.operands[0], expr.operands[1], names, self.context)
 
         def link(index: int, scope: Scope) -> Any:
             a, b = operands[index](scope), operands[index + 1](scope)
@@ -203,6 +207,7 @@ class ExpressionCompiler:
     def _subscript(self, expr: tree.Subscript, names: Names) -> Code:
         inner, index = expr.value, getattr(expr.item, "value", None)
         if isinstance(inner, tree.Call) and is_native(inner) and isinstance(index, int):
+            self.context.check_result(inner, expr.item.span, index, names)
             outputs = self._native(inner, names, lambda _: index + 1)
             return lambda scope: outputs(scope)[index]
         owner, item = self.compile(inner, names), self.compile(expr.item, names)
@@ -332,7 +337,10 @@ class ExpressionCompiler:
             questions = self._questions(given[0], names)
             combine: Callable = values.every if name == "all" else values.some
             return lambda scope: combine(questions(scope))
-        self.context.edits_border |= name in MARKERS
+        if name in MARKERS:
+            self.context.makes_port = call.span
+        if not variadic:
+            strings.check_arguments(name, given, names, self.context)
         args = self._items(given, names)
         if name == "known":
             return partial(_provably, args)

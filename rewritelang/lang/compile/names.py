@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from rewritelang.errors import Diagnostic, Span, suggestion
 from rewritelang.ir import dtypes
-from rewritelang.ir.ops import GROUPS, OPS, REQUIRED, Op
+from rewritelang.ir.ops import GROUPS, OPS, REQUIRED, Kind, Op
 from rewritelang.lang.compile.builtins import CONSTANTS, FUNCTIONS, SETTINGS
 from rewritelang.lang.compile.declarations import Declared, NativeUse, bound_arguments
 from rewritelang.lang.syntax import tree
@@ -43,6 +43,7 @@ _OTHER_NAMES = {
     "norm": "vector_norm",
     "global_avg_pool": "mean",
     "global_max_pool": "amax",
+    "is_contiguous": "memory_order",
 }
 
 
@@ -102,8 +103,9 @@ class Context:
     native_calls: dict[tree.Call, str] = field(default_factory=dict)
     reads: dict[str, Span] = field(default_factory=dict)
     operators: dict[str, tuple[Op, ...]] = field(default_factory=dict)  # by operator variable
+    kinds: dict[str, Kind | None] = field(default_factory=dict)  # by variable
     literals: list[Any] = field(default_factory=list)
-    edits_border: bool = False  # an expression makes an input or an output
+    makes_port: Span | None = None  # where an expression makes an input or an output
     observes: Span | None = None  # where the rule reads observed values
     parts: int = 0
     depth: int = 0
@@ -224,6 +226,15 @@ class Context:
             what = "a dotted operator starts with 'aten' or 'onnx', or is declared or imported"
             self.error(head.span, f"{what}{hint}")
         return None
+
+    def check_result(self, call: tree.Call, span: Span, index: int, names: Names) -> None:
+        """That a declared operator has the result that is picked."""
+        declared = names.macros.get(name := call.function.span.text)
+        is_asked_for = any(keyword.name == "outputs" for keyword in call.keywords)
+        if isinstance(declared, Declared) and not is_asked_for:
+            last = len(declared.results) - 1
+            if index > last >= 0 and name.partition(".")[0] not in NATIVE_PREFIXES:
+                self.error(span, f"the last result that {name} declares is [{last}]")
 
     def operator_choices(
         self, variable: str, call: tree.Call

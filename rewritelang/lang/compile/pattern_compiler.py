@@ -17,6 +17,7 @@ from rewritelang.lang.compile.declarations import Declared
 from rewritelang.lang.compile.expression_compiler import ExpressionCompiler
 from rewritelang.lang.compile.names import Argument, Context, Names, is_native, parameters_key
 from rewritelang.lang.compile.rule import Variable
+from rewritelang.lang.compile.strings import is_string
 from rewritelang.lang.compile.values import ARITHMETIC, COMPARISONS, ITEM_KINDS
 from rewritelang.lang.syntax import tree
 
@@ -233,6 +234,9 @@ class PatternCompiler:
         if len(call.arguments) != 2 or call.keywords or call.rest:
             self.context.error(call.span, f'in a pattern, {name} takes ("name", x), by position')
             return p.Wildcard(call.span)
+        label_is_string, x_is_string = (is_string(a, names, self.context) for a in call.arguments)
+        if label_is_string is False or x_is_string:
+            self.context.error(call.span, f'the name comes first, in quotes: {name}("name", x)')
         label = self.compile(call.arguments[0], names, Kind.STRING)
         x = self.compile(call.arguments[1], names, Kind.TENSOR)
         if name == "input" and p.depth(x):

@@ -77,6 +77,17 @@ def compile_operator(
     problems += [Diagnostic(each.span, "an operator has only one `return`") for each in returns[1:]]
     if not declared.results:
         problems.append(Diagnostic(operator.span, f"operator '{operator.id}' has no `return` line"))
+    for each in definition.header:
+        if isinstance(given := each.annotation, tree.Annotation) and (
+            given.each or (given.name and given.name.id in GROUPS)
+        ):
+            message = "an operator takes tensors and parameters; a list of tensors is `tensors`"
+            problems.append(Diagnostic(given.span, message))
+    problems += [
+        Diagnostic(each.span, "an operator's result is a tensor, or None to leave it open")
+        for each in declared.results
+        if isinstance(each, tree.Literal) and each.value is not None
+    ]
     if "." not in operator.id:
         hint = f"as in my.{operator.id}; a `pattern` only names an expression"
         problems.append(Diagnostic(operator.span, f"an operator's name has a domain, {hint}"))
@@ -86,6 +97,10 @@ def compile_operator(
     rule = compile_rule(
         declared.as_rule(name), macros | {operator.id: declared}, "lower", diagnostics
     )
+    if rule and rule.edits_border:
+        message = "an operator makes no input or output; its operands are in its header"
+        diagnostics.append(Diagnostic(declared.results[0].span, message))
+        return None
     return rule and replace(rule, declared=declared, grows=True)
 
 
@@ -136,17 +151,20 @@ class _RuleCompiler:
             earlier = {k: v for k, v in self.names.local.items() if k not in later}
             names = Names(self.names.macros, earlier)
             rule.lazy[let.name.id] = self.expressions.expression(let.value, names)
+        port_before_guards = self.context.makes_port
         rule.guards = tuple(
             guard
             for where in self._clauses(tree.Where)
             for guard in self.expressions.guards(where.condition, self.names)
         )
+        if (port := self.context.makes_port) and port is not port_before_guards:
+            self.context.error(port, "a guard makes no input or output; did you mean 'is_input'?")
         whole = len(rewrite.replacements) == 1
         rule.replacements = tuple(
             self.expressions.expression(each, self.names, whole) for each in rewrite.replacements
         )
         if len(self.context.diagnostics) == errors_before:
-            self._settle_border(rule)
+            self._settle_border(rule, rewrite)
             self._check_bindings(rule, rewrite)
         if self.context.observes and rule.phase != OFFERING_PHASE:
             message = f"only a rule that says `phase {OFFERING_PHASE}` can read observed values"
@@ -178,6 +196,7 @@ class _RuleCompiler:
         for declaration in header:
             self._declare(declaration.name)
             self.variables[declaration.name.id] = self._variable(declaration)
+        self.context.kinds = {name: variable.kind for name, variable in self.variables.items()}
         types = {
             each.name.id: each.annotation
             for each in header
@@ -275,6 +294,8 @@ class _RuleCompiler:
     def _is_among(self, name: tree.Name, known: Sequence[str], verb: str) -> bool:
         if name.id not in known:
             hint = suggestion(name.id, known) or f"; choose {', '.join(known)}"
+            if name.id in (*ASSUMPTIONS, *PERMISSIONS):
+                hint = f"; write `{'assume' if name.id in ASSUMPTIONS else 'allow'} {name.id}`"
             self.context.error(name.span, f"'{name.id}' can't be {verb}{hint}")
         return name.id in known
 
@@ -282,9 +303,22 @@ class _RuleCompiler:
         variable = isinstance(roots[0], p.Capture) and self.variables.get(roots[0].name)
         return bool(variable and variable.const and variable.kind is Kind.TENSOR and not roots[1:])
 
-    def _settle_border(self, rule: Rule) -> None:
+    def _check_dropped(self, markers: Sequence[Any], replacement: tree.Expr) -> None:
+        """Outputs go for nothing, but the users of an input need a value."""
+        is_empty = isinstance(replacement, tree.ListOf) and not replacement.items
+        only_outputs = all(marker.op is OUTPUT for marker in markers)
+        if only_outputs and not is_empty:
+            hint = "write `output(name, value)`, or `[]` to drop it"
+            self.context.error(replacement.span, f"only an output replaces an output; {hint}")
+        elif is_empty and not only_outputs:
+            message = "to drop an input, give its users a value in its place, such as 0"
+            self.context.error(replacement.span, message)
+
+    def _settle_border(self, rule: Rule, rewrite: tree.Rewrite) -> None:
         tops = [head for root in rule.roots for head in p.heads(root)]
-        rule.edits_border = self.context.edits_border or any(map(is_marker, tops))
+        rule.edits_border = bool(self.context.makes_port) or any(map(is_marker, tops))
+        if all(map(is_marker, tops)) and not self.context.makes_port:
+            self._check_dropped(tops, rewrite.replacements[0])
         for part in filter(is_marker, p.walk(*rule.roots)):
             if part not in tops and isinstance(part, p.Call) and part.op is OUTPUT:
                 self.context.error(part.span, "nothing reads an output, so it can only be a root")

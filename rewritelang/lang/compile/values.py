@@ -13,6 +13,7 @@ import numpy as np
 
 from rewritelang.ir import Number, Sym, Unknown, Value, dims
 from rewritelang.ir.constant import to_number
+from rewritelang.ir.dtypes import FLOATS
 from rewritelang.ir.ops import OPS, Kind, Op
 from rewritelang.ir.ops.analysis import sizes_in
 from rewritelang.ir.traits import Trait
@@ -42,6 +43,8 @@ def call_operator(scope: Scope, name: str, args: Sequence[Any], keywords: Mappin
         return result
     for index, param in enumerate(op.params):
         if param.kind is Kind.TENSOR:
+            if type(given[index]) is Sym and op.accepts == FLOATS and not op.tensor_places[1:]:
+                raise TypeError(f"a dynamic size needs a dtype, as in {name}(cast(size, f32))")
             given[index] = _operand(scope, given[index], given if op.elementwise else ())
         elif isinstance(given[index], Value) and param.kind in _FROM_TENSORS:
             given[index] = _FROM_TENSORS[param.kind](given[index])

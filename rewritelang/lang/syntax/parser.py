@@ -108,7 +108,7 @@ def _settle_each(lines: list[Line]) -> None:
         texts = ["", *(token.text for token in tokens), ""]
         for index in (index for index, token in enumerate(tokens) if token.text == "each"):
             before, after = texts[index], texts[index + 2]
-            if before == ":" and tokens[0].text == "rule":
+            if before == ":" and tokens[0].text in ("rule", "operator"):
                 continue
             if before != "pattern" and after in ("(", "[", "-"):
                 unclear.append((tokens, index))
