@@ -148,6 +148,7 @@ def test_a_mistake_in_an_imported_file_shows_at_the_import(tmp_path):
         ("    onnx.Gemm(x, ‸", "transB= alpha=", "eps="),
         ("    assume rounding, ‸", "finite close trusted", "relu"),
         ("    com.microsoft.‸", "MatMulNBits NhwcConv", "shape"),
+        ("    com.microsoft.NhwcConv(x, ‸", "pads= group= x", "eps="),
         ("    allow ‸", "growth", "relu"),
         ("    phase ‸", "fuse lower", "relu"),
         ("    example x: ‸", "f32 const", "relu"),
@@ -176,6 +177,7 @@ def test_completion(editor, typed, offered, withheld):
         ("    ‸where (x.rank > 1)", "A guard"),
         ("    ‸where(x, x, x) -> x", "where(condition, a, b)"),
         ("    -x -> com.microsoft.Ge‸lu(x)", "(x: float) = gelu(x)"),
+        ("    -x -> com.microsoft.QuickGelu(x, ‸alpha=2)", "alpha: number = 1.702"),
         ("    assume ‸rounding", "up to rounding"),
     ],
 )

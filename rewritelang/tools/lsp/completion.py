@@ -29,7 +29,7 @@ def completions(source: Source, path: Path | None, offset: int) -> list[Entry]:
     own = vocabulary.variables(source, start) | vocabulary.named_patterns(source, path)
     general = vocabulary.CALLABLES | vocabulary.VALUES
     unhidden = [entry for name, entry in general.items() if name not in own]
-    return [*keywords, *own.values(), *_parameters(context.callee() or ""), *unhidden]
+    return [*keywords, *own.values(), *_parameters(context.callee() or "", own), *unhidden]
 
 
 def _members(owner: str, declared: vocabulary.Entries) -> list[Entry]:
@@ -41,7 +41,9 @@ def _members(owner: str, declared: vocabulary.Entries) -> list[Entry]:
     return [Entry(name, "Function") for name in names]
 
 
-def _parameters(callee: str) -> list[Entry]:
+def _parameters(callee: str, own: vocabulary.Entries) -> list[Entry]:
+    if callee in own:
+        return list(own[callee].parameters)
     if callee in OPS:
         params = OPS[callee].params
         return [Entry(f"{each.name}=", "Field", vocabulary.parameter_text(each)) for each in params]

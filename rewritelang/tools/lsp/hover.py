@@ -37,9 +37,10 @@ def _meanings(source: Source, path: Path | None, span: Span, following: list[str
         return {span.text: declared} if declared else {}
     if last == ".":
         return vocabulary.ATTRIBUTES
-    if following == ["="] and (callee := context.callee()) in vocabulary.CALLABLES:
-        return {span.text: vocabulary.CALLABLES[callee or ""]}
     patterns = vocabulary.named_patterns(source, path)
+    if following == ["="]:
+        if callee := (vocabulary.CALLABLES | patterns).get(context.callee() or ""):
+            return {span.text: callee}
     variables = vocabulary.variables(source, span.start)
     if following == ["("]:
         return {} if last == "rule" else variables | vocabulary.CALLABLES | patterns

@@ -1,5 +1,7 @@
 """The names that mean something at a place in a rule file, each with its documentation."""
 
+from __future__ import annotations
+
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import dropwhile
@@ -9,7 +11,9 @@ from typing import NamedTuple
 from rewritelang.errors import InputError, Source
 from rewritelang.ir.ops import GROUPS, OPS, REQUIRED, Kind, Op, Param
 from rewritelang.lang.compile import builtins, target
+from rewritelang.lang.compile.declarations import Declared
 from rewritelang.lang.compile.loader import patterns_in
+from rewritelang.lang.compile.names import Macro
 from rewritelang.lang.compile.rule import ASSUMPTIONS, DEFAULT_PHASE, PERMISSIONS, PHASES
 from rewritelang.lang.compile.rule_compiler import PARAMETER_TYPES, TENSOR_TYPES
 from rewritelang.lang.syntax.lexer import BRACKETS, Line, logical_lines
@@ -24,6 +28,7 @@ class Entry(NamedTuple):
     kind: str
     signature: str = ""
     doc: str = ""
+    parameters: tuple[Entry, ...] = ()  # of a declared operator
 
 
 Entries = dict[str, Entry]
@@ -65,7 +70,7 @@ _KEYWORD_DOCS = {
     "operator": "Declares what a custom operator computes: `operator my.Silu(x) = x * sigmoid(x)`.",
     "return": "The results of the operator that is being declared.",
     "target": "Says what a chip or a runtime has; `--target NAME` lowers a model to that.",
-    "from": 'Imports named patterns: `from "std/patterns.rw" import squared`.',
+    "from": 'Imports patterns and operators: `from "std/patterns.rw" import squared`.',
     "optional": "This file is used only when it or its own folder is named.",
     "phase": f"When rules run: {', '.join(PHASES)}. The default is {DEFAULT_PHASE}.",
     "priority": "Among rules that match at one node in one phase, the higher priority wins.",
@@ -127,7 +132,15 @@ def named_patterns(source: Source, path: Path | None) -> Entries:
         macros = patterns_in(source, path)
     except InputError:  # an import can't be read, which the diagnostics say
         return {}
-    return by_name(Entry(name, "Method", m.definition.span.text) for name, m in macros.items())
+    return by_name(
+        Entry(name, "Method", each.definition.span.text, parameters=_declared_parameters(each))
+        for name, each in macros.items()
+    )
+
+
+def _declared_parameters(definition: Macro | Declared) -> tuple[Entry, ...]:
+    header = definition.definition.header if isinstance(definition, Declared) else ()
+    return tuple(Entry(f"{each.name.id}=", "Field", each.span.text) for each in header)
 
 
 def variables(source: Source, offset: int) -> Entries:
