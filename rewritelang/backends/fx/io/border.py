@@ -21,7 +21,6 @@ from torch.export.graph_signature import (
     OutputSpec,
     TensorArgument,
 )
-from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils import _pytree as pytree
 
 from rewritelang.backends.border import Cut
@@ -95,6 +94,8 @@ def _with_positional_inputs(
     program: ExportedProgram, calling: ModuleCallSignature, inputs: Sequence[Value], model: Model
 ) -> ModuleCallSignature:
     """Also drops what the program says of its old inputs."""
+    from torch.fx.experimental.symbolic_shapes import optimization_hint  # sympy is slow to import
+
     arguments = [value for value in model.placeholders if value not in model.stored]
     samples = dict(zip(arguments, model.source.samples or ()))
 

@@ -62,6 +62,8 @@ class _Run(fx.Interpreter):
         return self.copies.get(id(held), held)
 
     def run_node(self, node: fx.Node) -> Any:
+        if not node.op.startswith("call"):
+            return super().run_node(node)
         tags = getattr(node.target, "tags", None)  # of an ATen operator; anything else may draw
         is_plain = tags is not None and torch.Tag.nondeterministic_seeded not in tags
         is_nested = isinstance(node.target, torch._ops.HigherOrderOperator)  # takes no mode

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._mode_utils import no_dispatch
 
 from rewritelang.backends.fx.ops.calls import Call
 from rewritelang.backends.fx.types.bounds import Bounds
@@ -107,8 +108,11 @@ class Symbols:
             axes = order or range(len(sizes))
             inner = (axes[axes.index(axis) + 1 :] for axis in range(len(sizes)))
             strides = [math.prod(sizes[axis] for axis in each) for each in inner]
-            with self.faking():
-                self._fakes[key] = torch.empty_strided(sizes, strides, dtype=dtype, device=device)
+            with self.faking() as mode, no_dispatch():  # through the mode it takes far longer
+                meta = torch.empty_strided(sizes, strides, dtype=dtype, device="meta")
+                self._fakes[key] = mode.fake_tensor_converter.from_meta_and_device(
+                    mode, meta, device
+                )
         return self._fakes[key]
 
     def run(self, call: Call, operands: Sequence[Any]) -> Any:
