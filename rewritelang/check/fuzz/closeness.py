@@ -15,6 +15,8 @@ from rewritelang.ir import Node, dtypes
 
 # The error of a few elements is chance, so runs are pooled until each result has this many.
 _POOLED_ELEMENTS = 512
+_LEAST_ELEMENTS = 32
+_DEVIATIONS = 6
 MOST_POOLED_RUNS = 128
 _ROUNDINGS = 2  # that either side may add to the bound
 
@@ -36,8 +38,16 @@ def lost_finiteness(
     return None
 
 
-def suffice(runs: int, results: Arrays) -> bool:
-    return all(runs * each.size >= _POOLED_ELEMENTS for each in results if each.size)
+def suffice(bound: float, runs: Sequence[tuple[Arrays, Arrays]]) -> bool:
+    """Fewer elements do if their error is further below the bound than chance would put it."""
+    results = runs[0][0]
+    elements = len(runs) * min((each.size for each in results if each.size), default=math.inf)
+    if elements >= _POOLED_ELEMENTS:
+        return True
+    are_floats = all(dtypes.from_numpy(each.dtype) in dtypes.FLOATS for each in results)
+    if elements < _LEAST_ELEMENTS or len(runs).bit_count() > 1 or not are_floats:
+        return False
+    return not excess(bound / (1 + _DEVIATIONS / math.sqrt(elements)), runs)
 
 
 def excess(bound: float, runs: Sequence[tuple[Arrays, Arrays]]) -> str | None:

@@ -105,19 +105,20 @@ class Trial:
         """Of a rule that approximates, the error over enough ordinary data."""
         if (bound := self.case.problem.rule.close) is None or not self.elements:
             return None
-        runs: list[Failure] = []
+        first, runs = None, list[tuple[Arrays, Arrays]]()
         for inputs in input_sets(self.case.left, closeness.MOST_POOLED_RUNS):
             if (before := self.original_results(inputs)) is not None:
                 if (run := self._rewritten_run(inputs, before)).reason:
                     return run
-                runs.append(run)
-                if closeness.suffice(len(runs), before):
+                first = first or run
+                runs.append((before, run.after))
+                if closeness.suffice(bound, runs):
                     break
-        if not runs:
+        if first is None:
             self.compared = self.elements = 0
             return None
-        reason = closeness.excess(bound, [(run.before, run.after) for run in runs])
-        return runs[0]._replace(reason=reason) if reason else None
+        reason = closeness.excess(bound, runs)
+        return first._replace(reason=reason) if reason else None
 
     def original_results(self, inputs: Arrays) -> Arrays | None:
         """None for inputs on which the rule is held to nothing."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -54,6 +55,7 @@ def _as_they_come(tasks: Sequence[Callable[[], Any]], jobs: int) -> Iterator[tup
 def _inherit(tasks: Sequence[Callable[[], Any]]) -> None:
     global _inherited
     _inherited = tasks
+    gc.freeze()  # a collection would visit, and so copy, all that the parent has imported
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # the parent's threads don't exist here
 
@@ -73,6 +75,11 @@ def _quietly(task: Callable[[], Outcome]) -> Outcome:
             outcomes.append(task())
             return element
 
-        # `torch.ops` writes its warnings to stderr; within a tensor's method they become Python's.
-        torch.zeros(1).apply_(run)
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # on small tensors, more would only spin
+        try:
+            # `torch.ops` writes its warnings to stderr; in a tensor's method they become Python's.
+            torch.zeros(1).apply_(run)
+        finally:
+            torch.set_num_threads(threads)
         return outcomes[0]
