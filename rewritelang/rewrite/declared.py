@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
+from itertools import groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from rewritelang.ir import Graph, Node, Refused, Sym, TensorType, Unknown, Value, dims
@@ -29,7 +31,8 @@ class Expansion(NamedTuple):
 def declare(backend: Backend, rules: Sequence[Rule]) -> None:
     """Tells the backend of the operators that come with these rules."""
     if rules:
-        backend.declarations = {name: own for rule in rules for name, own in rule.operators.items()}
+        shared = groupby(map(attrgetter("operators"), rules))  # the rules of one set have the same
+        backend.declarations = {name: own for each, _ in shared for name, own in each.items()}
 
 
 def lowerings(backend: Backend, kind: str) -> Sequence[Rule]:

@@ -23,8 +23,8 @@ _ORDINARY = {"long": 0, "empty": 0, "shared": 0}
 
 def fires_alone(case: Case, model: Backend | None = None) -> bool:
     model, rule = model or case.sketch.emitted(), case.problem.rule
-    if rule.edits_border:
-        return bool(border.edited(case.left, model).outcome.counts)
+    if rule.edits_border:  # only an exported model has a border
+        return bool(border.edited(case.left, case.sketch.open(model.export())).outcome.counts)
     options = Options(rule_limit=1, choose=take_first)
     return bool(rewrite(model, [rule], options).counts)
 
@@ -42,15 +42,17 @@ def sample_cases(
 
     The search starts from the choices of `like`, a case on another backend or opset.
     """
-    explorer = Explorer(
-        Problem(rule, backend_named(backend), {}, opset=opset, runs=False, probe=fires)
-    )
+    target = backend_named(backend)
+    explorer = Explorer(Problem(rule, target, {}, opset=opset, runs=False, probe=fires))
     draw, found, refusals = random.Random(seed).randrange, 0, 0
+    first = _choices_of(like, draw) if like else Choices(draw, _ORDINARY)
+    if not like and not seed and target.setting == "opset":
+        # The simplest case at the oldest opset mostly settles where a rule starts to serve.
+        first = Choices(lambda _: 0, forced={OPSET: min(target.variants)})
     for attempt in range(3 * count + _SEARCHES):
         if found == count or (refusals == _MOST_REFUSALS and not found):
             return
-        choices = _choices_of(like, draw) if like and not attempt else Choices(draw, _ORDINARY)
-        trial = explorer.attempt(choices)
+        trial = explorer.attempt(Choices(draw, _ORDINARY) if attempt else first)
         refusals += trial.case.backend_at_fault
         if trial.fired:
             found += 1
