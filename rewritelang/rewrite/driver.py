@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache, lru_cache, partial
 from typing import NamedTuple, TypeVar
 
@@ -51,6 +51,7 @@ class Phase(NamedTuple):
     own: DecisionTree
     all: DecisionTree
     depth: int
+    last_turn: Collection[str] = ()  # the rules that no later phase runs
     on_constants: Sequence[Rule] = ()
     lowerings: DecisionTree | None = None  # for the nodes that the target lacks
 
@@ -130,7 +131,8 @@ def _phases(rules: tuple[Rule, ...], has_target: bool) -> list[Phase]:
             if name == OFFERING_PHASE:
                 tree = DecisionTree([rule for rule in active if rule.phase != name])
             depth = max((rule.depth for rule in active), default=1)
-            phases.append(Phase(name, start, tree, depth, on_constants))
+            last_turn = {rule.name for rule in own if name != DEFAULT_PHASE}
+            phases.append(Phase(name, start, tree, depth, last_turn, on_constants))
     return phases
 
 
@@ -148,7 +150,7 @@ def _lowering_phase(rules: Sequence[Rule]) -> Phase:
         or (rule.phase == DEFAULT_PHASE and rule.depth == 1)
     ]
     tree, depth = DecisionTree(always), max((r.depth for r in (*always, *lowerings)), default=1)
-    return Phase(LOWERING_PHASES[0], tree, tree, depth, on_constants, DecisionTree(lowerings))
+    return Phase(LOWERING_PHASES[0], tree, tree, depth, (), on_constants, DecisionTree(lowerings))
 
 
 def _first_change(
@@ -218,6 +220,7 @@ class _GraphDriver:
                     self._run_on_budget(phase)
                 else:
                     self._run_phase(phase, is_last=phase is last)
+                    self._run.outcome.held.close_phase(phase.last_turn)
 
     def _run_on_budget(self, phase: Phase) -> None:
         """Only in the main graph, where the data of each site can be seen."""

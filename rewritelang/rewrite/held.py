@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection
 from typing import NamedTuple
 
 from rewritelang.ir import Node, Refused
@@ -41,6 +42,12 @@ class HeldBack:
         """Its refusals stand when the node is gone."""
         if marker in self._refusals:
             self._detached.append(self._refusals.pop(marker))
+
+    def close_phase(self, names: Collection[str]) -> None:
+        """These rules' turn is over, so a later rule that replaces a node doesn't undo a refusal."""
+        for node, own in self._refusals.items():
+            if node.live and (over := {name: own.pop(name) for name in [*own] if name in names}):
+                self._detached.append(over)
 
     def __add__(self, other: HeldBack) -> HeldBack:
         both = HeldBack()
