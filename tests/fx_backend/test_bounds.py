@@ -95,3 +95,13 @@ def test_a_bound_that_leaves_out_the_example_is_asserted(tmp_path):
     assert module(torch.ones(1, 8)).shape == (8,)
     with pytest.raises(RuntimeError):
         module(torch.ones(4, 8))
+
+
+def test_a_slice_may_be_shorter_than_torch_recorded():
+    mean = "rule r(x: float[2]):\n    mean(x, [0]) -> sum(x, [0]) / 2\n    assume rounding"
+    shapes = [{0: torch.export.Dim.AUTO}]
+    module = Model(lambda _, x: x[:2].sin().mean(0))
+    program = torch.export.export(module, (torch.ones(5),), dynamic_shapes=shapes)
+    result, counts = rewritten(program, mean)
+    assert not counts and result.module()(torch.ones(1)) == module(torch.ones(1))
+    assert rewritelang.parse(mean).apply(program, sizes={"x:0": (3, None)}).counts == {"r": 1}

@@ -31,6 +31,7 @@ from rewritelang.backends.fx.ops.calls import Call, aten_call, make_call, schema
 from rewritelang.backends.fx.ops.names import kind_of
 from rewritelang.backends.fx.ops.spellings import as_aten, prim_as_aten
 from rewritelang.backends.fx.types import traced
+from rewritelang.backends.fx.types.records import correct_sizes
 from rewritelang.backends.fx.types.symbols import Symbols
 from rewritelang.backends.fx.types.tensors import (
     axis_order,
@@ -111,6 +112,7 @@ class _Loader:
         self.values: dict[fx.Node, Value] = {}
         self.state: dict[int, Value] = {}
         self.writers: set[Node] = set()
+        self.corrected: set[Value] = set()
 
     def load(self, body_name: str) -> Graph:
         graph, model = self.graph, self.model
@@ -228,10 +230,12 @@ class _Loader:
         self.graph.append(node)
         if self._may_write_anything(node, source):
             self.writers.add(node)
+        read = partial(self.read, self.graph, node)
         if not self.source.exact:
-            read = partial(self.read, self.graph, node)
             traced.describe_call(node, self.source.examples, self.model.symbols, read)
             self.model.devices.follow(node)
+        elif not self.source.in_place:  # a compiler guards its graph against sizes below 2
+            correct_sizes(node, self.corrected, self.model.symbols, read)
 
     def _arguments(
         self, source: fx.Node, target: Any, has_bodies: bool
