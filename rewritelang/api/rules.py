@@ -216,15 +216,20 @@ class Rules:
         return explain(open_model(model, **opening), self._rules, rule)
 
     def check(
-        self, *, backends: Sequence[str] | None = None, operators: Operators | None = None
+        self,
+        *,
+        backends: Sequence[str] | None = None,
+        operators: Operators | None = None,
+        progress: Callable[[int, int], None] | None = None,
     ) -> Checked:
         """Mistakes that need no model, and the rules' own examples. The result has `ok`.
 
-        `operators` is as for `fuzz`.
+        `operators` is as for `fuzz`. `progress` is told the rules done and in all.
         """
         from rewritelang.tools.lint import check
 
-        return check(self._with_declarations(), backends, operators=operators)
+        targets = self._rules.targets.values()
+        return check(self._with_declarations(), backends, progress, operators, targets)
 
     def fuzz(
         self,

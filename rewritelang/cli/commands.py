@@ -272,12 +272,11 @@ def fuzz(
 @_reporting
 def check(terminal: Terminal, backends: Sequence[str], **choice: Any) -> None:
     """Find mistakes in rules, and run their examples."""
-    from rewritelang.tools.lint import check
-
-    loaded = _told_to_torch(_load(**choice), backends)
-    rules = [*loaded, *loaded.declarations]
+    rules = _told_to_torch(_load(**choice), backends)
     with terminal.progress() as progress:
-        checked = check(rules, backends or None, lambda *work: progress("checking", *work))
+        checked = rules.check(
+            backends=backends or None, progress=lambda *work: progress("checking", *work)
+        )
     terminal.report(checked, checked.ok)
 
 

@@ -17,11 +17,12 @@ from rewritelang.check.fuzz import (
 from rewritelang.check.fuzz.workers import run_tasks
 from rewritelang.errors import Span
 from rewritelang.lang.compile.rule import LOWERING_PHASES, Example, Rule
+from rewritelang.lang.compile.target import Target
 from rewritelang.rewrite.run import loop_message
 from rewritelang.rewrite.wording import Result, counted
 from rewritelang.tools.duplicates import duplicates
 from rewritelang.tools.interplay import Interplay
-from rewritelang.tools.natives import misspelt_natives
+from rewritelang.tools.natives import misspelt_natives, misspelt_operators
 from rewritelang.tools.pointer import Pointer
 
 _WARNINGS = ("duplicate", "shadowed", "tie", "idle")
@@ -99,18 +100,19 @@ def check(
     backends: Sequence[str] | None = None,
     progress: Callable[[int, int], None] | None = None,
     operators: Operators | None = None,
+    targets: Iterable[Target] = (),
 ) -> Checked:
     """`backends` default to those installed; `progress` is told rules done and in all.
 
     `operators` says how to run custom operators, as for the fuzzer. The same rules always give
     the same result.
     """
-    targets = [backend_named(name) for name in dict.fromkeys(backends or installed_backends())]
-    names = [target.name for target in targets]
-    problems = list(_static_problems(rules, names))
+    installed = [backend_named(name) for name in dict.fromkeys(backends or installed_backends())]
+    names = [backend.name for backend in installed]
+    problems = list(_static_problems(rules, targets, names))
     explained = {problem.rules[0] for problem in problems if problem.rules}
-    for target in targets:
-        target.module()  # once, for all workers
+    for backend in installed:
+        backend.module()  # once, for all workers
     spans = {rule.name: rule.span for rule in rules}
     active = tuple(filter(_meets_others, rules))
     tasks = [
@@ -142,8 +144,10 @@ def _problem(kind: str, rules: Iterable[str], message: str, span: Span) -> Probl
     return Problem(kind, kind not in _WARNINGS, list(rules), message, Pointer.of(span))
 
 
-def _static_problems(rules: Sequence[Rule], backends: list[str]) -> Iterator[Problem]:
-    for mistake in misspelt_natives(rules, backends):
+def _static_problems(
+    rules: Sequence[Rule], targets: Iterable[Target], backends: list[str]
+) -> Iterator[Problem]:
+    for mistake in (*misspelt_natives(rules, backends), *misspelt_operators(targets, backends)):
         names = (rule.name for rule in rules if rule.definition.contains(mistake.span))
         yield _problem("native", names, mistake.message, mistake.span)
     for rule, original in duplicates(rules):

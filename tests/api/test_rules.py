@@ -97,6 +97,10 @@ def test_a_higher_opset_is_suggested_and_taken():
     assert result.wanted_opsets == {("fuse", 18): 1}
     assert "--opset 18" in str(result)
     assert rules.apply(proto, opset=18).operators == {"onnx.Mish": 1}
+    late = rewritelang.parse(
+        "rule late(x, y):\n    x * tanh(y) -> x / (1 / tanh(y))\n    phase tune"
+    )
+    assert (rules + late).apply(proto, verify=False).wanted_opsets == {("fuse", 18): 1}
 
 
 def test_choosing_and_joining_rules():

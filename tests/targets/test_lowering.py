@@ -207,3 +207,10 @@ def test_unknown_names_get_the_nearest():
 def test_the_new_words_are_still_names():
     old = rules("rule target(target, rank, static):\n  target + rank * static -> target")
     assert old.names == ["target"]
+
+
+def test_check_finds_a_misspelt_operator_of_a_target():
+    checked = rewritelang.parse("target t:\n    operators onnx.Softmx, add").check(
+        backends=["onnx"]
+    )
+    assert not checked.ok and "did you mean 'Softmax'" in str(checked)

@@ -7,14 +7,16 @@ from rewritelang.errors import Diagnostic, InputError, RuleError, Source, Span
 from rewritelang.lang.compile.loader import rules_from_text
 from rewritelang.lang.syntax import tree
 from rewritelang.lang.syntax.parser import parse_file
-from rewritelang.tools.natives import misspelt_natives
+from rewritelang.tools.natives import misspelt_natives, misspelt_operators
 
 
 def diagnostics(source: Source, path: Path | None) -> list[Diagnostic]:
     """Each has a span in this text: a mistake in an imported file is shown at the import."""
     try:
         rules = rules_from_text(source.text, source.name, path)
-        found = list(misspelt_natives([*rules, *rules.declarations], installed_backends()))
+        backends = installed_backends()
+        found = list(misspelt_natives([*rules, *rules.declarations], backends))
+        found += misspelt_operators(rules.targets.values(), backends)
     except RuleError as error:
         found = error.diagnostics
     except InputError as error:

@@ -159,6 +159,12 @@ class _Arguments:
         size = self._left.parameters.size(f"{key}.size{index}")
         return like._replace(shape=with_size(like.shape, axis, size))
 
+    def _indices(self, index: int, *_: object) -> Wish:
+        """A list's tensors index the first operand's axes in turn, and broadcast together."""
+        size = [*self._like_first().shape[index:], 1][0]
+        shape = self._pick(f"{self._key}.indices{index}", ((3,), (2, 1), (1,), (2, 3)))
+        return Wish("i64", shape, 1 if isinstance(size, Sym) else size)
+
     def _like_first(self) -> Wish:
         if self.first is None or self.first.dtype is None or self.first.shape is None:
             return self._wish
@@ -179,6 +185,8 @@ class _Arguments:
                 kind = self._pick(f"{key}.kind", kinds)
         if isinstance(pattern, p.Listing):
             kind = Kind.TENSORS if any(map(self._is_tensor, pattern.items)) else Kind.INTS
+        if kind is Kind.TENSORS and parameter.name == "indices":
+            return left.tensors(pattern, self._indices, key, None)
         if kind is Kind.TENSORS:
             return left.tensors(pattern, self._listed, key, None)
         is_operand = kind is Kind.NUMBER and parameter.kind is not Kind.NUMBER
