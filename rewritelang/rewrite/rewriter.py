@@ -122,6 +122,8 @@ class Rewriter:
         return self.run.allowance.spend(change.gained_bytes(), freed_bytes(standing))
 
     def commit(self, change: Change) -> None:
+        for node in change.added:
+            node.origin = change.root.origin  # an observer that runs them needs their device
         self.run.announce(change)
         self.backend.note(change)
         if change.added:
@@ -133,7 +135,7 @@ class Rewriter:
         root = change.root
         generation = root.generation + (_extent(change.added) >= _extent(change.dying))
         for node in change.added:
-            node.rule, node.origin, node.generation = change.name, root.origin, generation
+            node.rule, node.generation = change.name, generation
             if root.meta:
                 node.meta = root.meta | (node.meta or {})
         pass_names_on(change)

@@ -90,7 +90,7 @@ def test_save_never_replaces_the_input(tmp_path):
 
 def test_a_higher_opset_is_suggested_and_taken():
     rules = rewritelang.parse(
-        "rule fuse(x):\n    x * tanh(softplus(x)) -> mish(x)\n    assume rounding"
+        "rule fuse(x):\n    x * tanh(softplus(x)) -> mish(x)\n    assume rounding\n    phase fuse"
     )
     proto = model("(float[n] x) => (float[n] y)", "s = Softplus(x) t = Tanh(s) y = Mul(x, t)", 13)
     result = rules.apply(proto)
