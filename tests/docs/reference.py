@@ -16,6 +16,8 @@ OPTIONAL_SETS = {
     "border": "Other inputs and outputs. Name the file that you want, as in `std/border/i32`.",
     "compact": "Fewer nodes, in forms that some runtimes no longer fuse or run a little slower."
     " For eager PyTorch, and for runtimes that run a graph as it is.",
+    "gpu": "What compilers for GPUs do to products and convolutions; we haven't timed it. Name the"
+    " file that you want, as in `std/gpu/aligned`.",
     "half": "Forms in f16 and bf16, for an [error budget](approximation.md) to choose from.",
     "int4": "Forms with 4-bit weights, for an [error budget](approximation.md) to choose from.",
     "int8": "Forms in 8-bit integers, for an [error budget](approximation.md) to choose from.",

@@ -4,7 +4,8 @@ from rewritelang.lang.compile.rule import BUDGET_PHASES
 
 # The rules that a backend can't express. Any other has to run there.
 UNSUPPORTED = {
-    "onnx": """add_rolled_product drop_empty_start fuse_variance_layer_norm rsub_as_sub
+    "onnx": """channels_last_conv
+        add_rolled_product drop_empty_start fuse_variance_layer_norm rsub_as_sub
         scaled_rsub_as_sub lower_adaptive_avg_pool lower_adaptive_max_pool lower_atan2
         lower_biased_var lower_even_avg_pool lower_even_max_pool lower_flip lower_max_with_indices
         lower_min_with_indices lower_put lower_roll lower_roll_to_take lower_slice_scatter

@@ -27,14 +27,14 @@ def exported(function, x, dynamic=None):
 def test_a_region_of_convolutions_is_converted_once(core):
     layers = nn.Conv2d(3, 4, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(4, 4, 1), nn.Flatten()
     module, x = nn.Sequential(*layers).eval(), torch.randn(2, 3, 8, 8)
-    convert = rewritelang.load("std", PASSES / "17_channels_last_regions.rw")
+    convert = rewritelang.load("std", "std/gpu/channels_last")
 
     def count(example):
         program = torch.export.export(module, (example,))
         result = convert.apply(program.run_decompositions() if core else program)
         torch.testing.assert_close(reloaded(result.model).module()(example), module(x))
-        assert "channels_last" not in convert.apply(result.model, verify=False).counts
-        return result.counts.get("channels_last", 0)
+        assert "channels_last_conv" not in convert.apply(result.model, verify=False).counts
+        return result.counts.get("channels_last_conv", 0)
 
     assert count(x) == 1
     assert count(x.contiguous(memory_format=torch.channels_last)) == 0

@@ -191,3 +191,30 @@ def test_a_norm_fuses_after_a_product_with_packed_weights():
     result = STD.apply(model)
     assert result.operators == {"com.microsoft.MatMulNBits": 1, "onnx.RMSNormalization": 1}
     assert result.verification.complete
+
+
+def test_attention_and_a_layer_norm_fuse_between_products_with_packed_weights():
+    product = "com.microsoft.MatMulNBits<K=32, N=32, bits=4, block_size=32>"
+    heads = "".join(
+        f"{t}0 = {product}(x, {t}w, s)  {t}1 = Reshape({t}0, split)"
+        f"  {t} = Transpose<perm={order}>({t}1)  "
+        for t, order in [("q", [0, 2, 1, 3]), ("k", [0, 2, 3, 1]), ("v", [0, 2, 1, 3])]
+    )
+    model = onnx.parser.parse_model(f"""
+    <ir_version: 11, opset_import: ["": 23, "com.microsoft": 1]>
+    g (float[2,5,32] x) => (float[2,5,32] y)
+    <int64[4] split = {{0, 0, 4, 8}}, int64[3] join = {{0, 0, 32}}, float root = {{2.828427}},
+     float two = {{2}}, float eps = {{1e-5}}, int64[1] last = {{-1}}>
+    {{
+        {heads}
+        a = MatMul(q, k)  b = Div(a, root)  p = Softmax(b)  c = MatMul(p, v)
+        d = Transpose<perm=[0, 2, 1, 3]>(c)  e = Reshape(d, join)  h = {product}(e, ow, s)
+        m = ReduceMean(h, last)  n = Sub(h, m)  n2 = Pow(n, two)  var = ReduceMean(n2, last)
+        t = Add(var, eps)  r = Sqrt(t)  y = Div(n, r)
+    }}""")
+    stored = {f"{t}w": u8(32, 1, 16) for t in "qkvo"} | {"s": f(32) / 50}
+    model.graph.initializer.extend(numpy_helper.from_array(a, name) for name, a in stored.items())
+    result = STD.apply(model)
+    fused = {"onnx.Attention": 1, "onnx.LayerNormalization": 1}
+    assert result.operators == {"com.microsoft.MatMulNBits": 4, **fused}
+    assert result.verification.complete
