@@ -222,6 +222,15 @@ def test_bounds_follow_the_sizes_to_their_new_places():
     }
 
 
+def test_a_named_input_that_stays_is_fuzzed_with_dynamic_sizes():
+    scaled = rules("""
+        rule r(x: f32[_, _]):
+            input("image", x) -> x * input("gain", f32, [])
+            example x: f32[N, 3]
+    """)
+    assert scaled.check(backends=["onnx"]).ok
+
+
 def test_a_program_takes_images_with_their_channels_last():
     module = nn.Sequential(nn.Flatten(2), nn.Unflatten(2, (6, 5)), nn.Conv2d(3, 2, 3)).eval()
     x = torch.randn(2, 3, 6, 5)

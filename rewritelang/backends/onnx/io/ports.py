@@ -35,7 +35,8 @@ def written(
     shell.output.extend(declared(port, source.output) for port in outputs)
     border = {port.name for port in (*inputs, *outputs)}
     shell.value_info.extend(each for each in source.value_info if each.name not in border)
-    values.update({port.name: port.value for port in inputs})
+    for port in inputs:
+        values[port.name], port.value.name = port.value, port.name
     model.names |= border
     model.main = main.native.proto = shell
     return write(model, main)
