@@ -38,9 +38,9 @@ def _meanings(source: Source, path: Path | None, span: Span, following: list[str
     if last == ".":
         return vocabulary.ATTRIBUTES
     patterns = vocabulary.named_patterns(source, path)
-    if following == ["="]:
-        if callee := (vocabulary.CALLABLES | patterns).get(context.callee() or ""):
-            return {span.text: callee}
+    callee = (vocabulary.CALLABLES | patterns).get(context.callee() or "")
+    if callee and following == ["="]:
+        return {span.text: callee}
     variables = vocabulary.variables(source, span.start)
     if following == ["("]:
         return {} if last == "rule" else variables | vocabulary.CALLABLES | patterns
