@@ -25,6 +25,7 @@ Emit = Callable[[tuple], Sequence[Node]]
 _CONST = attrgetter("const")
 # A large constant is computed when it is written; a longer chain is run at once instead.
 _LONGEST_LAZY_CHAIN = 24
+_SUMMARY = 64  # a result this many times smaller than its operands, such as each column's peak
 
 
 def evaluate(
@@ -39,9 +40,10 @@ def evaluate(
 
     `emit` gives the call on some arguments as native nodes, or none if the backend can't write it.
     Without a kernel the operator's reference decides, but not for padding that no runtime takes.
-    With `stays_lazy`, much more is computed again and again, so that no large step is ever kept.
+    With `stays_lazy`, much more is computed again and again, so that no large step is ever kept;
+    only a summary of a weight is.
     """
-    run = partial(_evaluate, backend, op, emit, _LONGEST_LAZY_CHAIN * (10 if stays_lazy else 1))
+    run = partial(_evaluate, backend, op, emit, stays_lazy)
     if op.rearranges and not any(each.const and each.const.unrounded for each in tensors_in(args)):
         return run(args, results)
     return _with_excess_precision(backend, run, args, results)
@@ -86,7 +88,12 @@ def _with_excess_precision(
 
 
 def _evaluate(
-    backend: Semantics, op: Op, emit: Emit, longest: int, args: tuple, results: Sequence[TensorType]
+    backend: Semantics,
+    op: Op,
+    emit: Emit,
+    stays_lazy: bool,
+    args: tuple,
+    results: Sequence[TensorType],
 ) -> list[Constant] | None:
     dtype: Any = results[0].dtype
     operands = mapped(_CONST, Value, tuple(tensors_in(args)))
@@ -108,7 +115,10 @@ def _evaluate(
         Constant(*each, partial(_nth, run, index), sources=operands)  # type: ignore[arg-type]
         for index, each in enumerate(results)
     ]
-    is_large = sum(each.nbytes for each in constants) > KEPT_BYTES
+    kept, longest = KEPT_BYTES, _LONGEST_LAZY_CHAIN
+    if stays_lazy:
+        kept, longest = max(kept, sum(each.nbytes for each in operands) // _SUMMARY), 10 * longest
+    is_large = sum(each.nbytes for each in constants) > kept
     may_fail = (
         needs_kernel or Trait.MAY_FAIL in op.traits or not all(each.size for each in operands)
     )

@@ -147,6 +147,7 @@ class _Chooser:
         choosing, timed = ([c.inputs for c in part] for part in (samples.choosing, samples.whole))
 
         def look(offers: Offers) -> None:
+            memory.give_back()
             inputs, probed = offers.graph.inputs, choosing[0]
             if samples.has_rows and (seconds := base.seconds / len(timed)) > _PROBE_SECONDS:
                 rows = math.ceil(row_count(probed, inputs) * _PROBE_SECONDS / seconds)
@@ -196,6 +197,7 @@ class _Chooser:
         return trial
 
     def _rewritten(self, selection: Selection | None) -> Backend:
+        memory.give_back()
         backend = self._backend.reopen()
         rewrite(backend, self._rules, replace(self._options, choose=selection))
         return backend
@@ -224,6 +226,7 @@ class _Chooser:
         if run is None or choice != best.choice:
             del run
             run = self._rewritten(survey.selection(best.choice)).runner(tuned=True)
+        memory.give_back()
         original, cases = self._backend.reopen(), [case.inputs for case in self._samples.whole]
         contestants = [(original.runner(tuned=True), cases), (run, cases)]
         found.seconds_before, found.seconds_after = timing.seconds(contestants, _TIMING_EFFORT)

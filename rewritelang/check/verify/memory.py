@@ -1,6 +1,7 @@
 """Keeps verification within the machine's memory. Whatever doesn't fit raises `MemoryError`."""
 
 import contextlib
+import ctypes
 import math
 import os
 import re
@@ -52,6 +53,12 @@ def is_exhausted(reason: CannotRun) -> bool:
 
 def complaint(error: MemoryError) -> str:
     return str(error) or "it takes more memory than is free"
+
+
+def give_back() -> None:
+    """glibc keeps the memory of a model that was unloaded, and the next may not fit its gaps."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # other systems lack it
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def cap_this_process() -> None:

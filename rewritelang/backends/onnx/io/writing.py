@@ -145,7 +145,7 @@ class _Writer:
         self.scope: Scope = graph.native
         self.source: Any = self.scope.proto
         self.target: Any = target
-        self.root: _Writer = outer.root if outer else self
+        self._root = outer and outer.root
         self.fresh = fresh
         self.domains = domains  # those of new nodes
         self.names = dict(captured or {})
@@ -169,6 +169,11 @@ class _Writer:
         self.initializers: dict[str, Value] = {}
         self.outputs: list[str] = []
         self.inner: list[_Writer] = []
+
+    @property
+    def root(self) -> _Writer:
+        """Not stored: a cycle would keep the written weights in memory until a collection."""
+        return self._root or self
 
     def write(self) -> _Writer:
         copy_except(self.source, self.target, _REBUILT)
