@@ -80,8 +80,12 @@ class Survey:
         self._sweep = Sweep(offers.backend, lanes, self._note_output)
         self._gains: dict[Hashable, float] = {}
         self._probed: list[tuple[Candidate, int, float]] = []  # with column and squared noise
-        self.sites: list[Candidate] = []
+        self._sites: dict[int, tuple[Candidate, set[str]]] = {}  # with the rules that match
         self._observations: dict[Hashable, np.ndarray] = {}
+
+    @property
+    def sites(self) -> list[Candidate]:
+        return [site for site, _ in self._sites.values()]
 
     def run(self, progress: Progress) -> None:
         offers = self._offers
@@ -126,13 +130,22 @@ class Survey:
                     measured += self._measure(form, gain, exact)
         covers = frozenset(self._places[node] for change in changes for node in change.dying)
         site = Site.of(backend, changes[0].root)
-        self.sites.append(Candidate(place, str(site), covers, [each.form for each in measured]))
+        candidate = Candidate(place, str(site), covers, [each.form for each in measured])
+        self._enter(candidate, {change.name for change in changes})
         if inexact := sorted((m for m in measured if m.form.cost), key=lambda m: m.form.cost):
             typical = inexact[len(inexact) // 2]
             if 0 < (size := local_error(exact[0], typical.probed)) < math.inf:
                 self._disturb(old, column, exact[0], typical.probed, AMPLITUDE / math.sqrt(size))
                 noise = typical.form.cost * AMPLITUDE**2 / size
-                self._probed.append((self.sites[-1], column, noise))
+                self._probed.append((candidate, column, noise))
+
+    def _enter(self, site: Candidate, rules: set[str]) -> None:
+        """A match gives way to a wider one of the same rules, as a conv to one with its ReLU."""
+        for place in site.covers & self._sites.keys():
+            inner, own = self._sites[place]
+            if own <= rules and inner.covers < site.covers and (site.forms or not inner.forms):
+                del self._sites[place]
+        self._sites[site.place] = site, rules
 
     def _seconds_saved(self, forms: Sequence[_Offer]) -> list[float]:
         """Timed at the first site of each shape, all in turns, so that all meet the same noise."""
