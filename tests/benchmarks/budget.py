@@ -29,6 +29,9 @@ import sys, onnxruntime as ort
 options = ort.SessionOptions()
 options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
 options.optimized_model_filepath = sys.argv[2]
+# Or the result would point at weights in the source's folder.
+key = "session.optimized_model_external_initializers_file_name"
+options.add_session_config_entry(key, "folded.data")
 ort.InferenceSession(sys.argv[1], options)
 """
 
@@ -60,9 +63,10 @@ def _rows(source, folder):
         results[peer] = {"case": "quantize_dynamic"} | _once(
             script(_QUANTIZE_DYNAMIC, folded, peer)
         )
-        feeds = corpus.input_sets(source)[0]
-        error = output_error(_runner(source)(feeds), _runner(peer)(feeds))
-        results[half] = _applied(source, half, error / 2) | {"case": "half"}
+        if "failure" not in results[peer]:
+            feeds = corpus.input_sets(source)[0]
+            error = output_error(_runner(source)(feeds), _runner(peer)(feeds))
+            results[half] = _applied(source, half, error / 2) | {"case": "half"}
     yield from _judged(source, results)
 
 

@@ -16,7 +16,7 @@ FORMS = rewritelang.load("std/int8", "std/int4", "std/half")
     "backend, lacking",
     [
         ("onnx", ["bf16_*", "*_torch", "widen_after_gate"]),
-        ("fx", ["int8_product", "int8_rows_unsigned", "int?_weights"]),
+        ("fx", ["int8_product", "int?_weights"]),
     ],
 )
 def test_the_fuzzer_holds_each_form_to_its_bound(backend, lacking):
@@ -36,7 +36,6 @@ def signed_weights(proto):
     [
         ("int8_product", 0.03),
         ("int8_rows", 0.03),
-        ("int8_rows_unsigned", 0.02),
         ("int8_static_product", 0.04),
         ("int8_weights", 0.02),
         ("int4_weights", 0.2),
@@ -50,13 +49,25 @@ def test_products_on_onnx(name, error):
     assert 0 < error_of(source, result.model, rows(seed=2)) < error
     onnx.checker.check_model(result.model, full_check=True)
     assert not any(node.domain for node in result.model.graph.node)
-    if name != "int8_weights":  # a pair of products with unsigned bytes has to fit in 16 bits
-        assert all(abs(each).max() == 63 for each in signed_weights(result.model))
+
+
+@pytest.mark.parametrize("depth", [1, 7, 64])
+@pytest.mark.parametrize("name", ["int8_product", "int8_rows", "int8_static_product"])
+def test_two_neighbouring_products_fit_in_16_bits(name, depth):
+    """That is how a CPU without VNNI adds them."""
+    signature = f"(float[n, {depth}] h0) => (float[n, 64] y)"
+    source = model(signature, "y = MatMul(h0, w)", w=rows(depth, 3)["h0"])
+    inputs = {"h0": rows()["h0"][:, :depth]}
+    result = FORMS.select(name).apply(source, inputs=inputs, max_error=0.5)
+    (levels,) = (each.astype(int) for each in signed_weights(result.model))
+    pairs = np.add.reduceat(levels, range(0, depth, 2))
+    assert 63 <= abs(pairs).max() <= (2**15 - 1) // 255
 
 
 def test_an_old_opset_gets_the_forms_that_it_has_and_a_hint_at_the_rest():
     result = FORMS.select("int*").apply(layers(1, opset=11), inputs=rows(), max_error=0.1)
     assert result.counts and "with --opset 21, int4_weights would offer" in str(result)
+    assert "torch" not in str(result)
 
 
 def test_large_channels_and_large_rows_do_not_flatten_the_others():
@@ -146,3 +157,20 @@ def test_a_target_of_quantize_and_dequantize_gets_the_static_form():
     )
     result = rules.apply(layers(2, 13), target="npu", inputs=rows(), max_error=0.1, smallest=True)
     assert result.counts == {"int8_static_product": 2}
+
+
+def test_static_groups_keep_their_operator_and_take_in_a_relu():
+    random = np.random.default_rng(0)
+    shapes = {"k": (32, 8, 3, 3), "m": (32, 32, 1, 1), "w": (64, 32), "v": (64, 64), "b": (64,)}
+    body = """a = Conv(x, k) r = Relu(a) c = Conv(r, m) s = Relu(c) f = Flatten(s)
+        g = Gemm<transB=1>(f, w, b) y = Gemm(g, v, b)"""
+    weights = {name: random.normal(0, 0.1, shape) for name, shape in shapes.items()}
+    source = model("(float[n, 8, 3, 3] x) => (float[n, 64] y)", body, 13, **weights)
+    operators = ", ".join(f"onnx.{node.op_type}" for node in source.graph.node)
+    rules = rewritelang.load("std/int8") + rewritelang.parse(
+        f"target npu:\n    operators {operators}, onnx.QuantizeLinear, onnx.DequantizeLinear\n"
+    )
+    inputs = {"x": random.normal(size=(60, 8, 3, 3)).astype(np.float32)}
+    result = rules.apply(source, target="npu", inputs=inputs, max_error=0.2, smallest=True)
+    assert result.counts == {"int8_static_conv": 2, "int8_static_product": 2}
+    assert "onnx.Relu" not in result.operators and result.operators["onnx.Gemm"] == 2
