@@ -36,6 +36,7 @@ def signed_weights(proto):
     [
         ("int8_product", 0.03),
         ("int8_rows", 0.03),
+        ("int8_centred", 0.03),
         ("int8_static_product", 0.04),
         ("int8_weights", 0.02),
         ("int4_weights", 0.2),
@@ -52,7 +53,7 @@ def test_products_on_onnx(name, error):
 
 
 @pytest.mark.parametrize("depth", [1, 7, 64])
-@pytest.mark.parametrize("name", ["int8_product", "int8_rows", "int8_static_product"])
+@pytest.mark.parametrize("name", ["int8_product", "int8_centred", "int8_static_product"])
 def test_two_neighbouring_products_fit_in_16_bits(name, depth):
     """That is how a CPU without VNNI adds them."""
     signature = f"(float[n, {depth}] h0) => (float[n, 64] y)"
@@ -86,6 +87,19 @@ def test_large_channels_and_large_rows_do_not_flatten_the_others():
     )
     assert result.counts == {"int8_rows": 1}
     assert error_of(source, result.model, inputs(2)) < 0.15
+
+
+def test_an_offset_in_each_channel_costs_the_centred_form_nothing():
+    def inputs(seed):
+        return {"h0": rows(seed=seed)["h0"] + 50 * rows(1, 9)["h0"]}
+
+    weight = rows(WIDTH, 7)["h0"] / 8
+    bias = -(50 * rows(1, 9)["h0"] @ weight)[0]
+    source = model("(float[n, 64] h0) => (float[n, 64] y)", "y = Gemm(h0, w, b)", w=weight, b=bias)
+    rules = FORMS.select("int8_product", "int8_rows", "int8_centred")
+    result = rules.apply(source, inputs=inputs(1), max_error=0.03)
+    assert result.counts == {"int8_centred": 1}
+    assert error_of(source, result.model, inputs(2)) < 0.03
 
 
 def test_zeros_stay_finite():

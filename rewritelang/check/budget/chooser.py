@@ -226,10 +226,12 @@ class _Chooser:
         if run is None or choice != best.choice:
             del run
             run = self._rewritten(survey.selection(best.choice)).runner(tuned=True)
-        memory.give_back()
         original, cases = self._backend.reopen(), [case.inputs for case in self._samples.whole]
-        contestants = [(original.runner(tuned=True), cases), (run, cases)]
-        found.seconds_before, found.seconds_after = timing.seconds(contestants, _TIMING_EFFORT)
+        (found.seconds_after,) = timing.seconds([(run, cases)], _TIMING_EFFORT)
+        del run  # memory holds one model at a time
+        memory.give_back()
+        run = original.runner(tuned=True)
+        (found.seconds_before,) = timing.seconds([(run, cases)], _TIMING_EFFORT)
         found.bytes_before, found.bytes_after = original.weight_bytes(), best.bytes
 
     def _plot(
