@@ -158,3 +158,10 @@ def test_a_new_node_keeps_the_name_and_the_result_has_its_shapes():
     graph = STD.apply(before).model.graph
     assert [(node.name, node.op_type) for node in graph.node] == [("conv", "Conv"), ("act", "Relu")]
     assert [onnx.helper.printable_type(each.type) for each in graph.value_info] == ["FLOAT, Nx1x3"]
+
+
+def test_no_size_is_recorded_on_which_onnx_and_its_runtime_disagree():
+    pool = "p = MaxPool<ceil_mode=1, kernel_shape=[1], strides=[2]>(x) y = Relu(p)"
+    result = STD.apply(model("(float[1,1,2] x) => (float[1,1,?] y)", pool, opset=12)).model
+    onnx.checker.check_model(result, full_check=True)
+    assert onnx.helper.printable_type(result.graph.value_info[0].type) == "FLOAT, ?x?x?"

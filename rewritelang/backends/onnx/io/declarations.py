@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 
-from onnx import GraphProto, TypeProto
+from onnx import FunctionProto, GraphProto, TypeProto
 
 from rewritelang.backends.onnx.io import protos
 from rewritelang.backends.onnx.model import Model
-from rewritelang.ir import Graph, TensorType, Value
+from rewritelang.backends.onnx.ops.schemas import may_start_in_padding
+from rewritelang.ir import Graph, TensorType, Value, dims
 
 
 def declare_types(
@@ -31,10 +32,26 @@ def declare_types(
         if str(size) == dim.dim_param
     }
 
+    is_disputed = model.opset < 22 and _has_disputed_pool([target, *model.proto.functions])
+
     @cache
     def type_proto(known: TensorType) -> TypeProto:
+        if is_disputed and known.shape is not None:
+            known = TensorType(known.dtype, tuple(dims.symbol("?") for _ in known.shape))
         return protos.type_proto(known, size_names.get)
 
     for value, name in names:
         if value.producer and value.dtype in protos.CODES and name not in recorded:
             target.value_info.add(name=name, type=type_proto(value.type))
+
+
+def _has_disputed_pool(roots: Iterable[GraphProto | FunctionProto]) -> bool:
+    """ONNX's checker would reject the true sizes after such a pool."""
+    nodes = (node for graph in protos.graphs_in(roots) for node in graph.node)
+    pools = (node for node in nodes if node.op_type in ("MaxPool", "AveragePool", "LpPool"))
+    return any(
+        any(each.ref_attr_name for each in pool.attribute)
+        or may_start_in_padding({each.name: each.ints or each.i for each in pool.attribute})
+        for pool in pools
+        if not protos.domain_of(pool.domain)
+    )

@@ -207,3 +207,14 @@ def _is_of_type(value: Any, declared: int | None) -> bool:
     if isinstance(value, tuple):
         return declared in LIST_TYPES and (not value or type(value[0]) is LIST_TYPES[declared])
     return declared in SCALAR_TYPES and type(value) is SCALAR_TYPES[declared]
+
+
+def may_start_in_padding(attributes: Mapping[str, Any]) -> bool:
+    """Of a pool's last window. Before opset 22 ONNX counts such a one, and onnxruntime doesn't."""
+    kernel = attributes["kernel_shape"]
+    gaps, steps = (attributes.get(name) or [1] * len(kernel) for name in ("dilations", "strides"))
+    after = (attributes.get("pads") or [0, 0] * len(kernel))[len(kernel) :]
+    return bool(attributes.get("ceil_mode")) and any(
+        pad + step > gap * (width - 1) + 1
+        for width, gap, step, pad in zip(kernel, gaps, steps, after)
+    )

@@ -10,7 +10,7 @@ from onnx import numpy_helper
 
 from rewritelang.backends.onnx.io import protos
 from rewritelang.backends.onnx.io.conversion.step import INPUT_NAMES, SOFTMAXES, Step
-from rewritelang.backends.onnx.ops.schemas import LIST_TYPES, Signature
+from rewritelang.backends.onnx.ops.schemas import LIST_TYPES, Signature, may_start_in_padding
 from rewritelang.backends.onnx.types.emptiness import may_be_zero
 from rewritelang.ir import Value, dims, dtypes
 
@@ -99,7 +99,11 @@ class Downward(Step):
                 raise self._refusal("it has one scale for the whole tensor by then")
             attributes.pop("axis", None)
         elif name.endswith("Pool") and self._crosses(22) and attributes.get("ceil_mode"):
-            self._require_same_windows(attributes)
+            if may_start_in_padding({k: self._plain(v) for k, v in attributes.items()}):
+                raise self._refusal("its ceil mode gives another window by then")
+        elif name == "Mod" and self._crosses(28) and not attributes.get("fmod"):
+            if x.dtype not in dtypes.INTEGERS:
+                raise self._refusal("its remainder of floats has the dividend's sign by then")
         elif name in ("Max", "Min", "Sum", "Mean") and self._crosses(8):
             if x.shape is None or {self.lookup(each).shape for each in node.input} != {x.shape}:
                 raise self._refusal("it doesn't broadcast by then")
@@ -136,17 +140,6 @@ class Downward(Step):
                 attributes["split"] = tuple(sizes)
             else:
                 self.node.input[1:] = [self._constant(np.array(sizes, np.int64))]
-
-    def _require_same_windows(self, attributes: dict[str, Any]) -> None:
-        """Older opsets count a last window that starts in the padding."""
-        kernel = self._plain(attributes["kernel_shape"])
-        ones = (1,) * len(kernel)
-        after = attributes.get("pads", (0, 0) * len(kernel))[len(kernel) :]
-        axes = zip(
-            kernel, attributes.get("dilations", ones), attributes.get("strides", ones), after
-        )
-        if any(pad + step > gap * (width - 1) + 1 for width, gap, step, pad in axes):
-            raise self._refusal("its ceil mode gives another window by then")
 
     def _count_axes_from_front(self, attributes: dict[str, Any]) -> None:
         for name in {"axis", "axes"}.intersection(attributes):

@@ -14,6 +14,7 @@ from rewritelang.backends.onnx.ops.neutral.registry import (
     result_shape,
     unless,
 )
+from rewritelang.backends.onnx.ops.schemas import may_start_in_padding
 from rewritelang.backends.onnx.types.emptiness import least_in, lowest
 from rewritelang.ir import Shape, Sym, Value, dims
 from rewritelang.ir.ops import OPS
@@ -130,12 +131,10 @@ def _emit_pool(b: Emission, name: str, x: Value, kernel: Ints, *rest: Any) -> An
     too_wide = any(amount >= width for amount, width in zip(padding, kernel * 2))
     refuse_if(too_wide, "onnxruntime's pools need less padding than the kernel is wide")
     refuse_if(len(kernel) > 3, "onnxruntime pools over three axes at most")
-    spans = [gap * (width - 1) + 1 for gap, width in zip(dilation, kernel)]
-    overhangs = (a + step > span for a, step, span in zip(padding[len(kernel) :], stride, spans))
-    if ceil_mode and any(overhangs):  # earlier opsets count a window that starts in the padding
-        b.needs(22, "this pool's ceil mode")
     window = {"kernel_shape": kernel, "ceil_mode": ceil_mode or None}
     window |= _window(stride, padding, dilation)
+    if may_start_in_padding(window):
+        b.needs(22, "this pool's ceil mode")
     if name == "max_pool":
         return b.node("MaxPool", x, **window)
     if name == "max_pool_with_indices":
@@ -148,6 +147,7 @@ def _emit_pool(b: Emission, name: str, x: Value, kernel: Ints, *rest: Any) -> An
         b.opset < 19 and b.builder.roots and not ceil_mode
     ):  # its divisor then depends on the spelling
         lows = [lowest(least_in(b.builder.graph), size) for size in x.dims[2:]]
+        spans = [gap * (width - 1) + 1 for gap, width in zip(dilation, kernel)]
         axes = zip(lows, padding, padding[len(kernel) :], stride, spans)
         is_short = any(step > 1 and n + one + other < span for n, one, other, step, span in axes)
         refuse_if(is_short, "the input may be smaller than the window")
