@@ -1,12 +1,12 @@
 """Small changes to a rule's text, each of which gives a rule of its own."""
 
+import random
 import re
-import zlib
 from collections import Counter
-from collections.abc import Iterator
-from itertools import chain, pairwise, zip_longest
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice, pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rewritelang.errors import RuleError, Span
 from rewritelang.ir.ops import OPS, Kind
@@ -43,19 +43,21 @@ class Mutant(NamedTuple):
     text: str
 
 
-def sample(rule: Rule, count: int) -> list[Mutant]:
-    """Up to `count` that compile, of as many kinds as possible. Their text seeds the choice."""
+def sample(rules: Iterable[Rule], count: int, seed: int) -> list[Mutant]:
+    """One each of `count` rules: first a kind is drawn, then a mutant of it that compiles.
 
-    def seed(text: str) -> int:
-        return zlib.crc32(f"{rule.name} {text}".encode())
+    Names seed the draws, so a new rule in the library leaves the rest of a sample as it was.
+    """
 
-    shuffled = sorted(mutants(rule), key=lambda each: seed(each.change))
-    by_kind = [[m for m in shuffled if m.kind == kind] for kind in sorted(KINDS, key=seed)]
-    found: list[Mutant] = []
-    for mutant in filter(None, chain(*zip_longest(*by_kind))):
-        if len(found) < count and _compiles(mutant):
-            found.append(mutant)
-    return found
+    def shuffled(items: Iterable[Any], name: Callable[[Any], str]) -> list[Any]:
+        return sorted(items, key=lambda each: random.Random(f"{seed} {name(each)}").random())
+
+    def one_of(rule: Rule) -> Mutant | None:
+        kinds = shuffled(KINDS, lambda kind: f"{rule.name} {kind}")
+        found = shuffled(mutants(rule), lambda each: f"{rule.name} {each.change}")
+        return next(filter(_compiles, sorted(found, key=lambda m: kinds.index(m.kind))), None)
+
+    return list(islice(filter(None, map(one_of, shuffled(rules, lambda rule: rule.name))), count))
 
 
 def mutants(rule: Rule) -> Iterator[Mutant]:

@@ -1,14 +1,16 @@
 """Measure the fuzzer by the share of wrong mutants of the library's rules that it refutes.
 
-    python -m tests.benchmarks.mutation RESULTS.jsonl [--rules DIR] [--per-rule N] [--seed N]
+    python -m tests.benchmarks.mutation RESULTS.jsonl [--rules DIR] [--count N] [--seed N]
 
-Each mutant first gets the first few cases of a default run. One that survives those gets the whole
-run, unless survivors.txt says that it is right. Outcomes are added to RESULTS.jsonl, and a later
-run goes on from there. `--screen` stops after the first few cases, which gives the survivors to
-label. After a change to the fuzzer, `--again` repeats the whole runs that passed.
+The seed draws the mutants and seeds the fuzzer. Each mutant first gets the first few cases of a
+default run, and if it survives those, the whole run. Outcomes are added to RESULTS.jsonl, and a
+later run goes on from there. `--screen` stops after the first few cases, and `--trust-labels` does
+so where survivors.txt says that the mutant is right. After a change to the fuzzer, `--again`
+repeats the whole runs that passed; a figure to report needs a new seed.
 """
 
 import argparse
+import gc
 import json
 import time
 from collections import Counter
@@ -78,12 +80,14 @@ def summary(outcomes: dict[Mutant, str]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("results", type=Path)
-    parser.add_argument("--per-rule", type=int, default=2)
+    parser.add_argument("--count", type=int, default=300)
     parser.add_argument("--rules", default="std")
     parser.add_argument("--screen", action="store_true")
+    parser.add_argument("--trust-labels", action="store_true")
     parser.add_argument("--again", action="store_true")
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
+    gc.set_threshold(100_000)
     options.results.touch()
     rows = map(json.loads, options.results.read_text().splitlines())
     earlier = {(row["text"], row["seed"]): row["outcome"] for row in rows}
@@ -98,12 +102,13 @@ def main() -> None:
             print(json.dumps(row | mutant._asdict() | {"seed": options.seed}), file=file)
         return found
 
-    for rule in (each for each in rules if "trusted" not in each.assumptions):
-        for mutant in sample(rule, options.per_rule):
-            found = earlier.get((mutant.text, options.seed)) or recorded(screened, mutant)
-            if found in unsettled and known.get((mutant.rule, mutant.change)) != "right":
-                found = recorded(fuzzed, mutant)
-            outcomes[mutant] = found
+    checked = (each for each in rules if "trusted" not in each.assumptions)
+    for mutant in sample(checked, options.count, options.seed):
+        found = earlier.get((mutant.text, options.seed)) or recorded(screened, mutant)
+        is_right = known.get((mutant.rule, mutant.change)) == "right"
+        if found in unsettled and not (is_right and options.trust_labels):
+            found = recorded(fuzzed, mutant)
+        outcomes[mutant] = found
     print(summary(outcomes))
 
 
