@@ -101,6 +101,8 @@ rule until_12(x: f32):
     where opset <= 12
 rule torch_only(x: f32):
     aten.relu(aten.relu(x)) -> relu(x)
+rule no_neutral_form(x: f32, c: number):
+    aten.rsub(x, c) -> c - x
 rule never(x: f32):
     exp(x) -> x
     where x.rank < 0
@@ -110,6 +112,7 @@ rule never(x: f32):
         "from_20": "onnx (opset 20 and later) and fx",
         "until_12": "onnx (opsets 7 to 12)",
         "torch_only": "fx",
+        "no_neutral_form": "fx",
         "never": "no backend",
     }
     assert kinds(result) == [("idle", ["never"])]

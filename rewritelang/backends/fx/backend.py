@@ -202,7 +202,8 @@ class FxBackend(Backend):
                     self.model.note_layout(value, example)
 
     def native_names(self, kind: str) -> tuple[str, ...]:
-        target = self.model.targets.get(kind)
+        if (target := self.model.targets.get(kind)) is None:  # copied from another model's graph
+            target = next((s.overload for s in names.operators_named(kind) if s.kind == kind), None)
         return (kind,) if target is None else names.names_of(target)
 
     def traits_named(self, name: str) -> Trait:
