@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+import rewritelang
 from rewritelang.backends.fx import FxBackend
 from rewritelang.check.fuzz.interpreter import Interpreter
 from rewritelang.ir.lifting import lift
@@ -39,6 +40,8 @@ KEPT = [
     ("atan2", lambda m, x: torch.atan2(x, x + 1)),
     ("amax", lambda m, x: x.max(1)[0]),
     ("min_with_indices", lambda m, x: x.min(2, True)[1]),
+    ("amin", lambda m, x: x.min(1).values),
+    ("max_with_indices", lambda m, x: torch.max(x, dim=1).indices),
     ("topk", lambda m, x: x.topk(2, 1)[1]),
     ("max_pool_with_indices", lambda m, x: aten.max_pool2d_with_indices(x, [2, 3])[1]),
     ("scatter", lambda m, x: x.scatter(1, m.places, 2.5)),
@@ -115,3 +118,15 @@ def test_a_call_is_lifted_and_means_what_torch_computes(dialect):
     assert dict(enumerate(found)) == {index: name for index, (name, _) in enumerate(calls)}
     for got, wanted in zip(Interpreter(backend, graph, {}).as_typed([x.numpy()]), module(x)):
         np.testing.assert_allclose(got, wanted.detach().numpy(), rtol=1e-5, atol=1e-5, strict=True)
+
+
+def test_results_taken_by_name_are_written_back():
+    def best(x):
+        found = x.max(1)
+        return found.values + 1, found.indices
+
+    rules = rewritelang.parse("rule r(x: f32):\n  x + 1 -> x - -1")
+    x = torch.arange(6.0).reshape(2, 3)
+    result = rules.apply(torch.fx.symbolic_trace(best), example_inputs=(x,))
+    assert result.counts == {"r": 1}
+    torch.testing.assert_close(result.model(x), best(x))

@@ -27,7 +27,7 @@ from rewritelang.backends.fx.memory.devices import Devices
 from rewritelang.backends.fx.memory.effects import effects_of, is_foreign
 from rewritelang.backends.fx.memory.layouts import Placements
 from rewritelang.backends.fx.memory.mutation import freeze_mutation
-from rewritelang.backends.fx.ops.calls import Call, aten_call, make_call, schema_of
+from rewritelang.backends.fx.ops.calls import Call, Schema, aten_call, make_call, schema_of
 from rewritelang.backends.fx.ops.names import kind_of
 from rewritelang.backends.fx.ops.spellings import as_aten, prim_as_aten
 from rewritelang.backends.fx.types import traced
@@ -284,13 +284,16 @@ class _Loader:
         example = record_of(source) if self.source.exact else self.source.examples.get(source)
         several = isinstance(example, tuple | list) and not isinstance(example, torch.Size)
         several = several or bool(call.schema and call.schema.returns_several)
-        if several and all(_picks_item(user) for user in source.users):
-            picks: dict[Any, Any] = {user.args[1]: user for user in reversed(source.users)}
+        # An edit in place keeps a user's target, so there it has to be `getitem` already.
+        schema = None if self.source.in_place else call.schema
+        places: Any = {user: _place_picked(user, schema) for user in source.users if several}
+        if several and None not in places.values():
+            picks = {places[user]: user for user in reversed(source.users)}
             items = list(example or ())
             fixed = len(call.schema.returns) if call.schema else 0
             items += [None] * (max(fixed, max(picks, default=0) + 1) - len(items))
             outputs = [self._value(picks.get(index), item) for index, item in enumerate(items)]
-            self.values.update({user: outputs[user.args[1]] for user in source.users})  # type: ignore
+            self.values.update({user: outputs[place] for user, place in places.items()})
             return outputs, True
         value = self.values[source] = self._value(source, example)
         if several or (call.schema and not call.schema.returns):
@@ -349,8 +352,14 @@ class _Loader:
                 stack.extend(value.producer.inputs)
 
 
-def _picks_item(node: fx.Node) -> bool:
-    return node.target is operator.getitem and type(node.args[1]) is int and node.args[1] >= 0
+def _place_picked(node: fx.Node, schema: Schema | None) -> int | None:
+    """Which of a call's results the node takes: by number, or by name as in `x.max(1).values`."""
+    if node.target is operator.getitem and type(node.args[1]) is int and node.args[1] >= 0:
+        return node.args[1]
+    if node.target is getattr and schema and schema.returns_several:
+        fields = [result.name for result in schema.overload._schema.returns]
+        return fields.index(node.args[1]) if node.args[1] in fields else None
+    return None
 
 
 def _body_effects(bodies: list[Graph]) -> Effect:
