@@ -56,9 +56,10 @@ def cause_of(backend: Backend, rule: Rule, attempt: Attempt) -> Cause | None:
 
 def missed(backend: Backend, miss: Miss) -> Cause:
     message = _message(backend, miss)
-    if miss.cause not in ("different", "alone"):
-        message += _unknown_types(_involved(miss))
-    return Cause(miss.progress, miss.span, miss.cause, message)
+    unknown = "" if miss.cause in ("different", "alone") else _unknown_types(_involved(miss))
+    if unknown and miss.cause == "parameter" and miss.found is None:  # a shape, or one of its sizes
+        return Cause(miss.progress, miss.span, "type", unknown.removeprefix("; "))
+    return Cause(miss.progress, miss.span, miss.cause, message + unknown)
 
 
 def _involved(miss: Miss) -> list[Value]:

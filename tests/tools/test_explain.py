@@ -189,6 +189,7 @@ def test_an_unknown_type_is_traced_to_where_it_was_lost(rule):
     model = models.model(VECTOR, "a = my.Op(x) b = Neg(a) c = Softmax(b) y = my.Op(c)")
     text = str(rewritelang.parse(rule).explain(model, "mine"))
     assert "dtype and rank are unknown here, as is the type of the result of my.Op" in text
+    assert "nothing to compare" not in text
 
 
 @pytest.mark.parametrize("pattern", ["each relu(xs)", "concat([each relu(xs)]), abs(_)"])

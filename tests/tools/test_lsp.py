@@ -150,6 +150,8 @@ def test_a_mistake_in_an_imported_file_shows_at_the_import(tmp_path):
         ("    com.microsoft.‸", "MatMulNBits NhwcConv", "shape"),
         ("    com.microsoft.NhwcConv(x, ‸", "pads= group= x", "eps="),
         ("    allow ‸", "growth", "relu"),
+        ("    concat([ea‸", "each", "rule"),
+        ("rule next(ys: each ‸", "const float integer", "relu"),
         ("    phase ‸", "fuse lower", "relu"),
         ("    example x: ‸", "f32 const", "relu"),
         ("rule next(y: const ‸", "float i64", "relu"),
@@ -178,6 +180,7 @@ def test_completion(editor, typed, offered, withheld):
         ("    ‸where(x, x, x) -> x", "where(condition, a, b)"),
         ("    -x -> com.microsoft.Ge‸lu(x)", "(x: float) = gelu(x)"),
         ("    -x -> com.microsoft.QuickGelu(x, ‸alpha=2)", "alpha: number = 1.702"),
+        ("    ea‸ch relu(x) -> x", "any number of roots"),
         ("    assume ‸rounding", "up to rounding"),
     ],
 )
