@@ -29,6 +29,7 @@ from rewritelang.ir.semantics import CannotRun
 from rewritelang.lang.compile.border import OUTPUT
 from rewritelang.lang.compile.rule import ExampleTensor, Rule
 from rewritelang.lang.compile.scope import Expression
+from rewritelang.lang.syntax import tree
 from rewritelang.rewrite.border import border_change
 from rewritelang.rewrite.legality import legal_change
 from rewritelang.rewrite.match.matcher import matches
@@ -156,6 +157,8 @@ class Case:
             outputs = [
                 v if v.producer and v.producer.op is OUTPUT else self._used(v) for v in outputs
             ]
+            if _only_drops(self.problem.rule):  # a model keeps at least one output
+                outputs.append(self._used(self.sketch.add_input("other", "f32", (1,), Feed())))
         elif choices.one_in("read", 2):
             outputs = list(map(self._used, outputs))
         if inner and choices.one_in("shared", 6):
@@ -231,6 +234,11 @@ class Case:
             self.blamed.append("variant")
             self.backend_at_fault = True
         return Refused(f"{miss.span}: `{miss.span.text}` doesn't hold")
+
+
+def _only_drops(rule: Rule) -> bool:
+    rewrite = next(each for each in rule.syntax.clauses if isinstance(each, tree.Rewrite))
+    return all(isinstance(each, tree.ListOf) and not each.items for each in rewrite.replacements)
 
 
 def _varied_example(rule: Rule, choices: Choices) -> dict[str, Any]:
