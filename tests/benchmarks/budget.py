@@ -1,7 +1,7 @@
 """What an error budget buys. Forms are chosen on b.npz, and judged on a.npz, on one thread."""
 
 import time
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -126,10 +126,17 @@ def agreement(setting):
                 yield row
 
 
-def _tokenized(repo, texts, names):
+@cache
+def _tokenizer(repo):
     from transformers import AutoTokenizer
 
-    found = AutoTokenizer.from_pretrained(repo)(texts, padding=True, return_token_type_ids=True)
+    tokenizer = AutoTokenizer.from_pretrained(repo)
+    assert len(tokenizer) > 1000, f"the vocabulary of {repo} is missing"  # all words would be alike
+    return tokenizer
+
+
+def _tokenized(repo, texts, names):
+    found = _tokenizer(repo)(texts, padding=True, return_token_type_ids=True)
     return {name: np.array(found[name], np.int64) for name in names}
 
 

@@ -1,3 +1,4 @@
+import gc
 import json
 
 import numpy as np
@@ -6,6 +7,8 @@ import pytest
 
 import rewritelang
 from rewritelang import CheckError, InputError, Mismatch, RuleError
+from rewritelang.api.opening import open_model
+from rewritelang.backends.onnx.io import writing
 from rewritelang.check.budget import timing
 from rewritelang.check.budget.ladder import Candidate, Form, Ladder
 from rewritelang.check.budget.sensitivity import Probes
@@ -223,3 +226,15 @@ rule straight(x: f32):
 """)
     with pytest.raises(CheckError, match="Tanh"):
         rules.apply(layers(1), target="plain")
+
+
+def test_a_model_that_was_run_is_freed_without_a_collection():
+    """Or the weights of every form that was tried would pile up."""
+    backend = open_model(layers(1))
+    gc.collect()
+    gc.disable()
+    try:
+        backend.runner(tuned=True)
+        assert not [each for each in gc.get_objects() if type(each) is writing._Writer]
+    finally:
+        gc.enable()
