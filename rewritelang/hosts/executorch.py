@@ -9,6 +9,7 @@ import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,9 @@ from rewritelang.backends.fx.ops.emission import Emission
 from rewritelang.backends.fx.types.tensors import axis_order
 from rewritelang.errors import InputError
 from rewritelang.ir import Value
+from rewritelang.ir.builder import Builder
 from rewritelang.ir.edit import Edit
+from rewritelang.ir.ops import Op
 from rewritelang.rewrite.change import Change
 from rewritelang.threads import exclusive
 
@@ -72,6 +75,15 @@ class _EdgeBackend(FxBackend):
         super().__init__(dataclasses.replace(source, dialect="core"))
         # Such as a `linear` that was kept whole for a delegate.
         self._present = set(map(id, self.model.targets.values()))
+
+    def emit(self, builder: Builder, op: Op, args: tuple[Any, ...]) -> Sequence[Value]:
+        if op.name == "split":
+            x, sizes, axis = args
+            # ExecuTorch's verifier takes the first piece's `len`, which would pin a dynamic size.
+            if not isinstance(sizes[0] if axis == 0 else x.dims[0], int):
+                cuts = pairwise(accumulate(sizes, initial=0))
+                return [builder.apply("slice", x, (a,), (b,), (axis,), 1) for a, b in cuts]
+        return super().emit(builder, op, args)
 
     def review(self, change: Edit) -> str | None:
         fuses = isinstance(change, Change) and change.rule and change.rule.phase == "fuse"

@@ -127,3 +127,16 @@ def test_a_node_knows_its_module():
     backend = FxBackend.open(exported(Model(lambda self, x: self.act(x), act=nn.ReLU()), X))
     (node,) = backend.graphs[0].nodes
     assert backend.location(node).startswith("act (")
+
+
+def test_a_kernel_that_knows_no_symbolic_sizes_does_not_pin_them():
+    rule = """
+rule by_copy(x: float[_, _]):
+    relu(x) -> aten.permute_copy(abs(aten.permute_copy(x, [1, 0])), [1, 0])
+    assume trusted
+"""
+    program = exported(Model(lambda _, x: x.relu()), torch.randn(3, 4))
+    result = rewritelang.parse(rule).apply(program, verify=False)
+    assert result.counts == {"by_copy": 1}
+    (output,) = result.model.graph.output_node().args[0]
+    assert isinstance(output.meta["val"].shape[0], torch.SymInt)

@@ -1,5 +1,7 @@
 """Edge programs, as far as ExecuTorch's own runtime. It is no dependency, so these may skip."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -20,7 +22,7 @@ def seeded():
 
 
 def to_edge(module, x, dynamic=False, **config):
-    shapes = [{0: torch.export.Dim("n", max=8)}] if dynamic else None
+    shapes = [{0: torch.export.Dim("n", min=1, max=8)}] if dynamic else None
     program = torch.export.export(module, (x,), dynamic_shapes=shapes)
     return exir.to_edge(program, compile_config=exir.EdgeCompileConfig(**config))
 
@@ -155,3 +157,37 @@ def test_apply_takes_an_edge_program_and_catches_a_wrong_rule(tmp_path):
         result.save(tmp_path / "edge.pt2")
     with pytest.raises(rewritelang.Mismatch):
         rewritelang.parse("rule wrong(x: float):\n    relu(x) -> abs(x)\n").apply(program)
+
+
+# By the number of their file in tests/language/passes: a model, and the operator that has to go.
+PASSES = {
+    "02": (lambda: Model(lambda _, x: x**5), "pow"),
+    "03": (lambda: Model(lambda _, x: x.cumsum(2)), "cumsum"),
+    "04": (lambda: nn.Sequential(nn.Conv2d(4, 3, 3, stride=2), nn.MaxPool2d(2)), None),
+    "05": (lambda: Model(lambda _, x: x.roll(2, 2)), "index_select"),
+    "06": (lambda: Model(lambda _, x: x.var((2, 3))), "var"),
+    "07": (lambda: nn.AdaptiveAvgPool2d((3, 2)), "_adaptive_avg_pool2d"),
+    "10": (lambda: nn.Linear(7, 5), "linear"),
+    "14": (lambda: Model(lambda _, x: tuple(x.max(2))), "max"),
+    "15": (lambda: Model(lambda _, x: torch.cat([x + k for k in range(7)], 1)), None),
+    "16": (lambda: nn.Sequential(nn.Flatten(2), nn.Conv1d(4, 3, 3, padding=1)), None),
+    "17": (lambda: nn.Sequential(nn.Conv2d(4, 3, 3), nn.ReLU(), nn.Conv2d(3, 2, 1)), None),
+    "18": (lambda: Model(lambda _, x: x.mean((0, 2))), "mean"),
+    "19": (lambda: Model(lambda _, x: x.split([1, 2, 5], 2)), "split_with_sizes_copy"),
+    "20": (lambda: Model(lambda _, x: F.pad(x, [0] * 6 + [1, 2], value=1.5)), "constant_pad_nd"),
+}
+
+
+@pytest.mark.parametrize("number", PASSES)
+def test_executorchs_own_passes_run_as_rules(number):
+    make, replaced = PASSES[number]
+    dynamic = number != "19"  # `to_edge` itself pins the first axis of a split
+    (path,) = (Path(__file__).parents[1] / "language/passes").glob(f"{number}_*.rw")
+    module, x = make(), torch.randn(3, 4, 8, 7)
+    before = to_edge(module, x, dynamic, preserve_ops=[torch.ops.aten.linear.default])
+    edge, counts = transformed(rewritelang.load(path), before)
+    assert counts, operators(before)
+    assert operators(edge) != operators(before)
+    if replaced:
+        assert replaced in operators(before) and replaced not in operators(edge)
+    assert_runs_like(edge, module, x, *[torch.randn(5, 4, 8, 7)] * dynamic)

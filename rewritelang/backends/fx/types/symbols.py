@@ -6,12 +6,13 @@ import logging
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import reduce
 from typing import Any
 
 import numpy as np
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch.utils._mode_utils import no_dispatch
 
 from rewritelang.backends.fx.ops.calls import Call
@@ -121,8 +122,10 @@ class Symbols:
         args, kwargs = call.schema.spelled(call.filled(operands)[0])
         log = logging.getLogger("torch._subclasses.fake_tensor")  # prints a traceback on failure
         was_disabled, log.disabled = log.disabled, True
+        # Some C++ kernels, such as `permute_copy`, take a symbolic size for its example's value.
+        is_dynamic = any(getattr(x, "_has_symbolic_sizes_strides", False) for x in operands)
         try:
-            with self.faking():
+            with self.faking(), enable_python_dispatcher() if is_dynamic else nullcontext():
                 return call.target(*args, **kwargs)
         except Exception as failure:  # a fake kernel may raise anything
             raise Unknown(f"{call.target}: {str(failure).splitlines()[0]}") from None
