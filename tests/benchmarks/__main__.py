@@ -30,12 +30,13 @@ SECTIONS = {
     "programs": "torch_models",
     "growth": "scaling",
     "weights": "scaling",
+    "exact": "exact",
     "budget": "budget",
     "token": "budget",
     "agreement": "budget",
     "latency": "onnx_models",
 }
-_NEED_CORPUS = {"tools", "programs", "latency", "budget", "token", "agreement"}
+_NEED_CORPUS = {"tools", "programs", "latency", "exact", "budget", "token", "agreement"}
 _PACKAGES = (
     "onnx", "onnxruntime", "torch", "numpy", "ml_dtypes", "onnxscript", "onnxslim", "onnxsim",
     "onnxoptimizer",

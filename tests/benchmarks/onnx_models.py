@@ -41,7 +41,7 @@ _LIMITS = dict.fromkeys(PEERS.keys() - {"onnxscript"}, 60)
 
 def tools(setting):
     for source in setting.models(".onnx"):
-        name, cases = source.parent.name, _cases(source)
+        name, cases = source.parent.name, expected_cases(source)
         yield {"model": name, "tool": "original", **_size(source, "model.*")}
         with setting.scratch() as folder:
             target = Path(folder, "model.onnx")
@@ -56,7 +56,7 @@ def tools(setting):
 
 
 def _examined(target, cases, tool):
-    return {} if tool == "floor" else _size(target) | judge(_runner(target), cases)
+    return {} if tool == "floor" else _size(target) | judge(runner(target), cases)
 
 
 def latency(setting):
@@ -64,7 +64,7 @@ def latency(setting):
     sources = sorted(setting.models(".onnx"), key=lambda path: bytes_in(path.parent))
     comparisons = len(sources) * len(LEVELS)
     for source in sources:
-        name, cases = source.parent.name, _cases(source)
+        name, cases = source.parent.name, expected_cases(source)
         with setting.scratch() as folder:
             results = {}
             variants = _variants_for(source)
@@ -80,7 +80,7 @@ def latency(setting):
                     results[target] = {"model": name, "variant": variant, **row}
             for level in LEVELS:
                 paths = (source, *results)
-                original, *others = (partial(_runner(p, level, 1), cases[0][0]) for p in paths)
+                original, *others = (partial(runner(p, level, 1), cases[0][0]) for p in paths)
                 # The other half is for rewriting, judging and opening the models.
                 seconds = min(setting.seconds_left() / comparisons / 2, _LONGEST_COMPARISON)
                 comparisons -= 1
@@ -99,15 +99,15 @@ def _rewritten(source, variant, target, cases):
     done = subprocess.run(arguments, capture_output=True, text=True)
     if done.returncode:
         return {"failure": "crash", "why": done.stderr[-300:]}
-    return {"nodes": count_nodes(target)} | judge(_runner(target), cases)
+    return {"nodes": count_nodes(target)} | judge(runner(target), cases)
 
 
-def _cases(source):
-    run = _runner(source)
+def expected_cases(source):
+    run = runner(source)
     return [(feeds, run(feeds)) for feeds in input_sets(source)]
 
 
-def _runner(path, level="off", threads=0):
+def runner(path, level="off", threads=0):
     """The model is opened at the first run, so that `judge` sees a failure to open it."""
 
     @cache

@@ -1,5 +1,6 @@
 """Each section's rows as Markdown. A measurement that failed shows why in place of a figure."""
 
+from tests.benchmarks.exact import PEER
 from tests.benchmarks.onnx_models import LEVELS, PEERS
 
 LABELS = {"rewritelang": "rewritelang", "verified": "rewritelang, verified"}
@@ -180,6 +181,7 @@ def _agreement(rows):
 
 
 _RESULTS = {"original": "Original", "rewritelang": "rewritelang"} | {peer: peer for peer in PEERS}
+_FUSERS = {"rewritelang": "`--target onnxruntime`", PEER: f"`{PEER}`"}
 # Each block of the page, with the section that it shows.
 BLOCKS = {
     "machine": ("machine", _machine),
@@ -188,6 +190,7 @@ BLOCKS = {
     "nodes": ("tools", _each_tool("Nodes", _RESULTS, "nodes")),
     "size": ("tools", _each_tool("Files, MB", _RESULTS, "bytes", "{:.1f}", 2**20)),
     "latency": ("latency", _latency),
+    "exact": ("exact", _each_tool("Speed-up", _FUSERS, "speedup", "{:.2f}x")),
     "budget": ("budget", _budget),
     "token": ("token", _budget),
     "agreement": ("agreement", _agreement),

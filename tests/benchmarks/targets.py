@@ -2,6 +2,7 @@
 
 import statistics
 
+from tests.benchmarks.exact import PEER
 from tests.benchmarks.tables import best_peer, by_model, growth_factor, ratio, table, times, value
 
 _TRANSFORMERS = ("minilm", "vit", "whisper-encoder", "distilgpt2", "smollm2")
@@ -76,6 +77,18 @@ def _latency(rows):
     yield _line(what, "at least", 1.1, _mean(best))
 
 
+def _exact(rows):
+    models = by_model(rows)
+    ours = {name: tools["rewritelang"] for name, tools in models.items()}
+    speeds = {name: value(row, "speedup") for name, row in ours.items()}
+    yield _line("`--target onnxruntime`: speed-up, geometric mean", "at least", 1.1, _mean(speeds))
+    each = {name: _within_noise(row) for name, row in ours.items()}
+    yield _line("The same plus two standard errors, each model", "at least", 1, each)
+    peer = {name: value(tools[PEER], "speedup") for name, tools in models.items()}
+    against = {name: ratio(each[name], speed) for name, speed in peer.items() if speed}
+    yield _line(f"The same against `{PEER}`", "at least", 1, against)
+
+
 def _programs(rows):
     models = by_model(rows)
     ours = {name: tools.get("rewritelang") for name, tools in models.items()}
@@ -127,6 +140,7 @@ def _startup(rows):
 _AIMS = {
     "tools": _tools,
     "latency": _latency,
+    "exact": _exact,
     "programs": _programs,
     "step": _step,
     "growth": _growth,
