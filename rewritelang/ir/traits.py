@@ -20,6 +20,7 @@ class Trait(enum.Flag):
     CONVERTS = enum.auto()  # to the dtype that it is given
     MAKES_NO_NAN = enum.auto()  # from operands that hold none
     KEEPS_SHAPE = enum.auto()  # of its first operand
+    ANY_LAYOUT = enum.auto()  # treats all axes alike, so a transpose can move below it
     PADS = enum.auto()  # no runtime takes every padding, so only a kernel may fold it
     SCALES = enum.auto()  # makes one factor of others
     DIVIDES = enum.auto()  # by its last operand

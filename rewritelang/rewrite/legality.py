@@ -12,6 +12,7 @@ from rewritelang.ir.graph import ancestors
 from rewritelang.ir.op import REQUIRED, same_shape
 from rewritelang.ir.ops import Cost, Kind
 from rewritelang.ir.traits import Trait
+from rewritelang.ir.transposes import cancels_out, order_of
 from rewritelang.rewrite.change import Change
 from rewritelang.rewrite.declared import require_meaning
 from rewritelang.rewrite.emptiness import require_elements
@@ -43,7 +44,7 @@ def legal_change(backend: Backend, match: Match, may_add_work: bool = False) -> 
         check_type(change, before, after)
     check_order(change, builder)
     if not may_add_work:
-        _check_work(change)
+        _check_work(backend, change)
     for before, after in zip(old, new):
         if objection := backend.objection(builder.graph, before, after):
             raise Refused(objection)
@@ -184,7 +185,7 @@ def check_order(change: Change, builder: Builder) -> None:
             return
 
 
-def _check_work(change: Change) -> None:
+def _check_work(backend: Backend, change: Change) -> None:
     """Where a matched node stays for another user, the rewrite may not add work."""
     for node in change.matched:
         if node in change.dying or is_no_op(node):
@@ -195,6 +196,8 @@ def _check_work(change: Change) -> None:
             costliest = max(_cost(each, Cost.PRODUCT) for each in change.matched)
             added = sum(_cost(each, costliest) for each in change.added)
             saved = sum(_cost(each, Cost.PRODUCT) for each in change.dying)
+            if added > saved and order_of(node) and cancels_out(backend, node.outputs[0]):
+                added -= sum(_cost(each, costliest) for each in change.added if order_of(each))
             if added > saved or (node.effects & Effect.NO_MERGE and change.added):
                 other = (
                     "is an output"

@@ -344,7 +344,7 @@ OPS = [
         FLOATS,
         normalize=_slope_on_axis,
         specified=lambda _, slope, axis: np.isfinite(slope).all(),
-        traits=Trait.STEADY | Trait.KEEPS_SHAPE,
+        traits=Trait.STEADY | Trait.KEEPS_SHAPE | Trait.ANY_LAYOUT,
     ),
     _unary(
         "elu",

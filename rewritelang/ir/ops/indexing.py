@@ -137,6 +137,7 @@ OPS = [
         slice_shape,
         _slice,
         normalize=normalized_slice,
+        traits=MOVES | Trait.ANY_LAYOUT,
     ),
     rearrangement(
         "take",

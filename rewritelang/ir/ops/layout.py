@@ -199,6 +199,7 @@ OPS = [
         (Param("tensors", Kind.TENSORS), AXIS),
         _concat_shape,
         np.concatenate,
+        traits=MOVES | Trait.ANY_LAYOUT,
     ),
     rearrangement(
         "split",
@@ -207,6 +208,7 @@ OPS = [
         _split_shapes,
         lambda x, sizes, axis: np.split(x, np.cumsum(sizes[:-1], dtype=int), axis),
         multiple=True,
+        traits=MOVES | Trait.ANY_LAYOUT,
     ),
     rearrangement(
         "flip", "`x` reversed along `axes`; on ONNX a `slice`.", (X, AXES), same_shape, np.flip
@@ -231,7 +233,7 @@ OPS = [
         ),
         _pad_shape,
         _pad,
-        traits=Trait.EXACT | Trait.PADS,
+        traits=Trait.EXACT | Trait.PADS | Trait.ANY_LAYOUT,
         integer_range=ranges.padded,
     ),
 ]

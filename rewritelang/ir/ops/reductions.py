@@ -252,7 +252,7 @@ OPS = [
         FLOATS,
         normalize=_checked_power,
         specified=_has_ordinary_powers,
-        traits=Trait.SUMS_SQUARES,
+        traits=Trait.SUMS_SQUARES | Trait.ANY_LAYOUT,
     ),
     Op(
         "lp_normalize",

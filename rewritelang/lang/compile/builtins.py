@@ -23,6 +23,7 @@ from rewritelang.ir import (
     Value,
     dims,
     dtypes,
+    transposes,
 )
 from rewritelang.ir.observation import Question, Statistic, stand_in
 from rewritelang.ir.op import listed
@@ -329,6 +330,12 @@ def _operator_of(_: Scope, x: Value) -> str | None:
 def _new_nodes(scope: Scope, x: Value) -> int:
     """How many nodes the graph would gain to compute the tensor."""
     return len(scope.builder.needed_for([x]))
+
+
+@function
+def _cancels_out(scope: Scope, x: Value) -> bool:
+    """Whether a transpose to channels last could move down until only its inverses read it."""
+    return transposes.cancels_out(scope.builder.backend, x)
 
 
 @function
