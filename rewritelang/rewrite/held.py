@@ -44,7 +44,7 @@ class HeldBack:
             self._detached.append(self._refusals.pop(marker))
 
     def close_phase(self, names: Collection[str]) -> None:
-        """These rules' turn is over, so a later rule that replaces a node doesn't undo a refusal."""
+        """These rules' turn is over: replacing a node later doesn't undo their refusals."""
         for node, own in self._refusals.items():
             if node.live and (over := {name: own.pop(name) for name in [*own] if name in names}):
                 self._detached.append(over)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import fx, nn
 
+import rewritelang
 from rewritelang.backends.fx import FxBackend, known_operators, parameter_names, register
 from rewritelang.ir import Refused, TensorType, dims
 from rewritelang.ir.builder import Builder
