@@ -98,3 +98,26 @@ def test_values_of_zero_get_their_gradient():
     fused = STD.apply(torch.export.export(Attention(), (q.clone(), k.clone(), v))).model.module()
     got, want = (torch.autograd.grad(f(q, k, v).sum(), v) for f in (fused, Attention()))
     torch.testing.assert_close(got, want)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_row_of_the_least_finite_number_survives_cudas_kernels(dtype):
+    """They multiply the mask by log2(e), and give zeros for a row that overflows throughout."""
+
+    class Masked(torch.nn.Module):
+        def forward(self, q, mask):
+            return (q @ q.mT * 0.5 + mask).softmax(-1) @ q
+
+    class LikeCuda(torch.fx.Interpreter):
+        def call_function(self, target, args, kwargs):
+            if target is torch.ops.aten.scaled_dot_product_attention.default:
+                args = *args[:3], args[3] * 1.4427 / 1.4427, *args[4:]
+            return super().call_function(target, args, kwargs)
+
+    least = torch.finfo(dtype).min
+    q = torch.linspace(-1, 1, 12, dtype=dtype).reshape(1, 1, 3, 4)
+    mask = torch.tensor([[least] * 3, [least, least * 0.9, least], [0, least, 0]], dtype=dtype)
+    result = STD.apply(torch.export.export(Masked(), (q, mask)), verify=False)
+    assert result.counts["fuse_attention"] == 1
+    (got,) = LikeCuda(result.model.graph_module).run(q, mask)
+    torch.testing.assert_close(got, Masked()(q, mask), atol=0.02, rtol=0)

@@ -1,5 +1,6 @@
 """Matrix products, attention, convolutions and pools."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,7 +27,10 @@ from rewritelang.ir import (
     dims,
     dtypes,
 )
+from rewritelang.ir.ops.analysis import value_range
 from rewritelang.ir.types import need
+
+_SAFE_MASK = -1e37  # lower numbers are moved toward this one, and keep their order
 
 direct("addmm", "linear")
 lifts("matmul")(lambda a: ("matmul", a.x, a["other"]))
@@ -64,6 +68,8 @@ def _emit_attention(
         # The kernel adds the mask in float32. Separate steps lose a masked row's scores in float16.
         sees_a_key = e.aten("any.dim", apply("gt", mask, dtypes.limits("f16")[0] / 2), -1, True)
         q = apply("mul", q, apply("cast", sees_a_key, "f16"))
+    elif fusing and mask is not None and _may_overflow_on_a_gpu(mask):
+        mask = apply("maximum", mask, apply("add", apply("mul", mask, 0.25), _SAFE_MASK))
     grouped = q.dims[1] != k.dims[1]
     name = "scaled_dot_product_attention"
     y = e.aten(name, q, k, v, mask, 0.0, bool(causal), scale=scale, enable_gqa=grouped)
@@ -73,6 +79,16 @@ def _emit_attention(
     of_keys = apply("sum", apply("mul", k, 0), tuple(range(k.rank)))
     nan_or_zero = apply("sum", apply("mul", q, of_keys), (-1,), True)
     return apply("add", y, apply("where", apply("eq", y, 0), nan_or_zero, 0))  # keeps y's gradient
+
+
+def _may_overflow_on_a_gpu(mask: Value) -> bool:
+    """CUDA's kernels multiply by log2(e), so a row of the least finite number would give zeros."""
+    if mask.dtype not in ("f32", "bf16"):
+        return False
+    if mask.const is None:
+        return value_range(mask)[0] < _SAFE_MASK
+    greatest = mask.const.array().astype(float).max(-1, initial=-math.inf)
+    return bool(((greatest < _SAFE_MASK) & (greatest > -math.inf)).any())
 
 
 @lifts("einsum")
