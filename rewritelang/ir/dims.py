@@ -388,4 +388,6 @@ def _is_capped(dim: Dim, size: Dim) -> bool:
     if _operands(dim, "max") == (0, size):  # what broadcasts is a size, so it isn't negative
         return True
     parts = _operands(dim, "min")
+    if 1 in parts:  # it is 1, or else 0 along with any multiple of the other part
+        return any(isinstance(n, Sym) and exact_quotient(size, n) is not None for n in parts)
     return size in parts and all(part == size or bounds(part)[0] > 1 for part in parts)

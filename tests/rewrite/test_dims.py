@@ -47,6 +47,8 @@ def test_equal_sizes_get_one_form():
     assert (A * B * 6 + A * 3) // (B * 2 + 1) == 3 * A
     assert (A * 4 + 3) // 2 == 2 * A + 1
     assert dims.broadcast(dims.minimum(A, 512), A) == A
+    assert dims.broadcast(dims.minimum(A, 1), 2 * A) == 2 * A
+    assert dims.broadcast(dims.minimum(A, 1), A + 1) != A + 1
     assert dims.equal(dims.symbol("a"), A) is None
 
 
