@@ -34,7 +34,8 @@ _TRAITS = by_name({
     Trait.ANY_LAYOUT: _kinds("Resize"),
     Trait.SIZED_BY_DATA: _kinds("NonZero", "Unique", "Compress", "NonMaxSuppression"),
     Trait.CRASHES_IF_EMPTY: [
-        "einsum", *_kinds(microsoft=("MultiHeadAttention", "GroupQueryAttention")),
+        "einsum", "conv_transpose",
+        *_kinds(microsoft=("MultiHeadAttention", "GroupQueryAttention")),
     ],
     Trait.BIT_EXACT: ["sqrt"],  # unlike torch's
 })  # fmt: skip

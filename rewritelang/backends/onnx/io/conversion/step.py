@@ -74,7 +74,7 @@ class Step(ABC):
         if not is_same:
             self._adapt(old, new)
         if not is_same or new.is_function:  # a definition is expanded anew for each opset
-            self._require_accepted(given, new)
+            self._require_accepted(given, old, new)
 
     def _op_type(self) -> str:
         return self.node.op_type
@@ -105,9 +105,14 @@ class Step(ABC):
         self._move_arguments(old, new, attributes)
         self._set_attributes(given, attributes)
 
-    def _require_accepted(self, given: NodeProto, new: Signature) -> None:
+    def _require_accepted(self, given: NodeProto, old: Signature, new: Signature) -> None:
         inputs = {name: self.lookup(name) for name in given.input if name}
-        if not inputs or protos.bodies_of(given) or not all(v.dtype for v in inputs.values()):
+        is_typed = all(value.dtype for value in inputs.values())
+        can_probe = is_typed and not any(each.ref_attr_name for each in given.attribute)
+        # onnxruntime runs an operator's definition on the dtypes that its kernels lack.
+        if old.is_function and not new.is_function and not can_probe:
+            raise self._refusal("onnxruntime may lack a kernel for it by then; try --inline")
+        if not inputs or protos.bodies_of(given) or not is_typed:
             return
         attributes = (each.SerializeToString() for each in given.attribute)
         operands = ((v.type, steering_data(v)) for v in map(self.lookup, given.input))
