@@ -45,6 +45,9 @@ class Interplay:
             if list(sample_cases(rule, backend, 1 if like else SAMPLES, self._run, like=like)):
                 self.backends.append(backend)
         for backend in self.backends:
+            # Other rules tend to simplify a drawn case, with its sizes and scales of 1.
+            for line in (each for each in rule.examples if each.fires and not self.fires):
+                next(sample_cases(rule, backend, 1, self._run, seed=1, example=line), None)
             more = sample_cases(rule, backend, CONFIRMING_SAMPLES, self._run, seed=1)
             while self._is_in_doubt() and next(more, None):
                 pass

@@ -14,7 +14,9 @@ def test_every_guarded_rule_has_a_reject():
     guarded = [rule for rule in LIBRARY if rule.guards]
     without = [rule.name for rule in guarded if all(each.fires for each in rule.examples)]
     # No example can give a second user, or control the spelling of a shape; see test_sizes.py.
-    assert sorted(without) == ["merge_concats", "merge_reshapes"]
+    # Nor the range of a wildcard's values, which the narrowing rules ask; see test_lowering.py.
+    by_range = [rule.name for rule in guarded if "any_tensor()" in rule.definition.text]
+    assert sorted(without) == sorted(["merge_concats", "merge_reshapes", *by_range])
 
 
 def test_a_concatenation_that_others_read_is_not_merged():

@@ -10,7 +10,7 @@ from rewritelang.check.fuzz.case import Case, Problem
 from rewritelang.check.fuzz.generate.choices import OPSET, Choices, Draw
 from rewritelang.check.fuzz.search import Explorer
 from rewritelang.ir.backend import Backend
-from rewritelang.lang.compile.rule import Rule
+from rewritelang.lang.compile.rule import Example, Rule
 from rewritelang.rewrite.driver import rewrite
 from rewritelang.rewrite.offers import take_first
 from rewritelang.rewrite.run import Options
@@ -37,13 +37,15 @@ def sample_cases(
     seed: int = 0,
     opset: int | None = None,
     like: Case | None = None,
+    example: Example | None = None,
 ) -> Iterator[Case]:
     """Up to `count` for which `fires` holds. It may use up the model; `sketch.emitted` gives more.
 
     The search starts from the choices of `like`, a case on another backend or opset.
     """
     target = backend_named(backend)
-    explorer = Explorer(Problem(rule, target, {}, opset=opset, runs=False, probe=fires))
+    pinned, opset = (example.values, example.opset) if example else ({}, opset)
+    explorer = Explorer(Problem(rule, target, {}, pinned, opset, runs=False, probe=fires))
     draw, found, refusals = random.Random(seed).randrange, 0, 0
     first = _choices_of(like, draw) if like else Choices(draw, _ORDINARY)
     if not like and not seed and target.setting == "opset":
