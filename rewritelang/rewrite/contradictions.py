@@ -33,7 +33,7 @@ def _runs(backend: Backend, node: Node) -> bool:
     given = [value for value in dict.fromkeys(node.operands()) if value.const is None]
     if any(folding.static_bytes(value.type) is None for value in given):
         return False
-    zeros = [np.zeros(value.dims, dtypes.to_numpy(value.dtype)) for value in given]  # type: ignore[arg-type]
+    zeros = [np.zeros(value.dims, dtypes.to_numpy(value.dtype)) for value in given]  # type: ignore[type-var]
     try:
         backend.fragment(given, [node], node.outputs)(zeros)
     except CannotRun:

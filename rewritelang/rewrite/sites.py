@@ -77,6 +77,6 @@ def rival_change(backend: Backend, rule: Rule, change: Change) -> Change | None:
     """What the rule would do at the root of another's change, which is about to be made."""
     try:
         match = first_match(backend, change.graph, rule, change.root)
-        return match and legal_change(backend, match)
+        return legal_change(backend, match) if match else None
     except (Refused, Unknown):
         return None

@@ -278,9 +278,9 @@ def test_an_example_has_dynamic_sizes_of_at_least_one_and_a_reject_has_any():
 
 
 def test_a_counterexample_shows_native_arguments():
-    text = "rule r(x: f32[N], shift: integer):\n    aten.roll(x, [shift], [0]) -> x"
+    text = "rule r(x: f32[N, N], turns: integer):\n    aten.rot90(x, turns, [0, 1]) -> x"
     found = fuzz(text, ["fx"]).results[0].counterexample
-    assert re.fullmatch(r"t0 = aten.roll.default\(x, shifts=\[-?\d\], dims=\[0\]\)", found.graph[0])
+    assert re.fullmatch(r"t0 = aten.rot90.default\(x, k=-?\d, dims=\[0, 1\]\)", found.graph[0])
 
 
 def test_torch_does_not_warn_of_generated_models(capfd):

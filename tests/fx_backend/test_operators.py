@@ -71,7 +71,7 @@ def test_an_exported_call_has_the_same_reading(name, dialect):
 
 @pytest.mark.parametrize("name", ABSENT)
 def test_operators_that_torch_lacks_are_refused(name):
-    with pytest.raises(Refused, match=f"no operator for {name}"):
+    with pytest.raises(Refused, match=f"no operator for .*{name}"):
         cases(name)[0].build(FxBackend, dynamic=True)
 
 

@@ -317,6 +317,17 @@ def _attention(d):
     return Call(q, k, v, attn_mask=mask, num_heads=heads, **counts)
 
 
+@contrib("GroupQueryAttention")
+def _grouped_query(d):
+    batch, length, shared = d.pick(1, 2), d.pick(1, 2, 5), d.pick(1, 2)
+    heads = shared * d.pick(1, 2)
+    q, k, v = (d.data(batch, length, 8 * count) for count in (heads, shared, shared))
+    if d.pick(0, 1):
+        q, k, v = d.data(batch, length, 8 * (heads + 2 * shared)), None, None
+    lengths = np.full(batch, length - 1, np.int32), np.array(length, np.int32)
+    return Call(q, k, v, None, None, *lengths, num_heads=heads, kv_num_heads=shared, outputs=3)
+
+
 @calls("RotaryEmbedding")
 def _rotary(d):
     batch, heads, length = d.shape(3, 3)

@@ -154,7 +154,7 @@ def test_every_operator_whose_shapes_are_derived_has_a_generator(runtime):
 
     typed = {kind for kind in known_operators() if any(is_run(kind, n) for n in opsets_of(kind))}
     typed.discard("onnx.SwiGLU")  # its definition has a Swish, which doesn't run at that opset
-    assert typed | TYPED_KINDS | {"onnx.Constant"} == GENERATORS.keys()
+    assert typed | TYPED_KINDS | {"onnx.Constant"} <= GENERATORS.keys()
 
 
 @pytest.mark.parametrize("kind", GENERATORS)

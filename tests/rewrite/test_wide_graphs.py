@@ -48,7 +48,7 @@ def test_a_search_that_cannot_end_is_linear_and_says_so(tries):
     for width in (100, 1000):
         result = rules.apply(fanned_out(width), verify=False)
         counts.append(len(tries) - sum(counts))
-        assert result.cut_short["pair"] > width / 2 and "may have missed matches" in str(result)
+        assert result.cut_short["pair"] > width / 2 and "matches may be missed" in str(result)
     assert counts[1] < 12 * counts[0]
 
 

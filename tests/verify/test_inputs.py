@@ -100,11 +100,19 @@ def test_sizes_that_have_to_divide_and_to_hold_a_window():
     assert [inputs[0].shape[2] for inputs in made_up(proto)] == [702, 702]
 
 
-def test_round_sizes_are_tried_for_native_operators():
+def test_sizes_divide_into_an_operators_blocks():
     proto = model(
         "(float[b, 1, h, w] x) => (float[b, 256, m, n] y)", "y = SpaceToDepth<blocksize = 16>(x)"
     )
-    assert [inputs[0].shape[2:] for inputs in made_up(proto)] == [(16, 16), (48, 48)]
+    assert [inputs[0].shape[2:] for inputs in made_up(proto)] == [(16, 16), (16, 16)]
+
+
+def test_round_sizes_are_tried_for_native_operators():
+    body = "y = MaxUnpool<kernel_shape = [1], strides = [1]>(x, places)"
+    proto = model(
+        "(float[1, 1, h] x) => (float[1, 1, m] y)", body, places=np.zeros((1, 1, 16), int)
+    )
+    assert made_up(proto)[0][0].shape == (1, 1, 16)
 
 
 def test_a_programs_ranges_and_example_masks_are_respected():

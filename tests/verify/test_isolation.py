@@ -48,7 +48,7 @@ def test_a_loop_that_never_ends():
 
 @pytest.mark.parametrize(("end", "words"), [(os.abort, "crashed"), (signal.pause, "stopped after")])
 def test_a_result_that_crashes_or_hangs_is_wrong(monkeypatch, end, words):
-    def runner(backend, original=False, real=OnnxBackend.runner):
+    def runner(backend, original=False, tuned=False, real=OnnxBackend.runner):
         return real(backend, original) if len(backend.graphs[0].nodes) > 3 or original else end()
 
     monkeypatch.setattr(OnnxBackend, "runner", runner)

@@ -45,7 +45,7 @@ def test_a_size_that_only_the_run_tells_meets_a_cap(monkeypatch):
 
 
 def test_no_rule_is_blamed_when_the_result_lacks_memory(monkeypatch):
-    def runner(backend, original=False, real=OnnxBackend.runner):
+    def runner(backend, original=False, tuned=False, real=OnnxBackend.runner):
         if not original:
             raise CannotRun("std::bad_alloc")
         return real(backend, original)

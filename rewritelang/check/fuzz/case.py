@@ -193,7 +193,7 @@ class Case:
         if not is_sequence(value):
             return [value]
         place = self.choices.pick("item", (0, -1, 1, -2, 2))
-        reads = {"onnx.SequenceLength": [value], "onnx.SequenceAt": [value, place]}
+        reads: dict[str, list] = {"onnx.SequenceLength": [value], "onnx.SequenceAt": [value, place]}
         emit = partial(self.sketch.emit_native, self.sketch.builder)
         return [emit(name, args, {}, 1)[0] for name, args in reads.items()]
 

@@ -323,7 +323,7 @@ def _readers(_: Scope, x: Value) -> int:
 def _operator_of(_: Scope, x: Value) -> str | None:
     """The name of the operator that computes the tensor, or None if none does."""
     node = x.producer
-    return node and (node.op.name if node.op else node.kind)
+    return (node.op.name if node.op else node.kind) if node else None
 
 
 @function

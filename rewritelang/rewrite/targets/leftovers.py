@@ -34,6 +34,8 @@ class Leftover:
 
 
 class TargetMissed(CheckError):
+    """The model can't be lowered to the target. `left` has what remains, and why."""
+
     def __init__(self, target: str, left: Sequence[Leftover]) -> None:
         super().__init__(
             f"the model can't be lowered to target {target}; left are:\n{listed(left)}"

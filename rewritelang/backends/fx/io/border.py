@@ -139,7 +139,7 @@ def renamed(program: ExportedProgram, names: Mapping[str, str]) -> ExportedProgr
     for calling in filter(None, (entry.signature for entry in result.module_call_graph)):
         for argument in (*calling.inputs, *calling.outputs):
             argument.name = table.get(argument.name, argument.name)
-    result.module_call_graph[0].signature.out_spec = spec  # type: ignore[union-attr]
+    result.module_call_graph[0].signature.out_spec = spec
     _rename_arguments(result, {n: names[n] for n in signature.user_inputs if n in names})
     return result
 

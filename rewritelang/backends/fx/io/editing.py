@@ -168,7 +168,7 @@ def _has(module: fx.GraphModule, path: str) -> bool:
 
 def _operands(arguments: Any) -> list[fx.Node]:
     found: list[fx.Node] = []
-    fx.map_arg(arguments, found.append)  # type: ignore[arg-type]
+    fx.map_arg(arguments, found.append)
     return found
 
 
@@ -200,7 +200,7 @@ def _is_private(node: fx.Node) -> bool:
     """Whether its one user alone can reach its memory."""
     while len(node.users) == 1 and _gives_tensors(node):
         if not _may_alias(node):
-            return not is_composite(node.target)
+            return isinstance(node.target, torch._ops.OpOverload) and not is_composite(node.target)
         node = node.all_input_nodes[0]
     return False
 

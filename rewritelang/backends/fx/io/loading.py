@@ -357,7 +357,7 @@ def _place_picked(node: fx.Node, schema: Schema | None) -> int | None:
     if node.target is operator.getitem and type(node.args[1]) is int and node.args[1] >= 0:
         return node.args[1]
     if node.target is getattr and schema and schema.returns_several:
-        fields = [result.name for result in schema.overload._schema.returns]
+        fields: list[object] = [result.name for result in schema.overload._schema.returns]
         return fields.index(node.args[1]) if node.args[1] in fields else None
     return None
 

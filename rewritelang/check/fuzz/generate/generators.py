@@ -230,7 +230,8 @@ def _geometry(call: PendingCall, x: Value, kernel: Shape) -> None:
     if call.pick("padding.even", (True, True, False)):
         padding = padding[:space] * 2
     call.param(
-        "padding", tuple(min(n, k // 2) if is_pool else n for n, k in zip(padding, kernel * 2))
+        "padding",
+        tuple(dims.minimum(n, k // 2) if is_pool else n for n, k in zip(padding, kernel * 2)),
     )
 
 
