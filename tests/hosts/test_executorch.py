@@ -182,7 +182,8 @@ PASSES = {
 def test_executorchs_own_passes_run_as_rules(number):
     make, replaced = PASSES[number]
     dynamic = number != "19"  # `to_edge` itself pins the first axis of a split
-    (path,) = (Path(__file__).parents[1] / "language/passes").glob(f"{number}_*.rw")
+    paths = (Path(__file__).parents[1] / "language/passes").glob(f"{number}_*.rw")
+    path = "std/gpu/channels_last" if number == "17" else next(paths)
     module, x = make(), torch.randn(3, 4, 8, 7)
     before = to_edge(module, x, dynamic, preserve_ops=[torch.ops.aten.linear.default])
     edge, counts = transformed(rewritelang.load(path), before)

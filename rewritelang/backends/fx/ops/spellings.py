@@ -99,6 +99,10 @@ _ACTIVATIONS = (
 _SPATIAL = ("1d", "2d", "3d")
 # Torch's functions that are written in Python. Each is given all its arguments by position.
 _FUNCTIONS: dict[Any, Callable[..., Spelling]] = {
+    F.embedding: _embedding,
+    F.interpolate: _interpolate,
+    torch.norm: _norm,
+    torch.split: _same("split"),
     **{getattr(F, n): _activation(n) for n in _ACTIVATIONS},
     **{getattr(F, n): _dropout(n) for n in ("dropout", "alpha_dropout")},
     **{getattr(F, f"dropout{d}"): _dropout("feature_dropout") for d in _SPATIAL},
@@ -109,10 +113,6 @@ _FUNCTIONS: dict[Any, Callable[..., Spelling]] = {
         for n in ("layer_norm", "rms_norm", "group_norm", "pad", "sigmoid", "tanh",
                   "adaptive_avg_pool2d", "adaptive_avg_pool3d")
     },
-    F.embedding: _embedding,
-    F.interpolate: _interpolate,
-    torch.norm: _norm,
-    torch.split: _same("split"),
 }  # fmt: skip
 _POOLS = {
     getattr(F, name): name
