@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NoReturn
 
 from rewritelang.backends import BACKENDS, backend_named
 from rewritelang.check.fuzz import (
@@ -15,7 +16,7 @@ from rewritelang.check.fuzz import (
     installed_backends,
 )
 from rewritelang.check.fuzz.workers import run_tasks
-from rewritelang.errors import Span
+from rewritelang.errors import CheckError, Span
 from rewritelang.lang.compile.rule import LOWERING_PHASES, Example, Rule
 from rewritelang.lang.compile.target import Target
 from rewritelang.rewrite.run import loop_message
@@ -123,9 +124,12 @@ def check(
     ]
     finished = itertools.count(1)
     jobs = None if len(rules) >= _LEAST_FOR_WORKERS else 1
-    labels = [rule.name for rule in rules]
+
+    def crashed(index: int) -> NoReturn:
+        raise CheckError(f"the runtime crashed while checking {rules[index].name}")
+
     in_order = run_tasks(
-        tasks, labels, jobs, lambda _: progress and progress(next(finished), len(rules))
+        tasks, crashed, jobs, lambda _: progress and progress(next(finished), len(rules))
     )
     for problem in (problem for done in in_order for problem in done.problems):
         if problem not in problems and (problem.fails or problem.rules[0] not in explained):

@@ -1,5 +1,8 @@
 import json
+import os
 import re
+import signal
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -278,9 +281,9 @@ def test_an_example_has_dynamic_sizes_of_at_least_one_and_a_reject_has_any():
 
 
 def test_a_counterexample_shows_native_arguments():
-    text = "rule r(x: f32[N, N], turns: integer):\n    aten.rot90(x, turns, [0, 1]) -> x"
+    text = "rule r(x: f32[N], shift: integer):\n    aten.roll(x, [shift], [0]) -> x"
     found = fuzz(text, ["fx"]).results[0].counterexample
-    assert re.fullmatch(r"t0 = aten.rot90.default\(x, k=-?\d, dims=\[0, 1\]\)", found.graph[0])
+    assert re.fullmatch(r"t0 = aten.roll.default\(x, shifts=\[-?\d\], dims=\[0\]\)", found.graph[0])
 
 
 def test_torch_does_not_warn_of_generated_models(capfd):
@@ -292,3 +295,17 @@ def test_torch_does_not_warn_of_generated_models(capfd):
 def test_a_step_that_overflows_half_precision_is_found_on_onnxruntime():
     found = fuzz([SUBTLE["half_mean_as_sum"]], examples=60).results[0].counterexample
     assert found.reason.startswith("with each step in f16")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="workers are forks")
+def test_a_crash_costs_only_its_own_rule():
+    text = "".join(f"rule {name}(x: f32):\n    -(-x) -> x\n" for name in "acd")
+    text += 'rule b(x: f32):\n    abs(x) -> call("my.Abs", x)\n'
+    operators = {"my.Abs": lambda _: os.kill(os.getpid(), signal.SIGKILL)}
+    report = fuzz_rules(
+        rules_from_text(text), ["onnx"], 4, 0, 2, remember=False, operators=operators
+    )
+    assert [(each.rule, each.reason) for each in report.failures] == [
+        ("b", "the runtime crashed on one of its models")
+    ]
+    assert len(report.results) == 4

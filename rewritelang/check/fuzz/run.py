@@ -9,7 +9,7 @@ from rewritelang.backends import backend_named, installed_backends
 from rewritelang.check.fuzz.case import Problem, Transform
 from rewritelang.check.fuzz.generate.sketch import scratch_backend
 from rewritelang.check.fuzz.interpreter import Operators
-from rewritelang.check.fuzz.report import FuzzReport, RuleResult
+from rewritelang.check.fuzz.report import FuzzReport, RuleResult, Status
 from rewritelang.check.fuzz.workers import run_tasks
 from rewritelang.errors import InputError
 from rewritelang.lang.compile.rule import Rule
@@ -56,9 +56,13 @@ def fuzz_rules(
     ]
     problems = [each for each in problems if not each.rule.declared or _has_kernel(each)]
     tasks = [partial(fuzz_rule, problem, examples, seed, remember) for problem in problems]
-    labels = [f"{each.rule.name} on {each.target.name} with seed {seed}" for each in problems]
-    results = run_tasks(tasks, labels, jobs, on_result)
+    results = run_tasks(tasks, lambda index: _crashed(problems[index]), jobs, on_result)
     return FuzzReport(results, seed, time.perf_counter() - start)
+
+
+def _crashed(problem: Problem) -> RuleResult:
+    rule, why = problem.rule, "the runtime crashed on one of its models"
+    return RuleResult(rule.name, problem.target.name, Status.UNTESTED, str(rule.span), reason=why)
 
 
 def _has_kernel(problem: Problem) -> bool:

@@ -10,9 +10,8 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from typing import Any, TypeVar
-
-from rewritelang.errors import CheckError
 
 Outcome = TypeVar("Outcome")
 _inherited: Sequence[Callable[[], Any]] = ()
@@ -20,32 +19,46 @@ _inherited: Sequence[Callable[[], Any]] = ()
 
 def run_tasks(
     tasks: Sequence[Callable[[], Outcome]],
-    labels: Sequence[str],
+    on_crash: Callable[[int], Outcome],
     jobs: int | None = None,
     on_outcome: Callable[[Outcome], Any] | None = None,
 ) -> list[Outcome]:
-    """The outcomes, in order. The `labels` serve to say which task killed its process."""
+    """The outcomes, in order. `on_crash` gives that of a task which killed its process."""
     # Rules hold closures, so workers have to inherit them; only on Linux is that safe.
     jobs = min(jobs or len(os.sched_getaffinity(0)), len(tasks)) if sys.platform == "linux" else 1
+    found = _surviving(tasks, jobs, on_crash) if jobs > 1 else enumerate(map(_quietly, tasks))
     outcomes: dict[int, Outcome] = {}
-    try:
-        for index, outcome in _as_they_come(tasks, jobs):
-            outcomes[index] = outcome
-            if on_outcome:
-                on_outcome(outcome)
-    except BrokenProcessPool:
-        waiting = [label for index, label in enumerate(labels) if index not in outcomes][:jobs]
-        raise CheckError(f"the runtime crashed while testing {' or '.join(waiting)}") from None
+    for index, outcome in found:
+        outcomes[index] = outcome
+        if on_outcome:
+            on_outcome(outcome)
     return [outcomes[index] for index in range(len(tasks))]
 
 
-def _as_they_come(tasks: Sequence[Callable[[], Any]], jobs: int) -> Iterator[tuple[int, Any]]:
-    if jobs <= 1:
-        yield from enumerate(map(_quietly, tasks))
-        return
+def _surviving(
+    tasks: Sequence[Callable[[], Any]], jobs: int, on_crash: Callable[[int], Any]
+) -> Iterator[tuple[int, Any]]:
+    waiting = dict.fromkeys(range(len(tasks)))
+    while waiting:
+        with suppress(BrokenProcessPool):
+            for index, outcome in _as_they_come(tasks, list(waiting), jobs):
+                del waiting[index]
+                yield index, outcome
+        # A crash ends all workers, so the tasks that were running get a process each.
+        for index in list(waiting)[:jobs]:
+            del waiting[index]
+            try:
+                yield from _as_they_come(tasks, [index], 1)
+            except BrokenProcessPool:
+                yield index, on_crash(index)
+
+
+def _as_they_come(
+    tasks: Sequence[Callable[[], Any]], indices: Sequence[int], jobs: int
+) -> Iterator[tuple[int, Any]]:
     pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("fork"), _inherit, (tasks,))
     try:
-        futures = {pool.submit(_run_inherited, index): index for index in range(len(tasks))}
+        futures = {pool.submit(_run_inherited, index): index for index in indices}
         for future in as_completed(futures):
             yield futures[future], future.result()
     finally:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -78,7 +78,8 @@ def is_literal(given: Any) -> bool:
     return isinstance(given, Number | str)
 
 
-def graph_lines(backend: Backend, graph: Graph) -> list[str]:
+def graph_lines(backend: Backend, graph: Graph, natives: Collection[str] = ()) -> list[str]:
+    """Calls have their neutral names, unless they have none or are among `natives`."""
     names: dict[Value, str] = {}
 
     def text(arg: Any) -> str:
@@ -93,7 +94,7 @@ def graph_lines(backend: Backend, graph: Graph) -> list[str]:
     lines = []
     for node in graph.ordered():
         names.update({v: f"t{len(names) + i}" for i, v in enumerate(node.outputs)})
-        if node.op is None:
+        if node.op is None or {node.kind, node.kind.rpartition(".")[0]} & set(natives):
             given, defaults = backend.native_call(node)
             args: list[str] = []
             for index, (name, arg) in enumerate(given.items()):

@@ -34,7 +34,7 @@ _TRAITS = by_name({
     Trait.ANY_LAYOUT: _kinds("Resize"),
     Trait.SIZED_BY_DATA: _kinds("NonZero", "Unique", "Compress", "NonMaxSuppression"),
     Trait.CRASHES_IF_EMPTY: [
-        "einsum", "conv_transpose",
+        "einsum", "conv_transpose", "instance_norm",
         *_kinds(microsoft=("MultiHeadAttention", "GroupQueryAttention")),
     ],
     Trait.BIT_EXACT: ["sqrt"],  # unlike torch's
