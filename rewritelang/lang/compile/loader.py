@@ -27,8 +27,9 @@ from rewritelang.lang.compile.rule_compiler import (
     compile_rule,
 )
 from rewritelang.lang.compile.target import Target, compile_target
-from rewritelang.lang.sources import rule_files, standard_library
+from rewritelang.lang.sources import is_in_library, rule_files, standard_library
 from rewritelang.lang.syntax import tree
+from rewritelang.lang.syntax.cache import parse_cached
 from rewritelang.lang.syntax.parser import (
     is_optional,
     make_source,
@@ -128,14 +129,14 @@ class _Loader:
             name = cycle.args[1][0]
             self._error(declared[name][0].span, f"operator '{name}' is defined in terms of itself")
 
-    def parse_source(self, source: Source) -> tree.File:
-        file, diagnostics = parse_file(source)
+    def parse_source(self, source: Source, cached: bool = False) -> tree.File:
+        file, diagnostics = parse_cached(source) if cached else parse_file(source)
         self.diagnostics += diagnostics
         return file
 
     def parse(self, path: Path) -> tree.File:
         if (key := path.resolve()) not in self._files:
-            self._files[key] = self.parse_source(read_source(path))
+            self._files[key] = self.parse_source(read_source(path), is_in_library(str(path)))
         return self._files[key]
 
     def add_rules(self, file: tree.File, path: Path | None) -> None:
