@@ -6,7 +6,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from numbers import Real
@@ -34,12 +34,13 @@ from rewritelang.threads import exclusive
 if TYPE_CHECKING:
     from rewritelang.check.budget.findings import Approximation
     from rewritelang.check.verify.inputs import Given
+    from rewritelang.check.verify.isolation import Task
 
 
-class Job:
-    """Call `rewrite`, then `finish`. `inputs` are to verify on; None switches verification off.
+class Job(ExitStack):
+    """Within `with`, call `rewrite`, then `finish`.
 
-    `opening` is for `open_model`.
+    `inputs` are to verify on; None switches verification off. `opening` is for `open_model`.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class Job:
         smallest: bool = False,
         **opening: Any,
     ) -> None:
+        super().__init__()
         check_budget(options.max_error, verifies=inputs is not None)
         if smallest and options.max_error is None:
             raise InputError("--smallest says how to spend an error budget; give --max-error too")
@@ -68,6 +70,7 @@ class Job:
         self._border: BorderEditor | None = None
         self._smallest = smallest
         self._held_out = 0
+        self._started: Task | None = None
         with self._stage("read model"), exclusive:
             self.backend = self._open(model, **opening)
             if options.target:
@@ -94,6 +97,7 @@ class Job:
     def rewrite(self, observe: Callable[[Change], None] | None = None) -> Result:
         approximation = None if self._options.max_error is None else self._choose()
         with self._stage("rewrite"), exclusive:
+            self._start_original()
             before = self.backend.node_count()
             options = replace(self._options, observe=observe)
             self.outcome = rewrite(self.backend, self._rules, options)
@@ -108,6 +112,13 @@ class Job:
             result.remarks.append(f"The target has no way that keeps infinities and NaN: {names}")
         result.approximation = approximation
         return result
+
+    def _start_original(self) -> None:
+        if self._given is not None:
+            from rewritelang.check.verify.whole import head_start
+
+            task = head_start(self.backend, self._given, self._nodes, self._timeout)
+            self._started = task and self.enter_context(task)
 
     def _choose(self) -> Approximation | None:
         """Spends the error budget, and sets the run up to carry that out."""
@@ -172,7 +183,7 @@ class Job:
         run = self.backend, self._nodes, self._rules, self._options, self.outcome
         verifier = Verifier(*run, runner, unconverted, inlined, self._held_out)
         with self._stage("verify"):
-            found = verifier.verify(self._given, self._timeout)
+            found = verifier.verify(self._given, self._timeout, self._started)
         result.verification = replace(found, written_file=bool(written and found.runs))
         kinds = {node.kind for node in self._nodes} | result.operators.keys()
         if declared := sorted(kind for kind in kinds if stands_in(self.backend, kind)):

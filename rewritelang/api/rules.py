@@ -187,8 +187,9 @@ class Rules:
         job = Job(
             rules.active, model, given if verify else None, options, timeout, smallest, **opening
         )
-        result = job.rewrite()
-        job.finish(result)
+        with job:
+            result = job.rewrite()
+            job.finish(result)
         if not is_location(model):
             _ = result.model  # built now, since the caller may go on to change the argument
         return result

@@ -75,7 +75,8 @@ class Application:
                 rules.active, self.model, inputs, options, self.timeout, self.smallest, **opening
             )
             gc.freeze()  # no collection need visit the model, which lives to the end
-            result = self._work(job, expected, output)
+            with job:
+                result = self._work(job, expected, output)
         lines = [str(result), f"Wrote {output}" if output else "Wrote no model: a dry run."]
         lines += [f"Wrote {self.report}"] if self.report else []
         extras: dict[str, Any] = {"output": output and str(output)}

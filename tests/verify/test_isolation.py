@@ -15,8 +15,9 @@ import torch
 
 import rewritelang
 from rewritelang.backends.onnx import OnnxBackend
+from rewritelang.check.verify import whole
 from rewritelang.check.verify.isolation import CAN_FORK
-from tests.verify.helpers import RIGHT, model, simple
+from tests.verify.helpers import RIGHT, WRONG, model, simple
 
 pytestmark = pytest.mark.skipif(not CAN_FORK, reason="models run in the caller's process")
 
@@ -89,3 +90,22 @@ def test_the_child_ends_with_the_command(tmp_path, sent, status):
     assert command.returncode == status
     assert select.select([child], [], [], 60)[0]
     assert not (tmp_path / "model.rewritten.onnx").exists()
+
+
+def test_an_original_with_a_head_start_gives_the_same_verdicts(monkeypatch):
+    usual = verified(simple())
+    monkeypatch.setattr(whole, "_WORTH_A_HEAD_START", 0)
+    monkeypatch.setattr("rewritelang.check.verify.verifier.original_cases", None)
+    assert verified(simple()) == usual
+    assert verified(doubling("again = Identity(c)")).verdict == "Checked rewrite by rewrite"
+    with pytest.raises(rewritelang.Mismatch, match="sloppy_half"):
+        verified(simple(), WRONG)
+
+
+def test_a_failed_rewrite_ends_the_originals_run(monkeypatch):
+    monkeypatch.setattr(whole, "_WORTH_A_HEAD_START", 0)
+    children = Path(f"/proc/self/task/{os.getpid()}/children")
+    before = children.read_text()
+    with pytest.raises(rewritelang.CheckError, match="without end"):
+        verified(doubling("again = Identity(c)"), "rule grow(x):\n    -x -> -abs(x)\n")
+    assert children.read_text() == before

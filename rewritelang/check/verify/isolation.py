@@ -18,7 +18,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, Pipe
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 from rewritelang.check.verify import memory
 from rewritelang.check.verify.findings import Mismatch
@@ -57,10 +57,11 @@ class _Child:
         if (run := next(self._runs)) in self._failures:
             raise self._failures[run]
         self._pipe.send(("running", run))
+        start = time.monotonic()
         try:
             yield
         finally:
-            self._pipe.send(("running", None))
+            self._pipe.send(("ran", time.monotonic() - start))
 
     def work(self, work: Callable[[Progress], Any]) -> None:
         try:
@@ -101,41 +102,63 @@ def isolated(
     timeout: float | None,
 ) -> T:
     """In a child where the model can run in one, with `timeout` or else the usual deadline."""
-    progress = progress or (lambda *_: None)
-    if not (CAN_FORK and backend.prepare_fork()):
-        return work(progress)
-    usual = _LEAST_SECONDS + backend.weight_bytes() / _WEIGHT_BYTES_PER_SECOND
-    return in_child(work, progress, timeout or usual)
+    if not can_isolate(backend):
+        return work(progress or (lambda *_: None))
+    with Task(work, timeout or usual_deadline(backend)) as task:
+        return task.outcome(progress)
 
 
-def in_child(work: Callable[[Progress], T], progress: Progress, seconds: float) -> T:
-    """What `work` gives or raises, or else `GaveUp`. `seconds` is the deadline of each run."""
-    failures: dict[int, Exception] = {}
-    while len(failures) <= _MOST_RESTARTS:
-        run, started = None, 0.0
-        with _forked(work, failures) as (pipe, process):
-            while pipe.poll(None if run is None else seconds):
-                try:
-                    kind, content = pipe.recv()
-                except EOFError:
-                    failure = _cause_of_death(process)
-                    break
-                if kind == "done":
-                    return content
-                if kind == "failed":
-                    raise content
-                if kind == "progress":
-                    progress(*content)
-                    continue
-                if content is None:
-                    seconds = max(seconds, _SLOWEST_RATIO * (time.monotonic() - started))
-                run, started = content, time.monotonic()
-            else:
-                failure = TimedOut(f"it was stopped after {seconds:.3g} s; --timeout allows more")
-        if run is None:
-            break
-        failures[run] = failure
-    raise GaveUp(memory.complaint(failure) if isinstance(failure, MemoryError) else failure)
+def can_isolate(backend: Backend) -> bool:
+    return CAN_FORK and backend.prepare_fork()
+
+
+def usual_deadline(backend: Backend) -> float:
+    return _LEAST_SECONDS + backend.weight_bytes() / _WEIGHT_BYTES_PER_SECOND
+
+
+class Task(contextlib.ExitStack, Generic[T]):
+    """Work that starts in a child at once. `seconds` is the deadline of each run."""
+
+    def __init__(self, work: Callable[[Progress], T], seconds: float) -> None:
+        super().__init__()
+        self.seconds = seconds
+        self._work = work
+        self._failures: dict[int, Exception] = {}
+        self._start()
+
+    def _start(self) -> None:
+        self.close()
+        self._pipe, self._process = self.enter_context(_forked(self._work, self._failures))
+
+    def outcome(self, progress: Progress | None = None) -> T:
+        """What the work gives or raises, or else `GaveUp`."""
+        run = None
+        while True:
+            kind, content = self._next_message(None if run is None else self.seconds)
+            if kind == "done":
+                return content
+            if kind == "failed":
+                raise content
+            if kind == "progress" and progress:
+                progress(*content)
+            elif kind == "running":
+                run = content
+            elif kind == "ran":
+                run, self.seconds = None, max(self.seconds, _SLOWEST_RATIO * content)
+            elif kind == "lost":
+                if run is None or len(self._failures) == _MOST_RESTARTS:
+                    is_memory = isinstance(content, MemoryError)
+                    raise GaveUp(memory.complaint(content) if is_memory else content)
+                self._failures[run], run = content, None
+                self._start()
+
+    def _next_message(self, seconds: float | None) -> tuple[str, Any]:
+        if not self._pipe.poll(seconds):
+            return "lost", TimedOut(f"it was stopped after {seconds:.3g} s; --timeout allows more")
+        try:
+            return self._pipe.recv()
+        except EOFError:
+            return "lost", _cause_of_death(self._process)
 
 
 @contextlib.contextmanager

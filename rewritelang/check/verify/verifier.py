@@ -20,7 +20,7 @@ from rewritelang.check.verify import memory
 from rewritelang.check.verify.compare import Difference, compare, telling
 from rewritelang.check.verify.findings import Mismatch, ModelRun, Verification, listed
 from rewritelang.check.verify.inputs import Arrays
-from rewritelang.check.verify.isolation import GaveUp, Progress, isolated, supervised
+from rewritelang.check.verify.isolation import GaveUp, Progress, Task, isolated, supervised
 from rewritelang.check.verify.rounding import Rounding
 from rewritelang.check.verify.sites import SiteChecker, blame
 from rewritelang.check.verify.whole import Case, original_cases
@@ -55,27 +55,41 @@ class Verifier:
     inlined: Callable[[], Backend] | None = None
     held_out: int = 0
 
-    def verify(self, given: Sequence[Arrays], timeout: float | None = None) -> Verification:
-        """`timeout` is the deadline of each run, in seconds. Raises `Mismatch`."""
-        found = self._isolated(given, timeout)
+    def verify(
+        self, given: Sequence[Arrays], timeout: float | None = None, started: Task | None = None
+    ) -> Verification:
+        """`timeout` is the deadline of each run, in seconds, and `started` the original's
+        `head_start`. Raises `Mismatch`."""
+        found = self._isolated(given, timeout, started)
         if self._has_budget() and found.verdict is not Verdict.WITHIN_BUDGET:
             raise Mismatch(f"the error can't be held to --max-error, since {found.note}")
         return found
 
-    def _isolated(self, given: Sequence[Arrays], timeout: float | None) -> Verification:
+    def _isolated(
+        self, given: Sequence[Arrays], timeout: float | None, started: Task | None
+    ) -> Verification:
         def work(progress: Progress) -> Verification:
             options = replace(self.options, progress=self.options.progress and progress)
-            return replace(self, options=options)._verify(given)
+            return replace(self, options=options)._verify(given, known)
 
+        known = None
         try:
+            if started is not None:
+                self._progress("running the original")
+                with started:
+                    known, timeout = started.outcome(), started.seconds
             return isolated(self.backend, work, self.options.progress, timeout)
         except GaveUp as reason:
             return Verification(note=f"neither the model nor its parts can be run: {reason}")
 
-    def _verify(self, given: Sequence[Arrays]) -> Verification:
+    def _verify(
+        self, given: Sequence[Arrays], known: list[Case] | Exception | None
+    ) -> Verification:
         try:
+            if isinstance(known, Exception):
+                raise known
             self._progress("running the original")
-            cases = original_cases(self.backend, given, self.nodes)
+            cases = known or original_cases(self.backend, given, self.nodes)
             for place in range(len(cases) - self.held_out, len(cases)):
                 cases[place] = cases[place]._replace(source="held-out")
             return self._on(cases)

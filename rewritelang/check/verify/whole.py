@@ -1,6 +1,7 @@
 """Runs the original model whole, for outputs to hold the result to."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -8,14 +9,23 @@ from rewritelang.check.verify import memory
 from rewritelang.check.verify.compare import telling, type_of
 from rewritelang.check.verify.findings import Source
 from rewritelang.check.verify.inputs import Arrays, CannotGuess, MadeUp, generated, roles_of
-from rewritelang.check.verify.isolation import TimedOut, supervised
+from rewritelang.check.verify.isolation import (
+    GaveUp,
+    Task,
+    TimedOut,
+    can_isolate,
+    supervised,
+    usual_deadline,
+)
 from rewritelang.check.verify.sizes import SizeChooser
 from rewritelang.errors import InputError
 from rewritelang.ir import Graph, Node
 from rewritelang.ir.backend import Backend
 from rewritelang.ir.semantics import CannotRun, Runner
+from rewritelang.rewrite.driver import rewrite
 
 _MOST_UNTELLING = 3  # runs for one draw, in search of outputs that are finite and not empty
+_WORTH_A_HEAD_START = 1 << 20  # bytes of weights; a smaller model runs faster than a process starts
 
 
 class Case(NamedTuple):
@@ -43,6 +53,24 @@ def original_cases(backend: Backend, given: Sequence[Arrays], nodes: Sequence[No
         raise
     except CannotRun as reason:
         raise InputError(f"the original model rejects the given inputs: {reason}") from None
+
+
+def head_start(
+    backend: Backend, given: Sequence[Arrays], nodes: Sequence[Node], timeout: float | None
+) -> Task[list[Case] | Exception] | None:
+    """Runs the original in a child while the caller rewrites it, where that pays."""
+
+    def work(_: object) -> list[Case] | Exception:
+        try:
+            rewrite(backend, [])  # for the types
+            return original_cases(backend, given, nodes)
+        except (CannotRun, MemoryError) as reason:
+            return reason
+
+    if backend.weight_bytes() >= _WORTH_A_HEAD_START and can_isolate(backend):
+        with suppress(GaveUp):
+            return Task(work, timeout or usual_deadline(backend))
+    return None
 
 
 class _Search:
