@@ -1,4 +1,4 @@
-"""Keeps the syntax trees of the library's files, since parsing them would be a third of a short run.
+"""Keeps the syntax trees of the library, since parsing it would be a third of a short run.
 
 The trees are pickles, so they lie beside the bytecode: who can write there can run code anyway.
 """
