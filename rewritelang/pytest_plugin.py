@@ -52,11 +52,14 @@ class RuleTest(pytest.Item):
     def runtest(self) -> None:
         from rewritelang.backends import BACKENDS, installed_backends
         from rewritelang.check.fuzz import DEFAULT_EXAMPLES, fuzz_rules
-        from rewritelang.errors import CheckError
+        from rewritelang.errors import CheckError, RuleError
         from rewritelang.tools.lint import example_problems
+        from rewritelang.tools.natives import misspelt_natives
 
         option = self.config.getoption
         backends = list(dict.fromkeys(option("rewritelang_backend") or installed_backends()))
+        if mistakes := list(misspelt_natives([self._rule], backends)):
+            raise RuleError(mistakes)
         if problems := example_problems(self._rule, backends)[0]:
             raise CheckError("\n\n".join(map(str, problems)))
         examples = option("rewritelang_examples")

@@ -87,8 +87,9 @@ class _EdgeBackend(FxBackend):
 
     def review(self, change: Edit) -> str | None:
         fuses = isinstance(change, Change) and change.rule and change.rule.phase == "fuse"
-        for node in change.added if fuses else ():
-            if node.attrs.schema and self._lacks(node.attrs.target):
+        for node in change.added:
+            lacks = node.attrs.schema and self._lacks(target := node.attrs.target)
+            if lacks and (fuses or not _can_be_lowered(target)):
                 return f"the edge dialect has no {node.kind}"
         return super().review(change)
 
@@ -131,6 +132,10 @@ class _EdgeBackend(FxBackend):
 @cache
 def _decompositions() -> Decompositions:
     return torch.export.default_decompositions().materialize()
+
+
+def _can_be_lowered(operator: OpOverload) -> bool:
+    return operator.is_view or is_composite(operator) or operator in _decompositions()
 
 
 def _copying(target: Any) -> Any:

@@ -22,6 +22,7 @@ from rewritelang.backends.fx.io.editing import Decompositions, Editor
 from rewritelang.backends.fx.io.modules import is_from_dynamo, module_source, write_graph
 from rewritelang.backends.fx.io.source import VAL, Source, record_of
 from rewritelang.backends.fx.ops.calls import is_composite
+from rewritelang.backends.fx.ops.names import operators_named
 from rewritelang.errors import InputError, suggestion
 from rewritelang.ir import Node, Unknown, Value
 from rewritelang.ir.edit import Edit
@@ -57,12 +58,15 @@ class InductorPass(CustomGraphPass):
                 self.counts.update(counts)
 
     def uuid(self) -> bytes:
-        """Inductor's cache key: the rules' text, which of them are on, and this package's code."""
+        """Inductor's cache key: the rules' text, which of them are on, which of their operators
+        are defined, and this package's code."""
         declared = {each for r in self._rules for rules in r.operators.values() for each in rules}
         texts = sorted({s.text for rule in (*self._rules, *declared) for s in rule.sources})
         names = [rule.name for rule in self._rules]
+        called = {name for rule in self._rules for name in rule.native_calls.values()}
+        defined = sorted(filter(operators_named, called))
         code = tuple(sorted(map(str, Path(__file__).parents[1].rglob("*.py"))))
-        return get_hash_for_files(code, repr((texts, names, self._options)))
+        return get_hash_for_files(code, repr((texts, names, defined, self._options)))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # Inductor copies its settings, and `counts` has to stay one

@@ -84,3 +84,9 @@ def test_the_pre_commit_hooks_run(tmp_path):
     assert python(tmp_path, *fmt).returncode == 0
     assert "-(-x) -> x" in (tmp_path / "a.rw").read_text()
     assert python(tmp_path, *check, "--backend", "onnx").returncode == 1
+
+
+def test_a_misspelt_operator_fails_and_is_not_skipped(tmp_path):
+    (tmp_path / "typo.rw").write_text("rule r(x):\n    onnx.Rellu(x) -> x\n")
+    output = run(tmp_path, "typo.rw", "--rewritelang-backend", "onnx")
+    assert "1 failed" in output and "did you mean 'Relu'" in output

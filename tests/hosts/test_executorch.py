@@ -192,3 +192,11 @@ def test_executorchs_own_passes_run_as_rules(number):
     if replaced:
         assert replaced in operators(before) and replaced not in operators(edge)
     assert_runs_like(edge, module, x, *[torch.randn(5, 4, 8, 7)] * dynamic)
+
+
+def test_a_form_that_the_edge_dialect_cannot_hold_is_not_offered():
+    module, x = nn.Linear(64, 64), torch.randn(4, 64)
+    rewriting = rewritelang.load("std", "std/int8").executorch_pass(max_error=0.05, smallest=True)
+    edge = to_edge(module, x).transform([rewriting])
+    assert "int8_weights_torch" not in rewriting.result.counts
+    assert edge.exported_program().module()(x).shape == (4, 64)

@@ -300,3 +300,22 @@ def test_make_fx_graphs_have_their_sizes(mode):
     torch.testing.assert_close(result.model(x), x.t().sin())
     pinned = rewritelang.parse(NEGATION + "    where x.shape[0] == 4\n").apply(module, verify=False)
     assert bool(pinned.counts) == (mode != "symbolic")
+
+
+def test_a_hook_on_a_copy_sees_only_the_copys_gradient():
+    def reversing(x):
+        copied = x.clone()
+        copied.register_hook(lambda gradient: -gradient)
+        return copied + 3 * x
+
+    x = torch.ones(2, requires_grad=True)
+    torch.compile(reversing, backend=STD.backend("aot_eager"))(x).sum().backward()
+    assert x.grad.tolist() == [2, 2]
+
+
+def test_the_cache_key_changes_once_a_rules_operator_is_defined():
+    rewriting = rewritelang.parse('rule r(x):\n    -x -> call("late.neg", x)').inductor_pass()
+    before = rewriting.uuid()
+    library = torch.library.Library("late", "FRAGMENT")
+    library.define("neg(Tensor x) -> Tensor")
+    assert rewriting.uuid() != before

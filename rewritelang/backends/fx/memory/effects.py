@@ -46,6 +46,8 @@ _WRITING_OPERATORS = {
     operator.itruediv, operator.ifloordiv, operator.imod, operator.ipow, operator.iand,
     operator.ior, operator.ixor, operator.ilshift, operator.irshift, operator.imatmul,
 }  # fmt: skip
+# These attach to one tensor object, so no equal one may stand in for it.
+_WATCHING_GRADIENTS = ("register_hook", "retain_grad")
 _SIDE_EFFECTS = Effect.OPAQUE | Effect.NO_REMOVE
 
 
@@ -142,6 +144,9 @@ def written(call: Call, inputs: Sequence[Value]) -> list[Value]:
 def _written_by_python(call: Call, inputs: Sequence[Value]) -> list[Value]:
     target = call.target
     args, kwargs = call.filled(inputs)
+    name = target if isinstance(target, str) else getattr(target, "__name__", "")
+    if name in _WATCHING_GRADIENTS:
+        return list(inputs[:1])
     if isinstance(target, HigherOrderOperator):
         return []
     if isinstance(target, torch.nn.Module):
@@ -149,7 +154,6 @@ def _written_by_python(call: Call, inputs: Sequence[Value]) -> list[Value]:
         return [*state, *(inputs[:1] if getattr(target, "inplace", False) else ())]
     if inspect.isfunction(target):
         kwargs = dict(zip(inspect.signature(target).parameters, args)) | kwargs
-    name = target if isinstance(target, str) else getattr(target, "__name__", "")
     if is_pure_python(target):
         return []
     if kwargs.get("max_norm") is not None:
