@@ -11,6 +11,8 @@ from rewritelang.ir import Unknown, Value, dims
 
 Statistic = Literal["max", "lowest", "highest", "mean", "median", "rms"]
 
+_FEWEST_FOR_A_MEDIAN = 8
+
 
 class Question(NamedTuple):
     """For each index along `axis`, or with None for the whole tensor."""
@@ -33,7 +35,8 @@ class Question(NamedTuple):
             case "mean":
                 found = rows.mean(0, np.float64)
             case "median":
-                found = np.median(rows, 0)
+                # That of a few rows would be those rows themselves, which no other input is like.
+                found = np.median(rows, 0) * (len(rows) >= _FEWEST_FOR_A_MEDIAN)
             case "rms":
                 found = np.sqrt(np.einsum("ij,ij->j", rows, rows, dtype=np.float64) / len(rows))
         return np.asarray(found[0] if self.axis is None else found, np.float64)

@@ -79,7 +79,10 @@ class Selection:
 
 
 def take_first(offers: Offers, observer: Observer = stand_in) -> None:
-    """The first form at each site, whatever its error: for testing the rules themselves."""
-    for place, rules in offers.rules.items():
+    """The first form at each site, whatever its error: for testing the rules themselves.
+
+    Later sites come first, so that a match isn't cut short by one of its own parts.
+    """
+    for place, rules in reversed(offers.rules.items()):
         if form := next(filter(None, (offers.form(place, rule, observer) for rule in rules)), None):
             offers.take(form)

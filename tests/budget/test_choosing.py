@@ -238,3 +238,29 @@ def test_a_model_that_was_run_is_freed_without_a_collection():
         assert not [each for each in gc.get_objects() if type(each) is writing._Writer]
     finally:
         gc.enable()
+
+
+def smallest(source, budget=0.1, **inputs):
+    rules = rewritelang.load("std/int8")
+    return rules.apply(source, inputs=inputs, max_error=budget, smallest=True)
+
+
+def test_a_model_without_weights_has_nothing_to_shrink():
+    source = model("(float[n, 64] h0) => (float[n, 64] y)", "y = Relu(h0)")
+    assert smallest(source, **rows()).approximation.sites == 0
+
+
+def test_a_weight_that_has_to_stay_is_not_stored_twice():
+    source = layers(1)
+    source.graph.output.append(onnx.helper.make_tensor_value_info("w0", 1, [64, 64]))
+    assert not smallest(source, **rows()).counts
+
+
+def test_one_row_is_not_learnt_by_heart():
+    assert not smallest(layers(2), **rows(1), budget=1e-5).counts
+
+
+def test_inputs_that_tell_nothing():
+    assert "too little data" in str(smallest(layers(1), h0=rows()["h0"] * 0))
+    with pytest.raises(InputError, match="no output is finite"):
+        smallest(layers(1), h0=rows()["h0"] * np.nan)

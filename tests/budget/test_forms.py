@@ -188,3 +188,13 @@ def test_static_groups_keep_their_operator_and_take_in_a_relu():
     result = rules.apply(source, target="npu", inputs=inputs, max_error=0.2, smallest=True)
     assert result.counts == {"int8_static_conv": 2, "int8_static_product": 2}
     assert "onnx.Relu" not in result.operators and result.operators["onnx.Gemm"] == 2
+
+
+def test_torchs_kernel_for_weights_gets_contiguous_rows():
+    layer, x = torch.nn.Linear(64, 64), torch.randn(12, 64)
+    rules = rewritelang.load("std") + FORMS.select("int8_weights_torch")
+    result = rules.apply(torch.export.export(layer, (x,)), max_error=0.05, smallest=True)
+    assert result.counts["int8_weights_torch"] == 1
+    torch.testing.assert_close(
+        result.model.module()(x.T.contiguous().T), layer(x), atol=0.05, rtol=0
+    )

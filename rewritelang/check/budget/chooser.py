@@ -16,10 +16,11 @@ from rewritelang.check.budget.samples import Samples, divided, fewest_rows, row_
 from rewritelang.check.budget.survey import Data, Survey
 from rewritelang.check.budget.trials import MOST_TRIALS, Search, Trial, tried
 from rewritelang.check.verify import memory
+from rewritelang.check.verify.compare import telling
 from rewritelang.check.verify.inputs import Arrays
 from rewritelang.check.verify.isolation import GaveUp, Progress, isolated, supervised
 from rewritelang.check.verify.whole import Case, original_cases
-from rewritelang.errors import CheckError
+from rewritelang.errors import CheckError, InputError
 from rewritelang.ir.backend import Backend
 from rewritelang.ir.semantics import CannotRun, Runner
 from rewritelang.lang.compile.rule import BUDGET_PHASES, LOWERING_PHASES, OFFERING_PHASE, Rule
@@ -134,6 +135,8 @@ class _Chooser:
 
     def _divide(self, backend: Backend, cases: Sequence[Case]) -> Trial:
         """Gives the original as a trial."""
+        if not all(any(telling(case.expected)) for case in cases if case.source == "given"):
+            raise InputError("no error can be measured on these inputs: no output is finite")
         run = supervised(partial(backend.runner, original=True))
         self._samples = divided(cases, backend.graphs[0].inputs, run)
         start = time.process_time()
@@ -172,11 +175,10 @@ class _Chooser:
         best = search.best()
         found = Approximation(self._budget, self._smallest, caveat=self._caveat(search))
         self._compare(best, survey, found)
-        is_for_speed = not self._smallest and all(
-            f.rule not in wanted for f in best.choice.values()
-        )
-        if best.choice and is_for_speed and found.speedup < 1:
-            found.caveat = "the forms that are faster on their own made the whole model slower"
+        is_free = bool(best.choice) and all(f.rule not in wanted for f in best.choice.values())
+        if is_free and (best.bytes >= base.bytes if self._smallest else found.speedup < 1):
+            better, worse = ("smaller", "larger") if self._smallest else ("faster", "slower")
+            found.caveat = f"the forms that are {better} on their own made the whole model {worse}"
             self._compare(best := base, survey, found)
         covered = {place for site in best.choice for place in site.covers}
         left = [site for site in survey.sites if covered.isdisjoint(site.covers)]
@@ -211,7 +213,7 @@ class _Chooser:
         if not self._samples.held_out:
             return (
                 "there was too little data to hold any out, so the error on other inputs may be "
-                "larger; give a batch, or several --inputs"
+                "larger; give several --inputs, or a batch on a dynamic axis"
             )
         return search.consulted_held_out * (
             "the held-out inputs refused the first choice, and so had a part in this one; "
@@ -248,7 +250,7 @@ class _Chooser:
         exact = after + gain_of(best.choice)
 
         def point(sites: int, error: float, gain: float) -> Point:
-            return Point(sites, error, before / max(exact - gain, exact / 100))
+            return Point(sites, error, before / max(exact - gain, exact / 100) if exact else 1)
 
         found.curve = [point(0, base.error, 0)]
         sites, cost, gain = set(), 0.0, 0.0

@@ -65,7 +65,8 @@ def _distinct(samples: Sequence[Arrays]) -> list[int]:
     """The places of the first of each, since a repeated sample is no unseen one."""
     first: dict[tuple, int] = {}
     for place, arrays in enumerate(samples):
-        first.setdefault(tuple(hash(np.asarray(each).tobytes()) for each in arrays), place)
+        plain = (np.asarray(each) + 0 for each in arrays)  # without negative zeros
+        first.setdefault(tuple(hash(each.tobytes()) for each in plain), place)
     return list(first.values())
 
 
