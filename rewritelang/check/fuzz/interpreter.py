@@ -27,6 +27,10 @@ class Undefined(Exception):
     """The graph has no defined result on these inputs."""
 
 
+class MayCrash(Undefined):
+    """A kernel of the graph is known to kill the process on some inputs like these."""
+
+
 class Interpreter:
     def __init__(self, backend: Backend, graph: Graph, operators: Operators) -> None:
         self.backend = backend
@@ -78,7 +82,7 @@ class Interpreter:
             for require in requirements:
                 require(node, array_of)
             if self._dies_if_empty(node) and not all(array_of(v).size for v in node.operands()):
-                raise Undefined("an empty operand kills onnxruntime")
+                raise MayCrash("an empty operand may kill onnxruntime")
             args = self.arguments(node, lambda value: Constant.of(array_of(value)))
             if node.op is None or args is None:
                 return self.on_backend(node, array_of)

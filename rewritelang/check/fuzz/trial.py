@@ -12,8 +12,9 @@ from rewritelang.check.fuzz import border, closeness
 from rewritelang.check.fuzz.case import Case
 from rewritelang.check.fuzz.domain import attends_to_non_finite, require_in_domain
 from rewritelang.check.fuzz.generate.inputs import input_sets
-from rewritelang.check.fuzz.interpreter import Arrays, Interpreter, Operators, Undefined
+from rewritelang.check.fuzz.interpreter import Arrays, Interpreter, MayCrash, Operators, Undefined
 from rewritelang.check.fuzz.judge import Judge
+from rewritelang.check.verify.isolation import CAN_FORK, GaveUp, isolated
 from rewritelang.ir import Value
 from rewritelang.ir.backend import Backend
 from rewritelang.ir.lifting import lift
@@ -169,11 +170,19 @@ class Trial:
     def _rewritten_run(self, inputs: Arrays, before: Arrays) -> Failure:
         """Its reason is empty if the rewritten model runs."""
         try:
+            return Failure("", inputs, before, self._rewritten_results(inputs))
+        except (Undefined, CannotRun, GaveUp) as fault:
+            return Failure(f"the rewritten model doesn't run: {fault}", inputs, before, [])
+
+    def _rewritten_results(self, inputs: Arrays) -> Arrays:
+        try:
             if self._rewritten.may_crash:
                 self._rewritten.as_typed(inputs)
-            return Failure("", inputs, before, self._runner(False)(inputs))
-        except (Undefined, CannotRun) as fault:
-            return Failure(f"the rewritten model doesn't run: {fault}", inputs, before, [])
+        except MayCrash:
+            if not CAN_FORK:
+                raise
+            return isolated(self._backend, lambda _: self._new_runner(False)(inputs), None, None)
+        return self._runner(False)(inputs)
 
     def _compare(self, inputs: Arrays, before: Arrays) -> Failure | None:
         if (run := self._rewritten_run(inputs, before)).reason:

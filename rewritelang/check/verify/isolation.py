@@ -66,7 +66,7 @@ class _Child:
     def work(self, work: Callable[[Progress], Any]) -> None:
         try:
             self._pipe.send(("done", work(lambda *state: self._pipe.send(("progress", state)))))
-        except (Mismatch, InputError, MemoryError, GaveUp) as error:
+        except (Mismatch, InputError, MemoryError, GaveUp, CannotRun) as error:
             self._pipe.send(("failed", error))
         except CheckError as error:
             self._pipe.send(("failed", CheckError(error)))

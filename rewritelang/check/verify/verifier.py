@@ -72,12 +72,11 @@ class Verifier:
             options = replace(self.options, progress=self.options.progress and progress)
             return replace(self, options=options)._verify(given, known)
 
-        known = None
+        known: list[Case] | Exception | None = None
         try:
             if started is not None:
                 self._progress("running the original")
-                with started:
-                    known, timeout = started.outcome(), started.seconds
+                known, timeout = _outcome_of(started), started.seconds
             return isolated(self.backend, work, self.options.progress, timeout)
         except GaveUp as reason:
             return Verification(note=f"neither the model nor its parts can be run: {reason}")
@@ -328,6 +327,14 @@ class Verifier:
     def _progress(self, stage: str, done: int = 0, total: int = 0) -> None:
         if self.options.progress:
             self.options.progress(stage, done, total)
+
+
+def _outcome_of(task: Task[list[Case]]) -> list[Case] | Exception:
+    with task:
+        try:
+            return task.outcome()
+        except (CannotRun, MemoryError) as reason:
+            return reason
 
 
 def _outputs(new_runner: Callable[[], Runner], cases: Sequence[Case]) -> list[Outputs]:

@@ -57,15 +57,12 @@ def original_cases(backend: Backend, given: Sequence[Arrays], nodes: Sequence[No
 
 def head_start(
     backend: Backend, given: Sequence[Arrays], nodes: Sequence[Node], timeout: float | None
-) -> Task[list[Case] | Exception] | None:
+) -> Task[list[Case]] | None:
     """Runs the original in a child while the caller rewrites it, where that pays."""
 
-    def work(_: object) -> list[Case] | Exception:
-        try:
-            rewrite(backend, [])  # for the types
-            return original_cases(backend, given, nodes)
-        except (CannotRun, MemoryError) as reason:
-            return reason
+    def work(_: object) -> list[Case]:
+        rewrite(backend, [])  # for the types
+        return original_cases(backend, given, nodes)
 
     if backend.weight_bytes() >= _WORTH_A_HEAD_START and can_isolate(backend):
         with suppress(GaveUp):

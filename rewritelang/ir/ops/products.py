@@ -93,6 +93,15 @@ def _attention(
     return np.where(masked, 0, np.exp(log_softmax(scores, 3))) @ v
 
 
+def _capping_error(q: Array, k: Array, v: Array, mask: Any, scale: float, *rest: Any) -> Any:
+    """A capped score is off by a last place, however little its operands move it."""
+    if not (cap := rest[-1]):
+        return 0
+    scores = q @ np.repeat(k, q.shape[1] // k.shape[1], 1).swapaxes(2, 3) * scale
+    largest = np.minimum(abs(scores).max(3, keepdims=True, initial=0), cap)
+    return largest / 8 * _attention(q, k, abs(v), mask, scale, *rest)
+
+
 def _rotary_shape(x: Value, cos: Value, sin: Value) -> Shape:
     require(x.rank == 4, "rotary takes [batch, heads, length, width]")
     batch, _, length, width = x.dims
@@ -163,6 +172,7 @@ OPS = [
         FLOATS,
         normalize=_attention_with_scale,
         cost=Cost.TWO_PRODUCTS,
+        error_scale=_capping_error,
     ),
     Op(
         "rotary",
