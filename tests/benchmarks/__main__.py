@@ -30,6 +30,8 @@ SECTIONS = {
     "programs": "torch_models",
     "growth": "scaling",
     "weights": "scaling",
+    "features": "features",
+    "checking": "features",
     "exact": "exact",
     "budget": "budget",
     "token": "budget",

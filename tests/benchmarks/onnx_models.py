@@ -22,6 +22,10 @@ FLOOR = (
     "import onnx, pathlib, shutil; src, dst = pathlib.Path(src), pathlib.Path(dst);"
     "[shutil.copyfile(f, dst.with_name(f.name)) for f in src.parent.glob(src.name + '*')]"
 )
+ONE_RUN = (
+    "import numpy, onnxruntime, os.path as p;"
+    "onnxruntime.InferenceSession(src).run(None, dict(numpy.load(p.dirname(src) + '/a.npz')))"
+)
 PEERS = {
     "onnxscript": "import onnx_ir as ir, onnxscript.optimizer as o;"
     "ir.save(o.optimize(ir.load(src)), dst, external_data='out.data')",
@@ -47,7 +51,7 @@ def tools(setting):
             target = Path(folder, "model.onnx")
             ours = command("apply", "std", source, "-o", target)
             commands = {"rewritelang": [*ours, "--no-verify"], "verified": ours}
-            for tool, code in {"floor": FLOOR, **PEERS}.items():
+            for tool, code in {"floor": FLOOR, "one run": ONE_RUN, **PEERS}.items():
                 code = f"import sys; src, dst = sys.argv[1:]; {code}"
                 commands[tool] = script(code, source, target)
             examine = partial(_examined, target, cases)
@@ -56,7 +60,9 @@ def tools(setting):
 
 
 def _examined(target, cases, tool):
-    return {} if tool == "floor" else _size(target) | judge(runner(target), cases)
+    if tool in ("floor", "one run"):
+        return {}
+    return _size(target) | judge(runner(target), cases)
 
 
 def latency(setting):

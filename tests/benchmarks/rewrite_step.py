@@ -63,7 +63,7 @@ ONNX_RULES = [
 ]
 
 
-class _Layer(torch.nn.Module):
+class Layer(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.gain = torch.nn.Parameter(torch.randn(WIDTH))
@@ -134,7 +134,7 @@ def _rewritelang(text):
 
 def step(setting):
     layers = max(2, round(LAYERS * setting.scale))
-    module = torch.nn.Sequential(*(_Layer() for _ in range(layers))).eval()
+    module = torch.nn.Sequential(*(Layer() for _ in range(layers))).eval()
     program = torch.export.export(module, (torch.randn(2, 3, WIDTH),))
     proto, matches = _onnx_layers(layers), len(ONNX_RULES) * layers
     for idle in (0, len(_ABSENT) ** 2):

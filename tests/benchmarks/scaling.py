@@ -62,7 +62,7 @@ def rules(setting):
 
     def seconds(count):
         # The rules are new, so the decision tree is built every time.
-        fresh = rewritelang.parse("\n".join(map(_near_miss, range(count))))
+        fresh = rewritelang.parse("\n".join(map(near_miss, range(count))))
         return rewrite(open_model(model), list(fresh)).phase_seconds["simplify"]
 
     rounds = [list(map(seconds, RULE_COUNTS)) for _ in range(_RULE_ROUNDS)]
@@ -70,7 +70,7 @@ def rules(setting):
         yield {"rules": count, "nodes": len(model.graph.node), "seconds": min(times)}
 
 
-def _near_miss(index):
+def near_miss(index):
     f, g = _UNARY[index // 5 % 10], _UNARY[index // 50 % 10]
     number = 3 + index
     pattern = (

@@ -135,6 +135,18 @@ def _growth(rows):
     return table(["Form", *header], lines)
 
 
+def _features(rows):
+    def both(row):
+        small, large = row["seconds"]
+        return f"{large:.1f} s, {times(large / small)}"
+
+    jobs = {}
+    for row in rows:
+        jobs.setdefault(row["job"], {})[row["form"]] = both(row)
+    forms = list(dict.fromkeys(row["form"] for row in rows))
+    return table(["Job", *forms], ([job, *map(found.get, forms)] for job, found in jobs.items()))
+
+
 def _rules(rows):
     lines = ([f"{r['rules']:,}", f"{r['nodes']:,}", f"{1000 * r['seconds']:.0f}"] for r in rows)
     return table(["Rules", "Nodes", "Matching, ms"], lines)
@@ -186,7 +198,7 @@ _FUSERS = {"rewritelang": "`--target onnxruntime`", PEER: f"`{PEER}`"}
 BLOCKS = {
     "machine": ("machine", _machine),
     "time": ("tools", _times),
-    "memory": ("tools", _each_tool("Peak MB", {"floor": "Floor", **LABELS}, "peak_mb")),
+    "memory": ("tools", _each_tool("Peak MB", {"one run": "One run", **LABELS}, "peak_mb")),
     "nodes": ("tools", _each_tool("Nodes", _RESULTS, "nodes")),
     "size": ("tools", _each_tool("Files, MB", _RESULTS, "bytes", "{:.1f}", 2**20)),
     "latency": ("latency", _latency),
@@ -200,4 +212,6 @@ BLOCKS = {
     "rules": ("rules", _rules),
     "weights": ("weights", _weights),
     "startup": ("startup", _startup),
+    "features": ("features", _features),
+    "checking": ("checking", _startup),
 }

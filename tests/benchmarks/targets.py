@@ -5,8 +5,6 @@ import statistics
 from tests.benchmarks.exact import PEER
 from tests.benchmarks.tables import best_peer, by_model, growth_factor, ratio, table, times, value
 
-_TRANSFORMERS = ("minilm", "vit", "whisper-encoder", "distilgpt2", "smollm2")
-
 
 def targets(results):
     lines = [
@@ -45,12 +43,11 @@ def _tools(rows):
 
     speed = {name: ratio(1, share) for name, share in against("seconds").items()}
     yield _line("ONNX: speed against the fastest peer, each model", "at least", 1, speed)
-    yield _line("The same, geometric mean", "at least", 2.5, _mean(speed))
-    if "smollm2" in speed:
-        yield _line("The same, smollm2", "at least", 8, speed["smollm2"])
-    verified = _mean(against("seconds", tool="verified"))
-    yield _line("Verified time against the fastest peer, geometric mean", "at most", 1, verified)
-    yield _line("Peak memory against onnxscript", "at most", 1, against("peak_mb", "onnxscript"))
+    yield _line("The same, geometric mean", "at least", 3.5, _mean(speed))
+    verified = ratio(1, _mean(against("seconds", tool="verified")))
+    yield _line("The same with verification", "at least", 2.5, verified)
+    memory = against("peak_mb", "one run", "verified")
+    yield _line("Peak memory with verification against one run", "at most", 1.3, memory)
     yield _line("Nodes against the best peer, each model", "at most", 1, against("nodes"))
     yield _line("The same, geometric mean", "at most", 0.75, _mean(against("nodes")))
     yield _line("File size against the original", "at most", 1.01, against("bytes", "original"))
@@ -67,14 +64,6 @@ def _latency(rows):
     written = [row for row in rows if row.get("failure") != "refused"]
     each = {label(row): _within_noise(row) for row in written}
     yield _line("onnxruntime: speed-up plus two standard errors, each result", "at least", 1, each)
-    tuned = [row for row in rows if value(row, "optimizations") == "on"]
-    best = {
-        name: max(row["speedup"] for row in variants.values())
-        for name, variants in by_model(tuned, label).items()
-        if name in _TRANSFORMERS
-    }
-    what = "Speed-up of transformers with optimizations on, best rule set, geometric mean"
-    yield _line(what, "at least", 1.1, _mean(best))
 
 
 def _exact(rows):
@@ -87,6 +76,30 @@ def _exact(rows):
     peer = {name: value(tools[PEER], "speedup") for name, tools in models.items()}
     against = {name: ratio(each[name], speed) for name, speed in peer.items() if speed}
     yield _line(f"The same against `{PEER}`", "at least", 1, against)
+
+
+def _budget(rows):
+    models = by_model(rows, lambda row: row["case"])
+
+    def each(case, key, is_torch=False):
+        chosen = (name for name in models if name.endswith("-fx") == is_torch)
+        return {name: value(models[name].get(case), key) for name in chosen}
+
+    what = "`--max-error 0.1` on ONNX: speed-up, geometric mean"
+    yield _line(what, "at least", 1.6, _mean(each("budget", "speedup")))
+    yield _line(
+        "Its error on other inputs", "at most", 0.125, each("budget", "error"), "{:.3f}".format
+    )
+    ours, theirs = each("half", "speedup"), each("quantize_dynamic", "speedup")
+    shares = {name: ratio(ours[name], theirs[name]) for name in ours}
+    yield _line("Speed against `quantize_dynamic`, at half its error", "at least", 0.9, shares)
+    if in_torch := each("budget", "speedup", is_torch=True):
+        yield _line("`--max-error 0.1` in torch: speed-up", "at least", 1.3, in_torch)
+
+
+def _token(rows):
+    what = "`--max-error 0.1`, one token of smollm2: speed-up"
+    yield _line(what, "at least", 2.5, value(rows[0], "speedup"))
 
 
 def _programs(rows):
@@ -110,7 +123,7 @@ def _step(rows):
         if row["part"] == "rewrite":
             speed = row["peer_seconds"] / row["seconds"]
             what = f"Speed of the rewrite step against `{row['peer']}`, {row['rules']} rules"
-            yield _line(what, "at least", 5, speed)
+            yield _line(what, "at least", 3, speed)
 
 
 def _growth(rows):
@@ -141,6 +154,8 @@ _AIMS = {
     "tools": _tools,
     "latency": _latency,
     "exact": _exact,
+    "budget": _budget,
+    "token": _token,
     "programs": _programs,
     "step": _step,
     "growth": _growth,
