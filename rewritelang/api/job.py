@@ -109,7 +109,8 @@ class Job(ExitStack):
         fired = (rule for rule in self._rules if rule.name in self.outcome.counts)
         if bold := [r.name for r in fired if r.phase == "legalize" and "finite" in r.assumptions]:
             names = ", ".join(bold)
-            result.remarks.append(f"The target has no way that keeps infinities and NaN: {names}")
+            risk = "an infinity or a NaN, even one that the original never uses, spoils the result"
+            result.remarks.append(f"The target has no exact way. With {names}, {risk}.")
         result.approximation = approximation
         return result
 

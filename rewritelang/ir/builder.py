@@ -152,6 +152,17 @@ class Builder:
         self.nodes[node] = None
         return outputs[old.outputs.index(value)]
 
+    def unfolded(self, name: str, *args: Any) -> Value:
+        """A call on constants that stays in the graph."""
+        may_fold, self.fold = self.fold, False
+        try:
+            value = self.apply(name, *args)
+        finally:
+            self.fold = may_fold
+        if value.producer in self.nodes:
+            value.producer.effects |= Effect.NO_FOLD
+        return value
+
     def literal(self, number: Number, dtype: str | None) -> Value:
         """A Python number as a scalar of the dtype, which must be able to hold it."""
         if dtype not in dtypes.COMPUTABLE:

@@ -99,7 +99,10 @@ def histogram(backend: Backend) -> Histogram:
         backend.name,
         getattr(backend, "opset", None),
         list(map(described, main.inputs)),
-        list(map(described, main.outputs)),
+        [
+            f"{name}, from {described(value)}" if name not in ("", value.name) else described(value)
+            for name, value in zip(backend.output_names(), main.outputs)
+        ],
         loaded,
         sum(op.count for op in operators),
         operators,

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+import torch
 
 import rewritelang
 from tests.models import model, op_types, rules
@@ -111,3 +112,24 @@ def test_every_refusal_is_counted_with_its_reason():
         ("twice", 1),
     ]
     assert "is f32[1, N, 8], but" in str(result) and "done twice" in str(result)
+
+
+def test_a_weight_is_stored_in_half_precision():
+    rules = rewritelang.load("std") + rewritelang.parse(
+        "rule halve(c: const f32):\n    c -> stored_as(c, f16)\n    assume close(1e-3)"
+    )
+    source = model("(float[n, 64] x) => (float[n, 64] y)", "y = MatMul(x, w)")
+    weight = np.random.default_rng(0).standard_normal((64, 64), np.float32)
+    source.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
+    result = rules.apply(source, max_error=0.01)
+    assert result.operators == {"onnx.Cast": 1, "onnx.MatMul": 1}
+    assert result.model.ByteSize() < 0.6 * source.ByteSize() and 0 < result.error < 1e-3
+    layer = torch.export.export(torch.nn.Linear(64, 64, bias=False), (torch.randn(2, 64),))
+    stored = rules.apply(layer, max_error=0.01).model.state_dict
+    assert [each.dtype for each in stored.values()] == [torch.float16]
+
+
+def test_along_takes_no_bare_list():
+    rules = rewritelang.parse("rule r(x: f32[2, 2]):\n    abs(x) -> x * along([1.0, 2.0], 0, 2)")
+    result = rules.apply(model("(float[2, 2] x) => (float[2, 2] y)", "y = Abs(x)"), verify=False)
+    assert not result.counts and "cast([...], dtype)" in str(result)

@@ -116,10 +116,9 @@ def test_an_output_is_copied_by_what_the_target_has():
 
 
 def test_integers_that_may_not_fit_are_left():
-    before = model(
-        "(int32[3] x) => (float[3] y)", "w = Cast<to=7>(x) [sq] m = Mul(w, w) y = Cast<to=1>(m)"
-    )
-    with pytest.raises(TargetMissed, match=r"i64: 3 nodes, first sq .*\n.*known to fit 32 bits"):
+    body = "w = Cast<to=7>(x) [sq] m = Mul(w, w) d = Div(m, w) y = Cast<to=1>(d)"
+    before = model("(int32[3] x) => (float[3] y)", body)
+    with pytest.raises(TargetMissed, match=r"i64: 4 nodes, first sq .*\n.*known to fit 32 bits"):
         lowered(before, BASIC, "dtypes f32, i32")
 
 
@@ -214,3 +213,34 @@ def test_check_finds_a_misspelt_operator_of_a_target():
         backends=["onnx"]
     )
     assert not checked.ok and "did you mean 'Softmax'" in str(checked)
+
+
+def test_a_choice_that_keeps_out_a_nan_becomes_no_product():
+    def choice(branch):
+        body = f"c = Equal(x, zero) t = Tanh(x) {branch} y = Where(c, x, b)"
+        return model("(float[4] x) => (float[4] y) <float zero = {0}>", body)
+
+    operators = "Equal Tanh Div Mul Add Sub Cast"
+    assert "spoils the result" in str(lowered(choice("b = Mul(t, x)"), operators))
+    with pytest.raises(TargetMissed, match="Where"):
+        lowered(choice("b = Div(t, x)"), operators)
+
+
+def test_a_mask_is_inverted_and_counted_in_floats():
+    body = """i = Sub(one, m) a = Cast<to = 1>(i) s = ReduceSum(m) b = Cast<to = 1>(s)
+        y = Div(a, b)"""
+    before = model("(int64[2,4] m) => (float[2,4] y) <int64 one = {1}>", body)
+    result = lowered(before, "Sub Cast ReduceSum Div", "dtypes f32, i32")
+    assert {each.elem_type for each in types_in(result.model)} <= {1, 6}
+
+
+def test_a_resize_without_a_region_stays_one_at_opset_11():
+    signature = "(float[1,2,H,W] x) => (float[1,2,A,B] y) <float[4] s = {1, 1, 2, 2}>"
+    result = lowered(model(signature, 'y = Resize(x, "", s)', opset=17), "Resize", "opset 11")
+    assert op_types(result) == ["Resize"] and result.verification.complete
+
+
+def test_a_programs_embedding_needs_no_operator_for_strides():
+    program = torch.export.export(torch.nn.Embedding(10, 8), (torch.tensor([[1, 2]]),))
+    chip = rules("target chip:\n  operators take, cast, reshape\n  dtypes f32, i32")
+    assert (STD + chip).apply(program, target="chip").verification.complete

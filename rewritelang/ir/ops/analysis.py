@@ -29,6 +29,7 @@ Range = tuple[float, float]
 TRACKED_DTYPES = ("i64", "i32", "bool")
 TRACKED_ELEMENTS = 32
 _RANGE_VISITS = 64  # nodes that one question about a range may look at
+_MODERATE = (-100, -1, -0.5, 0, 0.5, 1, 100)
 
 
 def is_tracked(dtype: str | None, shape: Shape | None) -> bool:
@@ -139,6 +140,24 @@ def _may_make_nan(node: Node, result: Value) -> bool:
     if op.name == "full":
         return math.isnan(node.args[1])
     return Trait.MAKES_NO_NAN not in op.traits
+
+
+def has_pole(value: Value) -> bool:
+    """Whether an elementwise step on the way to it may make moderate numbers infinite or NaN."""
+    sources = [value]
+    for each in sources:
+        node = each.producer
+        if node is None or node.op is None or not node.op.elementwise:
+            continue
+        operands = tensors_in(node.args)
+        if each.dtype in dtypes.FLOATS and Trait.MAKES_NO_NAN not in node.op.traits:
+            probes = [np.clip(_MODERATE, *value_range(x), dtype=np.float32) for x in operands]
+            with np.errstate(all="ignore"):
+                found = node.op.reference(*np.ix_(*probes), *node.args[len(operands) :])
+            if not np.isfinite(found).all() or len(sources) > _RANGE_VISITS:
+                return True
+        sources += [operand for operand in operands if operand not in sources]
+    return False
 
 
 def value_range(value: Value) -> Range:

@@ -126,7 +126,8 @@ OPS = [
     rearrangement(
         "slice",
         "Python's `start:stop:step` on each of `axes`. A pattern sees the axes sorted, and forward"
-        " bounds within 0..size wherever that is certain: an open end is the axis's size.",
+        " bounds within 0..size wherever that is certain: an open end is the axis's size. torch"
+        " slices one axis in each call, so there a pattern for two axes is two nested slices.",
         (
             X,
             Param("starts", Kind.SIZES),

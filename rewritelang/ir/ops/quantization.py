@@ -85,7 +85,7 @@ OPS = [
         "`clip(round(x / scale) + zero, min, max)` as `dtype`, whose range bounds it too. `scale`"
         " and `zero` are scalars; with `axis`, vectors along it; with `block` too, they have the"
         " rank of `x` and an element for each `block` along `axis`. Within rounding of a half, a"
-        " runtime may take either level.",
+        " runtime may take either level. On torch `zero` may be a wider integer than `dtype`.",
         (
             *(X, SCALE, ZERO, Param("dtype", Kind.DTYPE), *GRANULARITY),
             *(Param("min", Kind.NUMBER, -math.inf), Param("max", Kind.NUMBER, math.inf)),

@@ -96,7 +96,8 @@ OPS = [
     _scatter_op(
         "put",
         "Likewise in the places that `take` reads: torch's `index_put` with one index,"
-        " `index_copy`, `index_add`, `index_fill` and `select_scatter`.",
+        " `index_copy`, `index_add`, `index_fill` and `select_scatter`. ONNX has it only as"
+        " `scatter`.",
         (INDICES, UPDATES, AXIS),
         indexing.taken_shape,
         lambda indices, axis: (*[slice(None)] * axis, indices),

@@ -241,6 +241,12 @@ def _never_nan(_: Scope, x: Value) -> bool:
 
 
 @function
+def _has_pole(_: Scope, x: Value) -> bool:
+    """Whether the elementwise steps before a tensor may fail on small numbers, like `1 / x`."""
+    return analysis.has_pole(x)
+
+
+@function
 def _lowest(_: Scope, x: Any) -> float:
     """A bound below a tensor's elements (NaN aside), or a dtype's least finite value."""
     return _bounds(x)[0]
@@ -297,7 +303,7 @@ def _observed_mean(scope: Scope, x: Value, axis: int | None) -> Value:
 
 @function
 def _observed_median(scope: Scope, x: Value, axis: int | None) -> Value:
-    """Likewise the median, which a few huge rows don't move."""
+    """Likewise the median, which a few huge rows don't move; 0 if there are fewer than 8 rows."""
     return _observation(scope, "median", x, axis)
 
 
@@ -435,9 +441,18 @@ def _transpose(scope: Scope, x: Value, a: int, b: int) -> Value:
 @function
 def _along(scope: Scope, vector: Any, axis: int, rank: int) -> Any:
     """A vector laid along one of `rank` axes, to be broadcast over the others."""
+    if isinstance(vector, tuple):
+        raise TypeError("along takes a tensor; make one of a list with cast([...], dtype)")
     if not isinstance(vector, Value):
         return vector
     check_length(rank)
     shape: list[Dim] = [1] * rank
     shape[axis] = _size(vector)
     return call_operator(scope, "reshape", (vector, tuple(shape)), {})
+
+
+@function
+def _stored_as(scope: Scope, c: Value, dtype: str) -> Value:
+    """A constant that the file keeps in another dtype, and casts back as the model runs."""
+    stored = call_operator(scope, "cast", (c, dtype), {})
+    return stored if dtype == c.dtype else scope.builder.unfolded("cast", stored, c.dtype)

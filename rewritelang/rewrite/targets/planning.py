@@ -27,6 +27,7 @@ from rewritelang.rewrite.match.tree import DecisionTree
 from rewritelang.rewrite.targets.conformance import Conformance, Fault, likeness
 
 _MOST_CALLS = 2000  # that the search for one node's lowering may look into
+_FEWEST_CALLS = 50  # once many searches have run out, so that a hopeless target fails soon
 _TYPICAL_SIZE = 64  # of a dynamic axis
 _LEAST_ELEMENTS = 64  # a call on fewer costs its overhead
 # Any exact chain is taken before one that assumes finite values, and that before an approximation.
@@ -72,17 +73,20 @@ class Planner:
         # A node that exists already would look free, though it may be the one to get rid of.
         self._new_builder = partial(Builder, backend, graph, index.without_calls())
         self._calls: dict[Hashable, Call] = {}
+        self._effort = _MOST_CALLS
 
     def steps(self, node: Node) -> list[Step]:
         """All that apply at a node of the graph, the cheapest first; a dead end costs infinity."""
         root = Call(node, self._target.faults(node))
         waiting = deque([root])
-        for _ in range(_MOST_CALLS):
+        for _ in range(self._effort):
             while waiting and waiting[0].steps is not None:
                 waiting.popleft()
             if not waiting:
                 break
             waiting += self._look_into(waiting.popleft())
+        if waiting and root.cost == math.inf:
+            self._effort = max(self._effort // 2, _FEWEST_CALLS)
         steps = root.steps or []
         if self._target.is_adapter(node, root.faults):  # it may cancel, but not become another
             steps = [step for step in steps if step.folds or (step.rule and step.rule.depth > 1)]

@@ -36,6 +36,7 @@ class Downward(Step):
         for name, default in old.defaults.items():
             if new.defaults.get(name, default) != default:
                 attributes.setdefault(name, default)
+        is_typed = all(self.lookup(name).dtype for name in node.input if name)
         self._keep_meaning(attributes)
         self._inputs_to_attributes(old, new, attributes)
         for name, value in list(attributes.items()):
@@ -50,7 +51,7 @@ class Downward(Step):
             self._count_axes_from_front(attributes)
         if len(node.input) not in new.input_counts or len(node.output) not in new.output_counts:
             raise self._refusal("it has other numbers of inputs or outputs by then")
-        if not protos.bodies_of(node) and not all(self.lookup(n).dtype for n in node.input if n):
+        if not protos.bodies_of(node) and not is_typed:
             raise self._refusal("it takes fewer dtypes by then, and an input's isn't known")
 
     def _operand(self, index: int) -> Value:
