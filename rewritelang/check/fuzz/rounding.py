@@ -16,6 +16,7 @@ import numpy as np
 from rewritelang.check.fuzz.generate.data import as_dtype
 from rewritelang.check.fuzz.interpreter import ArrayOf, Arrays, Interpreter, reference_errors
 from rewritelang.ir import Node, Value, dtypes
+from rewritelang.ir.ops import Cost
 from rewritelang.ir.traits import Trait
 
 # Kernels round many times, and approximate. In half precision they round only their result.
@@ -24,6 +25,7 @@ _TERMS_PER_ROUNDING = 64  # of a long sum
 _PARAMETER_ERROR = 2.0**-22  # ONNX keeps an operator's parameters in float32, whatever its dtype
 _KERNEL_ERROR = 2.0**-32  # approximations stop short of float64's last digits
 _WIDEST_GATE = 32  # a sigmoid of anything larger is 0 or 1
+_PARTIAL_SUMS = 4
 _MARGIN = 2  # for what a few random runs miss
 # Below these, values lose precision or are flushed to zero.
 _SMALLEST = {"f16": 2.0**-24, "bf16": 2.0**-126, "f32": 2.0**-126, "f64": 2.0**-1022}
@@ -122,7 +124,9 @@ class Reference:
                 return True
         if node.op is None and np.isinf(result).any():  # it ran in its own dtype
             return all(np.isfinite(each).all() for each in operands)
-        return _largest(result) > limit
+        # A partial sum may be larger than the whole. Those of float16 are kept in float32.
+        is_sum = node.op is not None and node.op.cost is Cost.PRODUCT and dtype != "f16"
+        return _largest(result) > (limit / _PARTIAL_SUMS if is_sum else limit)
 
     def _step(self, node: Node, array_of: ArrayOf) -> Arrays:
         name = node.op.name if node.op else None

@@ -170,16 +170,18 @@ class Trial:
     def _rewritten_run(self, inputs: Arrays, before: Arrays) -> Failure:
         """Its reason is empty if the rewritten model runs."""
         try:
-            return Failure("", inputs, before, self._rewritten_results(inputs))
+            return Failure("", inputs, before, self._rewritten_results(inputs, before))
         except (Undefined, CannotRun, GaveUp) as fault:
             return Failure(f"the rewritten model doesn't run: {fault}", inputs, before, [])
 
-    def _rewritten_results(self, inputs: Arrays) -> Arrays:
+    def _rewritten_results(self, inputs: Arrays, before: Arrays) -> Arrays:
         try:
             if self._rewritten.may_crash:
                 self._rewritten.as_typed(inputs)
-        except MayCrash:
-            if not CAN_FORK:
+        except Undefined as fault:
+            # An empty result has no element to be undefined.
+            may_run = isinstance(fault, MayCrash) or not any(each.size for each in before)
+            if not (may_run and CAN_FORK):
                 raise
             return isolated(self._backend, lambda _: self._new_runner(False)(inputs), None, None)
         return self._runner(False)(inputs)

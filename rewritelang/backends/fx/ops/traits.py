@@ -93,13 +93,15 @@ def named(names: Sequence[str]) -> Trait:
 
 
 def required_sizes(node: Node) -> Sequence[Dim]:
-    """An extreme needs elements to choose from, a pool channels, and a convolution filters
-    and places, even if it pads."""
+    """An extreme needs elements to choose from, a pool or a mirror channels, and a convolution
+    filters and places, even if it pads."""
     if (op := node.op) is None:
         return ()
     if Trait.ORDERS in op.traits and op.params[1].kind in (Kind.AXES, Kind.AXIS):
         return [node.args[0].dims[axis] for axis in listed(node.args[1])]
     if op.name in ("conv", "conv_transpose"):
         return [*node.args[1].dims[:1], *(node.args[0].shape or ())[2:]]
+    if op.name == "pad" and node.args[2] != "constant":
+        return (node.args[0].shape or ())[1:]
     is_pool = op.name in ("avg_pool", "max_pool", "max_pool_with_indices")
     return (node.args[0].shape or ())[1:2] if is_pool else ()
