@@ -54,7 +54,7 @@ def main():
     parser.add_argument(
         "--scale", type=float, default=1, help="a trial on smaller generated models"
     )
-    parser.add_argument("--minutes", type=float, default=45, help="start nothing new after this")
+    parser.add_argument("--minutes", type=float, default=60, help="start nothing new after this")
     args = parser.parse_args()
     if unknown := set(args.sections) - {*SECTIONS, "page"}:
         parser.error(f"there is no section {min(unknown)}")
