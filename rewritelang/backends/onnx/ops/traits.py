@@ -35,7 +35,7 @@ _TRAITS = by_name({
     Trait.SIZED_BY_DATA: _kinds("NonZero", "Unique", "Compress", "NonMaxSuppression"),
     Trait.CRASHES_IF_EMPTY: [
         "einsum", "conv_transpose", "instance_norm",
-        *_kinds(microsoft=("MultiHeadAttention", "GroupQueryAttention")),
+        *_kinds("LSTM", "GRU", "RNN", microsoft=("MultiHeadAttention", "GroupQueryAttention")),
     ],
     Trait.BIT_EXACT: ["sqrt"],  # unlike torch's
 })  # fmt: skip
