@@ -27,8 +27,8 @@ class Constant:
     """
 
     __slots__ = (
-        "_array", "_load", "_peek", "_uniform", "dtype", "literal", "native", "nbytes", "shape",
-        "size", "sources", "unrounded",
+        "_array", "_extremes", "_load", "_peek", "_uniform", "dtype", "literal", "native", "nbytes",
+        "shape", "size", "sources", "unrounded",
     )  # fmt: skip
 
     def __init__(
@@ -53,6 +53,7 @@ class Constant:
         self._peek = peek
         self._array: np.ndarray | None = None
         self._uniform: tuple[Number | None] | None = None
+        self._extremes: tuple[float, float] | None = None
 
     @classmethod
     def of(cls, array: np.ndarray) -> Constant:
@@ -86,6 +87,14 @@ class Constant:
     def head(self) -> np.ndarray:
         """The first elements (at most 16), without loading the rest where that is possible."""
         return (self._peek() if self._peek and self._array is None else self.array()).flat[:16]
+
+    def extremes(self) -> tuple[float, float]:
+        """The least and the greatest element, NaN aside; both NaN if there is no other."""
+        if self._extremes is None:
+            data = self.array().ravel() if self.size else np.array([np.nan])
+            data = data.astype(np.float32) if self.dtype in (*HALVES, *dtypes.PACKED) else data
+            self._extremes = float(np.fmin.reduce(data)), float(np.fmax.reduce(data))
+        return self._extremes
 
     def uniform(self) -> Number | None:
         """The value of every element, if there are any and they agree bit for bit."""

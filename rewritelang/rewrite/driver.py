@@ -138,7 +138,8 @@ def _phases(rules: tuple[Rule, ...], has_target: bool) -> list[Phase]:
 
 def _lowering_phase(rules: Sequence[Rule]) -> Phase:
     """A user's rule of an earlier phase was held back if its result needs lowering in turn. The
-    simplifications of single nodes tell the search which new nodes would vanish."""
+    simplifications of single nodes tell the search which new nodes would vanish, and those of
+    native operators may be the only way out of one."""
     on_constants = [rule for rule in rules if rule.on_constants and rule.phase in LOWERING_PHASES]
     rules = [rule for rule in rules if not rule.on_constants]
     always = [rule for rule in rules if rule.phase == DEFAULT_PHASE]
@@ -147,7 +148,7 @@ def _lowering_phase(rules: Sequence[Rule]) -> Phase:
         for rule in rules
         if rule.phase in LOWERING_PHASES
         or not (rule.is_standard or rule.phase in BUDGET_PHASES)
-        or (rule.phase == DEFAULT_PHASE and rule.depth == 1)
+        or (rule.phase == DEFAULT_PHASE and (rule.depth == 1 or rule.native_calls))
     ]
     tree, depth = DecisionTree(always), max((r.depth for r in (*always, *lowerings)), default=1)
     return Phase(LOWERING_PHASES[0], tree, tree, depth, (), on_constants, DecisionTree(lowerings))

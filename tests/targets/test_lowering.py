@@ -244,3 +244,10 @@ def test_a_programs_embedding_needs_no_operator_for_strides():
     program = torch.export.export(torch.nn.Embedding(10, 8), (torch.tensor([[1, 2]]),))
     chip = rules("target chip:\n  operators take, cast, reshape\n  dtypes f32, i32")
     assert (STD + chip).apply(program, target="chip").verification.complete
+
+
+def test_a_sequence_goes_by_way_of_a_split_that_the_target_lacks():
+    body = """s = SplitToSequence(x, two) a = SequenceAt(s, zero) b = SequenceAt(s, one)
+        y = Add(a, b)"""
+    signature = "(float[4] x) => (float[2] y) <int64 zero = {0}, int64 one = {1}, int64 two = {2}>"
+    assert op_types(lowered(model(signature, body))) == ["Slice", "Slice", "Add"]

@@ -178,9 +178,7 @@ def _range(value: Value, range_of: Callable[[Value], Range] | None) -> Range:
     least, most = dtypes.limits(dtype)
     anything = (-math.inf, math.inf) if dtype in dtypes.FLOATS else (least, most)
     if value.const is not None:
-        data = value.const.array().astype(np.float64)
-        data = data[~np.isnan(data)]
-        return (float(data.min()), float(data.max())) if data.size else anything
+        return anything if math.isnan(value.const.extremes()[0]) else value.const.extremes()
     node = value.producer
     if node is None or node.op is None or range_of is None or node.effects & Effect.NO_MATCH:
         return anything
