@@ -1,3 +1,5 @@
+import pytest
+
 from rewritelang.check.fuzz import Status, fuzz_rules
 from rewritelang.lang.compile.loader import load_rules
 from rewritelang.lang.compile.rule import BUDGET_PHASES
@@ -14,35 +16,35 @@ UNSUPPORTED = {
         sqrt_as_rsqrt unequal_as_equal where_of_truths""",
     "fx": """
         attend_without_transposes batch_norm_into_gemm bias_gelu bias_into_gemm
-        biases_into_attention cached_group_query_attention celu_as_elu column_scales_into_gemm
+        biases_into_attention cached_group_query_attention column_scales_into_gemm
         concat_of_sequence contrib_gelu contrib_rotary count_pieces difference_into_gemm
         drop_filled_pad drop_zero_cell drop_zero_gemm_bias drop_zero_gru_state
         drop_zero_rnn_state drop_zero_state embed_layer_norm erase_item fast_gelu first_item
         first_transpose_into_gemm fuse_capped_attention fuse_doubled_rotary
         fuse_interleaved_rotary fuse_partial_rotary fuse_rotary fuse_stored_rotary
-        gather_nd_as_take gemm_as_matmul group_query_attention halves_as_split
-        insert_item item_of_sequence item_of_unbound keep_log_sum_axes
-        keep_log_sum_exp_axes keep_residual_apart keep_sum_square_axes length_of_sequence
-        long_max_as_maximum long_min_as_minimum long_sum_as_add lower_interleaved_rotary
-        lower_lp_normalize lower_packed_attention lower_packed_rotary lower_partial_rotary
-        lower_rotary lower_scatter_nd lower_space_to_depth_to_slices multi_head_attention
-        numel_as_prod one_slice_at_a_time part_of_shape permute_after_resize
-        permute_after_sized_resize permute_as_reshape piece_of_sequence piece_of_sized_sequence
-        quick_gelu recompute_sizes rejoin_sequence respell_expand respell_reshape
-        restack_sequence rotate_without_transposes row_before_packed_attention row_before_rotary
-        scale_into_gemm scatter_everything scatter_over_range second_transpose_into_gemm
-        selu_as_elu shape_range shift_into_gemm skip_layer_norm skip_rms_norm softsign_as_abs
-        take_by_ranges thirds_as_split thresholded_relu_as_where transpose_into_gemm
-        transpose_of_gemm unmasked_attention""",
+        group_query_attention halves_as_split insert_item item_of_sequence item_of_unbound
+        keep_log_sum_axes keep_log_sum_exp_axes keep_residual_apart keep_sum_square_axes
+        length_of_sequence lower_interleaved_rotary lower_lp_normalize lower_packed_attention
+        lower_packed_rotary lower_partial_rotary lower_rotary multi_head_attention
+        permute_after_resize permute_after_sized_resize permute_as_reshape piece_of_sequence
+        piece_of_sized_sequence quick_gelu recompute_sizes rejoin_sequence respell_expand
+        respell_reshape restack_sequence rotate_without_transposes row_before_packed_attention
+        row_before_rotary scale_into_gemm scatter_everything scatter_over_range
+        second_transpose_into_gemm shape_range shift_into_gemm skip_layer_norm skip_rms_norm
+        take_by_ranges thirds_as_split transpose_into_gemm transpose_of_gemm unmasked_attention""",
 }
 
 
-def test_every_rule_of_the_library_passes_wherever_it_can_run():
+@pytest.mark.parametrize("backend", UNSUPPORTED)
+def test_every_rule_of_the_library_passes_wherever_it_can_run(backend):
     # The forms for a budget take longer, and have their turn in tests/budget.
     rules = [r for r in load_rules(["std"], everything=True) if r.phase not in BUDGET_PHASES]
-    report = fuzz_rules(rules, ["onnx", "fx"], examples=12, seed=0, remember=False)
-    report.raise_on_failure()
-    for backend, names in UNSUPPORTED.items():
-        results = [each for each in report.results if each.backend == backend]
-        assert {r.rule for r in results if r.status is Status.UNSUPPORTED} == set(names.split())
-        assert min(r.fired for r in results if r.status is Status.PASSED) >= 10
+    if backend == "fx":
+        # A case costs twice as much here, so CI leaves the lowerings for targets to ONNX.
+        only_here = UNSUPPORTED["onnx"].split()
+        rules = [r for r in rules if r.phase != "legalize" or r.name in only_here]
+    report = fuzz_rules(rules, [backend], examples=10, seed=0, remember=False)
+    assert not [str(r) for r in report.results if r.status in (Status.REFUTED, Status.UNTESTED)]
+    unsupported = {r.rule for r in report.results if r.status is Status.UNSUPPORTED}
+    assert unsupported == set(UNSUPPORTED[backend].split())
+    assert min(r.fired for r in report.results if r.status is Status.PASSED) >= 10

@@ -39,7 +39,7 @@ _SETTINGS = hypothesis.settings(
 
 
 class _Obstacle(NamedTuple):
-    stage: Stage
+    reached: tuple[Stage, int]
     is_backends: bool
     reason: str
 
@@ -106,7 +106,8 @@ class _Campaign:
         if trial.elements or failure:
             result.fired += 1
         else:
-            self._obstacles.append(_Obstacle(case.stage, case.backend_at_fault, trial.obstacle()))
+            reached = case.stage, case.progress if case.stage is Stage.MATCHING else 0
+            self._obstacles.append(_Obstacle(reached, case.backend_at_fault, trial.obstacle()))
         if failure:
             result.status, result.counterexample = Status.REFUTED, shrunk(trial, failure)
         return failure is not None
@@ -121,8 +122,8 @@ class _Campaign:
 
     def _last_obstacles(self) -> list[_Obstacle]:
         """What stopped the cases that came furthest."""
-        furthest = max((each.stage for each in self._obstacles), default=None)
-        return [each for each in self._obstacles if each.stage == furthest]
+        furthest = max((each.reached for each in self._obstacles), default=None)
+        return [each for each in self._obstacles if each.reached == furthest]
 
     def _is_unsupported(self) -> bool:
         last = self._last_obstacles()
