@@ -8,7 +8,8 @@ from rewritelang.lang.compile.rule import BUDGET_PHASES
 UNSUPPORTED = {
     "onnx": """
         add_rolled_product addcmul_as_mul channels_last_conv drop_empty_start
-        floor_divide_integers fuse_variance_layer_norm index_as_take join_indices
+        floor_divide_integers fuse_variance_layer_norm index_as_take
+        index_by_stored_ranges join_indices
         lower_adaptive_avg_pool lower_adaptive_max_pool lower_atan2 lower_biased_var
         lower_even_avg_pool lower_even_max_pool lower_flip lower_max_with_indices
         lower_min_with_indices lower_put lower_roll lower_roll_to_take lower_slice_scatter

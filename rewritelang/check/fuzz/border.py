@@ -41,5 +41,7 @@ def adapter_fault(left: LeftSide, model: Interpreter) -> tuple[str | None, int]:
         found = model.backend.runner(original=True)(arrays)
     except CannotRun as reason:
         return f"the rewritten model doesn't run: {reason}", 0
+    if not all(np.isfinite(each).all() for each in expected):
+        raise Undefined("which of infinity and NaN comes out depends on the kernel")
     difference = compare(expected, found)
     return None if difference.agrees else difference.detail, sum(each.size for each in found)
