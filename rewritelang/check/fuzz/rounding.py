@@ -122,6 +122,10 @@ class Reference:
             x = operands[0]
             if _largest(x) > math.sqrt(max(limit, dtypes.limits("f32")[1]) / (x.size or 1)):
                 return True
+        if node.op and node.op.name == "attention":  # its kernels scale only the finished products
+            q, k = (_largest(self._clean[value]) for value in node.args[:2])
+            if q * k > max(limit, dtypes.limits("f32")[1]):
+                return True
         if node.op is None and np.isinf(result).any():  # it ran in its own dtype
             return all(np.isfinite(each).all() for each in operands)
         # A partial sum may be larger than the whole. Those of float16 are kept in float32.
