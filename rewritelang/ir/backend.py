@@ -118,8 +118,8 @@ class Backend(Emitter):
         """Whether it does nothing but fail on inputs that the model doesn't take."""
         return False
 
-    def written_copies(self) -> list[tuple[str, str]]:
-        """The kind of each copy that writing adds to the graphs, and where."""
+    def written_copies(self) -> list[tuple[str, str, str]]:
+        """Each copy that writing adds: its kind, the neutral operator that it amounts to, where."""
         return []
 
     def taken_branch(self, node: Node) -> Graph | None:

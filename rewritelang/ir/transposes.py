@@ -12,6 +12,10 @@ from rewritelang.ir.traits import Trait
 _LARGEST_REGION = 128
 
 
+def channels_last(rank: int) -> tuple[int, ...]:
+    return 0, *range(2, rank), 1
+
+
 def order_of(node: Node | None) -> tuple[int, ...] | None:
     return node.args[1] if node and node.op is OPS["permute"] else None
 
@@ -19,7 +23,7 @@ def order_of(node: Node | None) -> tuple[int, ...] | None:
 def cancels_out(backend: Semantics, moved: Value) -> bool:
     """Whether the value's region is entered only by like transposes, and left by their inverses."""
     rank = len(order_of(moved.producer) or ())
-    last, first = (0, *range(2, rank), 1), (0, rank - 1, *range(1, rank - 1))
+    last, first = channels_last(rank), (0, rank - 1, *range(1, rank - 1))
     if rank < 4 or order_of(moved.producer) != last:
         return False
     region = [moved]

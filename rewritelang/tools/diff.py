@@ -63,10 +63,10 @@ class Diff:
 def diff(
     a: Backend, b: Backend, inputs: Sequence[Given], max_error: float | None, times: bool
 ) -> Diff:
-    counts = [Counter(node.kind for _, node in all_nodes(each)) for each in (a, b)]
+    nodes = [[node for _, node in all_nodes(each)] for each in (a, b)]
+    counts = [Counter(node.kind for node in each) for each in nodes]
     kinds = sorted(counts[0] | counts[1], key=lambda k: (-abs(counts[0][k] - counts[1][k]), k))
     sizes = (a.node_count(), b.node_count()), (a.weight_bytes(), b.weight_bytes())
-    nodes = [[node for _, node in all_nodes(each)] for each in (a, b)]
     for each in (a, b):
         simplified_nodes(each)  # types them
     found: Comparison = compare_models((a, b), nodes, inputs, max_error, times)

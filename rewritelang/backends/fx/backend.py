@@ -292,9 +292,11 @@ class FxBackend(Backend):
     def only_checks(self, node: Node) -> bool:
         return node.is_unused() and node.attrs.name.startswith(("_assert", "sym_constrain_range"))
 
-    def written_copies(self) -> list[tuple[str, str]]:
+    def written_copies(self) -> list[tuple[str, str, str]]:
         steps = (step for step in self._plan().steps if step.outputs is not step.node.outputs)
-        return [(str(step.call.target), f"ahead of {step.node.origin.name}") for step in steps]
+        copies = [(str(step.call.target), f"ahead of {step.node.origin.name}") for step in steps]
+        # To a chip, which knows no strides, `contiguous` is a reshape that changes nothing.
+        return [(k, "reshape" if "contiguous" in k else "identity", at) for k, at in copies]
 
     def taken_branch(self, node: Node) -> Graph | None:
         inner = (each for body in node.bodies for each in body.nodes)

@@ -297,11 +297,12 @@ class OnnxBackend(Backend):
             node_proto(node, known, proto)
         return conversion.objection(proto, self.opset, wanted, lambda n: values.get(n) or Value())
 
-    def written_copies(self) -> list[tuple[str, str]]:
+    def written_copies(self) -> list[tuple[str, str, str]]:
         graphs = (body for graph in self.graphs for body in graph.walk())
         copied = (value for graph in graphs for value in copied_outputs(graph))
         kinds = {copying_operator(self._model, value) for value in copied}
-        return [(f"onnx.{name}", "an output") for name in kinds if not self._model.target_has(name)]
+        lacked = (name for name in kinds if not self._model.target_has(name))
+        return [(f"onnx.{name}", "identity", "an output") for name in lacked]
 
     def taken_branch(self, node: Node) -> Graph | None:
         return control.taken_branch(node)

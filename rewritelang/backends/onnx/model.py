@@ -75,6 +75,12 @@ class Model:
     def written_opset(self) -> int:
         return (self.target and self.target.opset) or self.opset
 
+    def require_free_border(self) -> None:
+        if self.proto.training_info:
+            raise InputError(
+                "its training graphs refer to its inputs and outputs, which have to stay"
+            )
+
     def target_has(self, op_type: str) -> bool:
         """Before opset 9 a Constant holds only floats, so it counts as lacking."""
         if self.target is None:

@@ -71,16 +71,12 @@ def decide(
     """None if there is nothing to choose. The backend stays as it is. Raises `CheckError`."""
 
     def work(progress: Progress) -> Decision | None:
-        try:
-            return _Chooser(backend, rules, options, smallest, progress).decide(given)
-        except CannotRun as reason:
-            raise GaveUp(reason) from None
-        except MemoryError as error:
-            raise GaveUp(memory.complaint(error)) from None
+        return _Chooser(backend, rules, options, smallest, progress).decide(given)
 
     try:
         return isolated(backend, work, options.progress, timeout)
-    except GaveUp as reason:
+    except (GaveUp, CannotRun, MemoryError) as error:
+        reason = memory.complaint(error) if isinstance(error, MemoryError) else error
         raise CheckError(f"--max-error needs to run the model, and can't: {reason}") from None
 
 

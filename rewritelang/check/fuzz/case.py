@@ -237,8 +237,8 @@ class Case:
 
 
 def _only_drops(rule: Rule) -> bool:
-    rewrite = next(each for each in rule.syntax.clauses if isinstance(each, tree.Rewrite))
-    return all(isinstance(each, tree.ListOf) and not each.items for each in rewrite.replacements)
+    results = rule.rewrite.replacements
+    return all(isinstance(each, tree.ListOf) and not each.items for each in results)
 
 
 def _varied_example(rule: Rule, choices: Choices) -> dict[str, Any]:

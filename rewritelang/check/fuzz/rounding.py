@@ -122,7 +122,7 @@ class Reference:
             x = operands[0]
             if _largest(x) > math.sqrt(max(limit, dtypes.limits("f32")[1]) / (x.size or 1)):
                 return True
-        if node.op and node.op.name == "attention":  # its kernels scale only the finished products
+        if node.op and Trait.SCALES_LATE in node.op.traits:
             q, k = (_largest(self._clean[value]) for value in node.args[:2])
             if q * k > max(limit, dtypes.limits("f32")[1]):
                 return True

@@ -41,7 +41,7 @@ def counterexample(case: Case, failure: Failure) -> Counterexample:
     return Counterexample(
         failure.reason,
         f"{sketch.target.setting} {sketch.variant}",
-        graph_lines(sketch.backend, sketch.graph, case.problem.rule.native_calls.values()),
+        graph_lines(sketch.backend, sketch.graph, rule.native_calls.values()),
         tensors,
         [tensor_text(each) for each in failure.before],
         [tensor_text(each) for each in failure.after],

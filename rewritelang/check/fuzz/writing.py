@@ -94,7 +94,7 @@ def graph_lines(backend: Backend, graph: Graph, natives: Collection[str] = ()) -
     lines = []
     for node in graph.ordered():
         names.update({v: f"t{len(names) + i}" for i, v in enumerate(node.outputs)})
-        if node.op is None or {node.kind, node.kind.rpartition(".")[0]} & set(natives):
+        if node.op is None or {*backend.native_names(node.kind)} & {*natives}:
             given, defaults = backend.native_call(node)
             args: list[str] = []
             for index, (name, arg) in enumerate(given.items()):

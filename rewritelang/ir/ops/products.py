@@ -9,6 +9,7 @@ from rewritelang.ir.dtypes import FLOATS
 from rewritelang.ir.op import NUMERIC, Cost, Kind, Op, Param, require, require_equal
 from rewritelang.ir.ops.elementwise import broadcast_shapes, require_broadcast_to
 from rewritelang.ir.ops.reductions import log_softmax
+from rewritelang.ir.traits import Trait
 
 Array = np.ndarray
 
@@ -173,6 +174,7 @@ OPS = [
         normalize=_attention_with_scale,
         cost=Cost.TWO_PRODUCTS,
         error_scale=_capping_error,
+        traits=Trait.SCALES_LATE,
     ),
     Op(
         "rotary",

@@ -56,6 +56,7 @@ CONSTANTS: dict[str, Any] = {
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 ATTRIBUTES: dict[str, Callable[[Value], Any]] = {}
 SETTINGS: dict[str, Callable[[Scope], Any]] = {}
+OBSERVING: dict[str, Callable[..., Any]] = {}  # the functions that read `--inputs`
 
 
 def _listed_in(table: dict[str, Any]) -> Callable[[Callable], Callable]:
@@ -67,6 +68,7 @@ def _listed_in(table: dict[str, Any]) -> Callable[[Callable], Callable]:
 
 
 function, attribute, setting = _listed_in(FUNCTIONS), _listed_in(ATTRIBUTES), _listed_in(SETTINGS)
+observing = _listed_in(OBSERVING)
 
 
 @setting
@@ -278,36 +280,42 @@ def _observation(scope: Scope, statistic: Statistic, x: Value, axis: int | None)
 
 
 @function
+@observing
 def _observed_max(scope: Scope, x: Value, axis: int | None) -> Value:
     """The largest magnitude on `--inputs`, for each index along `axis`; with None, of all."""
     return _observation(scope, "max", x, axis)
 
 
 @function
+@observing
 def _observed_lowest(scope: Scope, x: Value, axis: int | None) -> Value:
     """Likewise the lowest value."""
     return _observation(scope, "lowest", x, axis)
 
 
 @function
+@observing
 def _observed_highest(scope: Scope, x: Value, axis: int | None) -> Value:
     """Likewise the highest value."""
     return _observation(scope, "highest", x, axis)
 
 
 @function
+@observing
 def _observed_mean(scope: Scope, x: Value, axis: int | None) -> Value:
     """Likewise the mean."""
     return _observation(scope, "mean", x, axis)
 
 
 @function
+@observing
 def _observed_median(scope: Scope, x: Value, axis: int | None) -> Value:
     """Likewise the median, which a few huge rows don't move; 0 if there are fewer than 8 rows."""
     return _observation(scope, "median", x, axis)
 
 
 @function
+@observing
 def _observed_rms(scope: Scope, x: Value, axis: int | None) -> Value:
     """Likewise the root of the mean square."""
     return _observation(scope, "rms", x, axis)

@@ -111,6 +111,10 @@ class Rule:
         return self.syntax.span
 
     @property
+    def rewrite(self) -> tree.Rewrite:
+        return next(each for each in self.syntax.clauses if isinstance(each, tree.Rewrite))
+
+    @property
     def rank(self) -> tuple[int, int, int]:
         """Of two rules that match at a node, the lower rank wins, and else the earlier name."""
         return PHASES.index(self.phase), -self.priority, -self.size

@@ -63,10 +63,8 @@ def leftovers(backend: Backend, target: Target, obstacles: Mapping[Node, str]) -
     for place, value in border.items():
         for fault in conformance.of_value(value):
             ends.setdefault(fault, []).append(place)
-    for kind, place in backend.written_copies():
-        # To a chip, which knows no strides, `contiguous` is a reshape that changes nothing.
-        alike = ["identity", *["reshape"] * kind.startswith("aten.contiguous")]
-        if not target.has_operator([*backend.native_names(kind), *alike]):
+    for kind, neutral, place in backend.written_copies():
+        if not target.has_operator([*backend.native_names(kind), "identity", neutral]):
             fault = Fault("operator", kind, "a name or a memory layout can't be kept without it")
             ends.setdefault(fault, []).append(place)
     found = []

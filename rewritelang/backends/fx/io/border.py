@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import keyword
 import re
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
@@ -26,6 +25,7 @@ from torch.utils import _pytree as pytree
 from rewritelang.backends.border import Cut
 from rewritelang.backends.fx.io.loading import Model
 from rewritelang.backends.fx.io.pinning import with_graph
+from rewritelang.backends.fx.io.ports import is_usable_name
 from rewritelang.backends.fx.io.source import attribute
 from rewritelang.errors import InputError
 from rewritelang.ir import Value
@@ -117,10 +117,8 @@ def renamed(program: ExportedProgram, names: Mapping[str, str]) -> ExportedProgr
     nodes = {node.name for node in program.graph.nodes}
     names = {old: new for old, new in names.items() if old in nodes}
     for new in names.values():
-        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", new) or keyword.iskeyword(new):
-            raise InputError(f"a program's names are Python's, which '{new}' isn't")
-        if new in ("self", "torch"):
-            raise InputError(f"the program's code needs the name '{new}' for itself")
+        if not is_usable_name(new):
+            raise InputError(f"a program's names are Python's, bar self and torch; '{new}' isn't")
     taken = {node.name for node in program.graph.nodes} | set(names.values())
     table = {new: _unused(new, taken) for new in names.values()} | dict(names)
     graph, now = fx.Graph(), dict[fx.Node, fx.Node]()

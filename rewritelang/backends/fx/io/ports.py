@@ -126,7 +126,7 @@ def _rearranged(
 def _example(model: Model, new: Value, old: Value, sample: Any) -> Any:
     if new is old and new.native is not None:
         return sample
-    if not _is_usable(new.name):
+    if not is_usable_name(new.name):
         raise InputError(f"a program's input can't be named '{new.name}'")
     fake = model.symbols.fake(new, model.device)
     if isinstance(sample, torch.Tensor) and old.shape == new.shape:
@@ -177,12 +177,13 @@ def _name_outputs(program: ExportedProgram, model: Model, ports: Sequence[Port])
     taken = {node.name for node in program.graph.nodes}
     for port, node in zip(ports, program.graph.output_node().args[0]):
         is_bound = node.op == "placeholder" or port.value in model.boundaries
-        if _is_usable(port.name) and port.name not in taken and not is_bound:
+        if is_usable_name(port.name) and port.name not in taken and not is_bound:
             node.name = port.name
 
 
-def _is_usable(name: str) -> bool:
-    return name.isidentifier() and not keyword.iskeyword(name) and name not in ("self", "torch")
+def is_usable_name(name: str) -> bool:
+    is_taken = keyword.iskeyword(name) or name in ("self", "torch")
+    return name.isascii() and name.isidentifier() and not is_taken
 
 
 def _restore_constants(

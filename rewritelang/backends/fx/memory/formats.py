@@ -12,6 +12,7 @@ from rewritelang.backends.fx.ops import traits
 from rewritelang.backends.fx.ops.calls import Call
 from rewritelang.backends.fx.types.tensors import axis_order
 from rewritelang.ir import Unknown, Value
+from rewritelang.ir.transposes import channels_last
 
 _CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 
@@ -45,20 +46,16 @@ class Formats:
             return None
         alike = [v for v in node.operands() if v.shape is not None and v.rank == value.rank]
         if call.name.startswith("conv") and alike[1:] and alike[1].producer is None:
-            return alike[self.order_of(alike[1]) == _channels_last(value.rank)]
+            return alike[self.order_of(alike[1]) == channels_last(value.rank)]
         return next((v for v in alike if v.shape == value.shape), alike[0] if alike else None)
 
     def _own_order(self, value: Value) -> tuple[int, ...]:
         call = value.producer and value.producer.attrs
         if isinstance(call, Call) and call.argument("memory_format") in _CHANNELS_LAST:
-            return _channels_last(value.rank)
+            return channels_last(value.rank)
         order = self._placements[value].layout
         if not isinstance(order, tuple) and isinstance(example := recorded(value), torch.Tensor):
             order = axis_order(example)
         if not isinstance(order, tuple):
             raise Unknown(f"the strides of {value.name or 'a value'} are unknown")
         return order or tuple(range(value.rank))
-
-
-def _channels_last(rank: int) -> tuple[int, ...]:
-    return 0, *range(2, rank), 1

@@ -17,8 +17,7 @@ from rewritelang.ir import Graph, Sym, Value, dims
 
 
 def _copy(model: Model) -> ModelProto:
-    if model.proto.training_info:
-        raise InputError("its training graphs refer to its inputs and outputs, which have to stay")
+    model.require_free_border()
     result = ModelProto()
     result.CopyFrom(model.proto)
     return result

@@ -7,7 +7,6 @@ from onnx import GraphProto, ModelProto, ValueInfoProto
 from rewritelang.backends.onnx.io import protos
 from rewritelang.backends.onnx.io.writing import write
 from rewritelang.backends.onnx.model import Model
-from rewritelang.errors import InputError
 from rewritelang.ir import Dim, Graph, Sym, dims
 from rewritelang.ir.backend import Port
 
@@ -16,8 +15,7 @@ def written(
     model: Model, main: Graph, inputs: Sequence[Port], outputs: Sequence[Port]
 ) -> ModelProto:
     """The model is used up. What stays as it was keeps its declaration."""
-    if model.proto.training_info:
-        raise InputError("its training graphs refer to its inputs and outputs, which have to stay")
+    model.require_free_border()
     source, values = model.main, main.native.values
     names = _size_names(source, main, inputs)
 

@@ -102,10 +102,8 @@ class LeftSide(Operands):
 
 
 def _results_listed(rule: Rule) -> int:
-    for clause in rule.syntax.clauses:
-        if isinstance(clause, tree.Rewrite) and isinstance(clause.replacements[0], tree.ListOf):
-            return max(len(clause.replacements[0].items), 1)
-    return max(len(rule.replacements), 1)
+    results = rule.rewrite.replacements
+    return max(len(results[0].items if isinstance(results[0], tree.ListOf) else results), 1)
 
 
 def _is_folded(node: Node) -> bool:
