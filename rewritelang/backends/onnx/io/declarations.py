@@ -10,7 +10,8 @@ from onnx import FunctionProto, GraphProto, TypeProto
 from rewritelang.backends.onnx.io import protos
 from rewritelang.backends.onnx.model import Model
 from rewritelang.backends.onnx.ops.schemas import may_start_in_padding
-from rewritelang.ir import Graph, TensorType, Value, dims
+from rewritelang.ir import Graph, Node, TensorType, Value, dims
+from rewritelang.ir.ops import OPS
 
 
 def declare_types(
@@ -31,7 +32,8 @@ def declare_types(
         for size, dim in zip(value.shape or (), axes.get(value.name, ()))
         if str(size) == dim.dim_param
     }
-
+    if any(map(_is_norm_of_sum, graph.nodes)):
+        size_names = {}
     is_disputed = model.opset < 22 and _has_disputed_pool([target, *model.proto.functions])
 
     @cache
@@ -43,6 +45,15 @@ def declare_types(
     for value, name in names:
         if value.producer and value.dtype in protos.CODES and name not in recorded:
             target.value_info.add(name=name, type=type_proto(value.type))
+
+
+def _is_norm_of_sum(node: Node) -> bool:
+    """Told that the addends' sizes are equal, onnxruntime fuses the two into a kernel that takes
+    six times as long on the CPU. A norm may be written out, and then starts with a mean."""
+    if node.op not in (OPS["layer_norm"], OPS["mean"]) or len(node.args[0].shape or ()) != 3:
+        return False
+    total = node.args[0].current().producer
+    return total is not None and total.kind == "onnx.Add"
 
 
 def _has_disputed_pool(roots: Iterable[GraphProto | FunctionProto]) -> bool:
