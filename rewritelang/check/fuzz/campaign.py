@@ -27,6 +27,7 @@ LEAST_CASES = 48
 _LEAST_SHARE = 0.25
 _LEAST_FIRED = 10
 _REFUSALS_TO_GIVE_UP = 12
+_PATIENCE = 3  # times the usual cases, before a rule is called untested
 _SETTINGS = hypothesis.settings(
     hypothesis.settings.get_profile("default"),
     max_examples=10**9,  # we stop it, so a longer run begins with the cases of a shorter one
@@ -115,6 +116,7 @@ class _Campaign:
     def _is_finished(self) -> bool:
         result = self._result
         most_cases = self._most_cases if result.fired else self._most_misses
+        most_cases *= 1 if self._is_tested() or self._is_unsupported() else _PATIENCE
         if result.counterexample or result.generated >= most_cases:
             return True
         is_hopeless = self._is_unsupported() and len(self._last_obstacles()) >= _REFUSALS_TO_GIVE_UP
@@ -129,9 +131,13 @@ class _Campaign:
         last = self._last_obstacles()
         return not self._result.fired and 2 * sum(each.is_backends for each in last) > len(last)
 
+    def _is_tested(self) -> bool:
+        least = max(self._examples * _LEAST_SHARE, min(self._examples, _LEAST_FIRED))
+        return self._result.fired >= least
+
     def _conclude(self) -> None:
         result = self._result
-        if result.fired >= max(self._examples * _LEAST_SHARE, min(self._examples, _LEAST_FIRED)):
+        if self._is_tested():
             result.status = Status.PASSED
             return
         result.status = Status.UNSUPPORTED if self._is_unsupported() else Status.UNTESTED

@@ -79,28 +79,28 @@ def _attention_shape(q: Value, k: Value, v: Value, mask: Value | None, *rest: An
     return (*q.dims[:3], v.dims[3])
 
 
-def _attention(
-    q: Array, k: Array, v: Array, mask: Any, scale: float, causal: bool, softcap: float
-) -> Array:
-    k, v = (np.repeat(one, q.shape[1] // one.shape[1], 1) for one in (k, v))
-    scores = q @ k.swapaxes(2, 3) * scale
+def _scores(q: Array, k: Array, mask: Any, scale: float, causal: bool, softcap: float) -> Array:
+    scores = q @ np.repeat(k, q.shape[1] // k.shape[1], 1).swapaxes(2, 3) * scale
     if softcap:
         scores = np.tanh(scores / softcap) * softcap
     if causal:
         mask = np.tri(q.shape[2], k.shape[2], dtype=bool)
     if mask is not None:
         scores = scores + (np.where(mask, 0, -np.inf) if mask.dtype == bool else mask)
+    return scores
+
+
+def _attention(q: Array, k: Array, v: Array, *rest: Any) -> Array:
+    scores = _scores(q, k, *rest)
     masked = (scores == -np.inf).all(3, keepdims=True)
-    return np.where(masked, 0, np.exp(log_softmax(scores, 3))) @ v
+    weights = np.where(masked, 0, np.exp(log_softmax(scores, 3)))
+    return weights @ np.repeat(v, q.shape[1] // v.shape[1], 1)
 
 
-def _capping_error(q: Array, k: Array, v: Array, mask: Any, scale: float, *rest: Any) -> Any:
-    """A capped score is off by a last place, however little its operands move it."""
-    if not (cap := rest[-1]):
-        return 0
-    scores = q @ np.repeat(k, q.shape[1] // k.shape[1], 1).swapaxes(2, 3) * scale
-    largest = np.minimum(abs(scores).max(3, keepdims=True, initial=0), cap)
-    return largest / 8 * _attention(q, k, abs(v), mask, scale, *rest)
+def _score_error(q: Array, k: Array, v: Array, *rest: Any) -> Any:
+    """A score is off by a last place, even where a cap or a mask makes all of its row alike."""
+    leading = abs(_scores(q, k, *rest).max(3, keepdims=True, initial=-np.inf))
+    return np.where(np.isfinite(leading), leading, 0) / 8 * _attention(q, k, abs(v), *rest)
 
 
 def _rotary_shape(x: Value, cos: Value, sin: Value) -> Shape:
@@ -173,7 +173,7 @@ OPS = [
         FLOATS,
         normalize=_attention_with_scale,
         cost=Cost.TWO_PRODUCTS,
-        error_scale=_capping_error,
+        error_scale=_score_error,
         traits=Trait.SCALES_LATE,
     ),
     Op(

@@ -28,6 +28,15 @@ GROUPS = Param("groups", Kind.INTEGER, 1)
 CEIL_MODE = Param("ceil_mode", Kind.FLAG, False)
 
 
+def _conv_is_specified(x: Array, w: Array, bias: Any, stride: Ints, padding: Ints, *_: Any) -> Any:
+    """Some kernels multiply by the padding. torch's for bf16 reads channels in pairs, and so
+    multiplies a neighbour of an odd last one by 0."""
+    reads_beyond = (
+        dtypes.from_numpy(x.dtype) == "bf16" and x.shape[1] == w.shape[1] and x.shape[1] % 2
+    )
+    return (not any(padding) or np.isfinite(w).all()) and (not reads_beyond or np.isfinite(x).all())
+
+
 def _window_op(
     name: str,
     doc: str,
@@ -177,8 +186,7 @@ OPS = [
         _conv_shape,
         _conv,
         cost=Cost.PRODUCT,
-        # Some kernels multiply by the padding.
-        specified=lambda x, w, bias, stride, padding, *_: not any(padding) or np.isfinite(w).all(),
+        specified=_conv_is_specified,
     ),
     _window_op(
         "conv_transpose",
