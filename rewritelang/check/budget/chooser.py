@@ -13,7 +13,7 @@ from rewritelang.check.budget import timing
 from rewritelang.check.budget.findings import Approximation, Point
 from rewritelang.check.budget.ladder import Choice, Ladder, cost_of, gain_of
 from rewritelang.check.budget.samples import Samples, divided, fewest_rows, row_count, rows_of
-from rewritelang.check.budget.survey import Data, Survey
+from rewritelang.check.budget.survey import Data, Survey, Surveyed
 from rewritelang.check.budget.trials import MOST_TRIALS, Search, Trial, tried
 from rewritelang.check.verify import memory
 from rewritelang.check.verify.compare import telling
@@ -140,7 +140,7 @@ class _Chooser:
             run(case.inputs)
         return Trial({}, 0, 0, time.process_time() - start, backend.weight_bytes())
 
-    def _survey(self, base: Trial, wanted: Collection[str]) -> tuple[Survey, list[str]]:
+    def _survey(self, base: Trial, wanted: Collection[str]) -> tuple[Surveyed, list[str]]:
         """With what other options would let the rules offer."""
         samples, surveys = self._samples, []
         choosing, timed = ([c.inputs for c in part] for part in (samples.choosing, samples.whole))
@@ -151,8 +151,8 @@ class _Chooser:
             if samples.has_rows and (seconds := base.seconds / len(timed)) > _PROBE_SECONDS:
                 rows = math.ceil(row_count(probed, inputs) * _PROBE_SECONDS / seconds)
                 probed = rows_of(probed, inputs, range(max(rows, fewest_rows(inputs))))
-            surveys.append(Survey(offers, Data(choosing, timed, probed), self._smallest, wanted))
-            surveys[0].run(self._progress)
+            survey = Survey(offers, Data(choosing, timed, probed), self._smallest, wanted)
+            surveys.append(survey.run(self._progress))
             raise StepLimitReached  # the later phases are of no interest
 
         outcome = rewrite(self._backend.reopen(), self._rules, replace(self._options, choose=look))
@@ -164,7 +164,7 @@ class _Chooser:
         ]
 
     def _spend(
-        self, base: Trial, survey: Survey, wanted: Collection[str]
+        self, base: Trial, survey: Surveyed, wanted: Collection[str]
     ) -> tuple[Choice, Approximation]:
         ladder, attempt = Ladder(survey.sites), partial(self._attempt, survey)
         search = Search(ladder, base, self._budget, attempt, self._remaining)
@@ -186,7 +186,7 @@ class _Chooser:
             self._plot(ladder, base, best, search.trials, found)
         return best.choice, found
 
-    def _attempt(self, survey: Survey, choice: Choice) -> Trial:
+    def _attempt(self, survey: Surveyed, choice: Choice) -> Trial:
         self._progress("trying a choice", min(self._attempts, MOST_TRIALS - 1), MOST_TRIALS)
         self._attempts += 1
         self._loaded = {}, None
@@ -216,7 +216,7 @@ class _Chooser:
             "more --inputs would make the error surer"
         )
 
-    def _compare(self, best: Trial, survey: Survey, found: Approximation) -> None:
+    def _compare(self, best: Trial, survey: Surveyed, found: Approximation) -> None:
         """Sizes and times, of the original and the chosen model."""
         self._progress("timing the result", 0, 0)
         choice, run = self._loaded

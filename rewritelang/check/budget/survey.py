@@ -60,8 +60,19 @@ class _Measured(NamedTuple):
     probed: Arrays
 
 
+class Surveyed(NamedTuple):
+    """All that outlasts a survey, so that its graph can be freed."""
+
+    sites: list[Candidate]
+    observations: dict[Hashable, np.ndarray]
+
+    def selection(self, choice: Choice) -> Selection | None:
+        forms = {site.place: form.rule for site, form in choice.items()}
+        return Selection(forms, self.observations) if forms else None
+
+
 class Survey:
-    """Fills `sites`. Rules that are `wanted` count as gaining in any case."""
+    """Rules that are `wanted` count as gaining in any case."""
 
     def __init__(self, offers: Offers, data: Data, smallest: bool, wanted: Collection[str]) -> None:
         self._offers = offers
@@ -83,11 +94,7 @@ class Survey:
         self._sites: dict[int, tuple[Candidate, set[str]]] = {}  # with the rules that match
         self._observations: dict[Hashable, np.ndarray] = {}
 
-    @property
-    def sites(self) -> list[Candidate]:
-        return [site for site, _ in self._sites.values()]
-
-    def run(self, progress: Progress) -> None:
+    def run(self, progress: Progress) -> Surveyed:
         offers = self._offers
         for column, (place, rules) in enumerate(offers.rules.items()):
             progress("measuring each site", column, len(offers.rules))
@@ -100,10 +107,7 @@ class Survey:
         effects = self._probes.effects([column for _, column, _ in self._probed])
         for (site, _, noise), effect in zip(self._probed, effects.tolist()):
             site.forms = [form._replace(cost=form.cost * effect / noise) for form in site.forms]
-
-    def selection(self, choice: Choice) -> Selection | None:
-        forms = {site.place: form.rule for site, form in choice.items()}
-        return Selection(forms, self._observations) if forms else None
+        return Surveyed([site for site, _ in self._sites.values()], self._observations)
 
     def _note_output(self, lanes: Arrays) -> None:
         self._probes.note_output(lanes[0], lanes[self._first_probe :])

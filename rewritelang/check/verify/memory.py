@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import math
 import os
 import re
@@ -57,6 +58,7 @@ def complaint(error: MemoryError) -> str:
 
 def give_back() -> None:
     """glibc keeps the memory of a model that was unloaded, and the next may not fit its gaps."""
+    gc.collect()  # graphs are full of cycles
     with contextlib.suppress(AttributeError, OSError, TypeError):  # other systems lack it
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -74,7 +74,7 @@ def _runner(
     if not tuned:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
-    options.enable_cpu_mem_arena = tuned
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = tuned
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     lent = {} if scratch else _lend_weights(model, store)
     if folder := _point_at_weights(model, store, lent, scratch):
