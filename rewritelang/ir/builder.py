@@ -174,7 +174,8 @@ class Builder:
             if not low <= number <= high or number != int(number):
                 raise Refused(f"{number} is no {dtype}")
             number = bool(number) if dtype == "bool" else int(number)
-        return self.graph.literal(number, dtype)
+        value = self.graph.literal(number, dtype)
+        return value if self.backend.takes_numbers or dtype in HALVES else self.shared(value)
 
     # For backends
 

@@ -14,10 +14,11 @@ LARGEST_FOLD = 2 << 30
 
 
 class Allowance:
-    """How many bytes of constants the model may still gain."""
+    """How many bytes of constants the model may still gain. An earlier rewrite left `room`."""
 
-    def __init__(self, weight_bytes: int) -> None:
-        self.left = max(LEAST_ALLOWANCE, int(weight_bytes * ALLOWANCE_SHARE))
+    def __init__(self, weight_bytes: int, room: int | None = None) -> None:
+        share = max(LEAST_ALLOWANCE, int(weight_bytes * ALLOWANCE_SHARE))
+        self.left = self.granted = share if room is None else min(share, room)
 
     def spend(self, gained: Iterable[int], freed: Sequence[int]) -> bool:
         """What is freed comes back, but each step of a chain of folds has to fit."""

@@ -98,7 +98,10 @@ class Index:
             return value  # comparing would compute it
         small = constant.nbytes <= 256
         sample = (constant.array() if small else constant.head()).tobytes()
-        digits = repr(constant.literal), constant.unrounded and constant.unrounded.array().tobytes()
+        number = constant.literal
+        if number is not None and not backend.takes_numbers and constant.array().item() == number:
+            number = None
+        digits = repr(number), constant.unrounded and constant.unrounded.array().tobytes()
         key = (constant.dtype, constant.shape, sharing_key, digits, sample)
         alike = self._constants.setdefault(key, [])
         for other in alike[-16:]:  # bounded, for many weights that start alike

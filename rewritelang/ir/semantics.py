@@ -21,6 +21,7 @@ class Semantics(ABC):
     name: ClassVar[str]  # "onnx" or "fx"
     lifted_in_context: ClassVar[tuple[str, ...]]  # the operators that no call is plain for
     widens_half: ClassVar[bool] = False  # float16 isn't rounded between one node and the next
+    takes_numbers: ClassVar[bool] = True  # a Python number is an operand, and no stored scalar
 
     @abstractmethod
     def traits_named(self, name: str) -> Trait:

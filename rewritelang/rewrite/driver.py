@@ -81,6 +81,8 @@ def rewrite(backend: Backend, rules: Sequence[Rule], options: Options | None = N
     with contextlib.suppress(StepLimitReached):
         for graph in backend.graphs:
             _GraphDriver(run, phases, graph).rewrite()
+    if run.allowance.left < run.allowance.granted and run.outcome.held.by_rule(Growth):
+        backend.room = run.allowance.left
     return run.outcome
 
 
@@ -110,7 +112,8 @@ def survey(backend: Backend, rule: Rule) -> Iterator[Attempt]:
 def new_run(backend: Backend, rules: Sequence[Rule], options: Options) -> Run:
     declare(backend, rules)
     target = Conformance(options.target, backend) if options.target else None
-    return Run(backend, options, Allowance(backend.weight_bytes()), Quantizers(backend), target)
+    allowance = Allowance(backend.weight_bytes(), backend.room)
+    return Run(backend, options, allowance, Quantizers(backend), target)
 
 
 @lru_cache(maxsize=8)

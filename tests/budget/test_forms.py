@@ -16,7 +16,7 @@ FORMS = rewritelang.load("std/int8", "std/int4", "std/half")
     "backend, lacking",
     [
         ("onnx", ["bf16_*", "*_torch", "widen_after_gate"]),
-        ("fx", ["int8_product", "int?_weights"]),
+        ("fx", ["int8_product", "offset_in_*", "int?_weights"]),
     ],
 )
 def test_the_fuzzer_holds_each_form_to_its_bound(backend, lacking):
@@ -37,6 +37,7 @@ def signed_weights(proto):
         ("int8_product", 0.03),
         ("int8_rows", 0.03),
         ("int8_centred", 0.03),
+        ("int8_outliers", 0.03),
         ("int8_static_product", 0.04),
         ("int8_weights", 0.02),
         ("int4_weights", 0.2),
@@ -54,10 +55,11 @@ def test_products_on_onnx(name, error):
 
 @pytest.mark.parametrize("depth", [1, 7, 64])
 @pytest.mark.parametrize("name", ["int8_product", "int8_centred", "int8_static_product"])
-def test_two_neighbouring_products_fit_in_16_bits(name, depth):
+@pytest.mark.parametrize("lean", [0, 2, -4])
+def test_two_neighbouring_products_fit_in_16_bits(name, depth, lean):
     """That is how a CPU without VNNI adds them."""
     signature = f"(float[n, {depth}] h0) => (float[n, 64] y)"
-    source = model(signature, "y = MatMul(h0, w)", w=rows(depth, 3)["h0"])
+    source = model(signature, "y = MatMul(h0, w)", w=rows(depth, 3)["h0"] + lean)
     inputs = {"h0": rows()["h0"][:, :depth]}
     result = FORMS.select(name).apply(source, inputs=inputs, max_error=0.5)
     (levels,) = (each.astype(int) for each in signed_weights(result.model))
@@ -100,6 +102,20 @@ def test_an_offset_in_each_channel_costs_the_centred_form_nothing():
     result = rules.apply(source, inputs=inputs(1), max_error=0.03)
     assert result.counts == {"int8_centred": 1}
     assert error_of(source, result.model, inputs(2)) < 0.03
+
+
+def test_loud_channels_in_f32_leave_the_rest_finer_steps():
+    def inputs(seed):
+        return {"h0": rows(seed=seed)["h0"] * np.where(np.arange(WIDTH) % 8, 1, 300).astype("f")}
+
+    weight = rows(WIDTH, 7)["h0"] / 8
+    source = model("(float[n, 64] h0) => (float[n, 64] y)", "y = MatMul(h0, w)", w=weight)
+    centred, outliers = (
+        error_of(source, FORMS.select(name).apply(source, **settings).model, inputs(2))
+        for name in ("int8_centred", "int8_outliers")
+        for settings in [{"inputs": inputs(1), "max_error": 0.1, "smallest": True}]
+    )
+    assert 0 < outliers < centred / 10
 
 
 def test_zeros_stay_finite():

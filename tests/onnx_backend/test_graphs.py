@@ -357,3 +357,12 @@ def test_a_size_that_onnx_forbids_as_a_constant_stays_computed():
         k = Shape(none)  y, at = TopK(x, k)
     }""")
     assert_same_results(model, rewritten(model).export(), floats(3), floats(0))
+
+
+@pytest.mark.parametrize("last, names", [("LayerNormalization(s, w)", ""), ("Mul(s, w)", "N")])
+def test_recorded_sizes_do_not_lead_onnxruntime_to_its_slow_norm(last, names):
+    body = f"a = Relu(x) s = Add(a, x) y = {last}"
+    model = parsed(f"(float[N, 3, 4] x, float[4] w) => (float[N, 3, 4] y) {{ {body} }}")
+    a, _ = rewritten(model).export().graph.value_info
+    sizes = [dim.dim_value or dim.dim_param for dim in a.type.tensor_type.shape.dim]
+    assert sizes == [names, 3, 4]

@@ -58,6 +58,7 @@ from rewritelang.lang.compile.target import Target
 from rewritelang.rewrite import declared
 
 BLANK_OPSET = 24
+_ROOM_KEY = "rewritelang.room"
 _TAKE_ANY_INTEGER = ("onnx.Concat", "onnx.Unsqueeze", "onnx.Slice")  # common, so not asked about
 
 
@@ -65,6 +66,7 @@ class OnnxBackend(Backend):
     name = "onnx"
     lifted_in_context = ("attention",)  # by what its mask may hold
     widens_half = True
+    takes_numbers = False
 
     def __init__(
         self,
@@ -81,6 +83,8 @@ class OnnxBackend(Backend):
         self._declared_types = declared.DeclaredTypes(self)
         self.opset = self._model.opset
         self.graphs = load(self._model)
+        recorded = (entry.value for entry in proto.metadata_props if entry.key == _ROOM_KEY)
+        self.room = next((int(text) for text in recorded if text.isdecimal()), None)
 
     @classmethod
     def open(
@@ -331,9 +335,13 @@ class OnnxBackend(Backend):
 
     def _written(self) -> ModelProto:
         model, named = self._model, Named()
-        if model.written_opset == model.opset:
-            return write(model, self.graphs[0])
-        proto = write(model, self.graphs[0], named=named)
+        is_converted = model.written_opset != model.opset
+        proto = write(model, self.graphs[0], named=named if is_converted else None)
+        if self.room is not None:
+            protos.drop(proto.metadata_props, lambda entry: entry.key == _ROOM_KEY)
+            proto.metadata_props.add(key=_ROOM_KEY, value=str(self.room))
+        if not is_converted:
+            return proto
         return converted(proto, model.written_opset, _lookup(lambda: named), set(named))
 
     # Running
