@@ -29,7 +29,7 @@ from rewritelang.rewrite.driver import rewrite
 from rewritelang.rewrite.run import Options, Outcome
 from rewritelang.rewrite.sites import all_nodes
 from rewritelang.rewrite.targets.leftovers import TargetMissed, leftovers
-from rewritelang.threads import exclusive
+from rewritelang.threads import graph_work
 
 if TYPE_CHECKING:
     from rewritelang.check.budget.findings import Approximation
@@ -71,7 +71,7 @@ class Job(ExitStack):
         self._smallest = smallest
         self._held_out = 0
         self._started: Task | None = None
-        with self._stage("read model"), exclusive:
+        with self._stage("read model"), graph_work():
             self.backend = self._open(model, **opening)
             if options.target:
                 require_operators_for(self.backend.name, options.target)
@@ -96,7 +96,7 @@ class Job(ExitStack):
 
     def rewrite(self, observe: Callable[[Change], None] | None = None) -> Result:
         approximation = None if self._options.max_error is None else self._choose()
-        with self._stage("rewrite"), exclusive:
+        with self._stage("rewrite"), graph_work():
             self._start_original()
             before = self.backend.node_count()
             options = replace(self._options, observe=observe)

@@ -21,7 +21,7 @@ from rewritelang.rewrite.quantizers import AheadOfQuantizer
 from rewritelang.rewrite.run import Outcome
 from rewritelang.rewrite.sites import all_nodes
 from rewritelang.rewrite.wording import counted, table
-from rewritelang.threads import exclusive
+from rewritelang.threads import graph_work
 
 if TYPE_CHECKING:
     from rewritelang.check.budget.findings import Approximation
@@ -71,7 +71,7 @@ class Result:
     @cached_property
     def model(self) -> Any:
         """A model of the type that went in."""
-        with exclusive:
+        with graph_work():
             return self._backend.export()
 
     @property
@@ -97,7 +97,7 @@ class Result:
     def save(self, path: str | os.PathLike) -> None:
         """Write the model whole or not at all, in the format that it came in."""
         check_output(Path(path), self._source)
-        with exclusive:
+        with graph_work():
             self._backend.save(Path(path))
 
     def to_json(self) -> dict[str, Any]:

@@ -12,17 +12,16 @@ import click
 from rewritelang.cli.commands import commands
 from rewritelang.cli.terminal import PipeClosed, Terminal
 from rewritelang.errors import CheckError, InputError
+from rewritelang.threads import ALLOCATIONS_PER_COLLECTION
 
 DONE, CHECK_FAILED, BAD_INPUT = range(3)
 # As a shell reports SIGINT, SIGPIPE and SIGTERM.
 INTERRUPTED, PIPE_CLOSED, TERMINATED = 130, 141, 143
-# Imports and graphs make many objects and little garbage, so the collector can wait.
-_ALLOCATIONS_PER_COLLECTION = 500_000
 
 
 def main() -> int:
     """The process's entry point."""
-    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
     # NumPy's idle threads would spin for a tenth of a second, which slows the start.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(TERMINATED))  # removes partial files

@@ -37,7 +37,7 @@ from rewritelang.ir.builder import Builder
 from rewritelang.ir.edit import Edit
 from rewritelang.ir.ops import Op
 from rewritelang.rewrite.change import Change
-from rewritelang.threads import exclusive
+from rewritelang.threads import graph_work
 
 # In an unwrapped node's metadata: its target, the one that it had, and its keywords if they differ.
 _SPELLING = "rewritelang.edge"
@@ -100,7 +100,7 @@ class _EdgeBackend(FxBackend):
 
     def export(self) -> ExportedProgram:
         program: ExportedProgram = super().export()
-        with exclusive:
+        with graph_work():
             for module in list(program.graph_module.modules()):
                 if isinstance(module, fx.GraphModule):
                     self._lower(module)

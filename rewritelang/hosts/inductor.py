@@ -29,7 +29,7 @@ from rewritelang.ir.edit import Edit
 from rewritelang.lang.compile.rule import Rule
 from rewritelang.rewrite.driver import rewrite
 from rewritelang.rewrite.run import Options
-from rewritelang.threads import exclusive
+from rewritelang.threads import graph_work
 
 aten = torch.ops.aten
 
@@ -51,7 +51,7 @@ class InductorPass(CustomGraphPass):
         stage = _AfterAutograd if is_functional else _BeforeAutograd
         # The casts of autocast are calls in a functional graph, and mustn't be made again.
         casting = torch._C._DisableAutocast() if is_functional else nullcontext()
-        with exclusive, unset_fake_temporarily(), casting:
+        with graph_work(), unset_fake_temporarily(), casting:
             backend = stage.of(module)
             if counts := rewrite(backend, self._rules, self._options).counts:
                 backend.write_back()
