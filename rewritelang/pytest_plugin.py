@@ -31,7 +31,7 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
 class RuleFile(pytest.File):
     def collect(self) -> Iterator[pytest.Item]:
         from rewritelang.lang.compile.loader import rules_from_text
-        from rewritelang.lang.syntax.parser import read_source
+        from rewritelang.lang.syntax.text import read_source
 
         try:
             source = read_source(self.path)

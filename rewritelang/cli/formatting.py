@@ -7,7 +7,7 @@ from rewritelang.backends.files import replacing
 from rewritelang.errors import Diagnostic, RuleError
 from rewritelang.lang.sources import rule_files
 from rewritelang.lang.syntax.formatter import format_source
-from rewritelang.lang.syntax.parser import read_source
+from rewritelang.lang.syntax.text import read_source
 
 
 def format_files(locations: Sequence[str], write: bool) -> list[Path]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from importlib import import_module
+from importlib import import_module, metadata
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -37,8 +37,6 @@ def host_of(model: Any) -> str:
 
 def adapter(name: str) -> ModuleType:
     """Raises `InputError` if the host is missing, or of a version that isn't served."""
-    from importlib import metadata  # slow to import
-
     package, oldest, unknown = _HOSTS[name]
     wanted = f"pip install '{package}>={_dotted(oldest)},<{_dotted(unknown)}'"
     try:

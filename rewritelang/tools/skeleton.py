@@ -13,7 +13,7 @@ from rewritelang.lang.compile.names import NATIVE_PREFIXES
 from rewritelang.lang.compile.pattern_compiler import TWO_STEP_SPELLINGS
 from rewritelang.lang.compile.values import ARITHMETIC, COMPARISONS
 from rewritelang.lang.syntax.formatter import format_source
-from rewritelang.lang.syntax.parser import make_source
+from rewritelang.lang.syntax.text import make_source
 from rewritelang.rewrite.match.places import Place
 from rewritelang.rewrite.match.transparency import beneath, is_matchable
 from rewritelang.rewrite.wording import constant_literal, number_literal, parameter_literal

@@ -14,7 +14,8 @@ from rewritelang.lang.compile.loader import patterns_in, rules_from_text
 from rewritelang.lang.compile.names import parts_of
 from rewritelang.lang.compile.rule import Rule
 from rewritelang.lang.syntax import tree
-from rewritelang.lang.syntax.parser import make_source, parse_file
+from rewritelang.lang.syntax.parser import parse_file
+from rewritelang.lang.syntax.text import make_source
 
 KINDS = ("guard", "operands", "literal", "axis", "operator")
 _COMMUTATIVE = {"+", "*", "&", "and", "or"}

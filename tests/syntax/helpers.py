@@ -5,7 +5,8 @@ from pathlib import Path
 
 from hypothesis import strategies as st
 
-from rewritelang.lang.syntax.parser import make_source, parse_file
+from rewritelang.lang.syntax.parser import parse_file
+from rewritelang.lang.syntax.text import make_source
 
 EVERYTHING = Path(__file__).with_name("everything.rw").read_text(encoding="utf-8")
 

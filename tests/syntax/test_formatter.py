@@ -5,7 +5,7 @@ from hypothesis import given, settings
 
 from rewritelang.errors import RuleError
 from rewritelang.lang.syntax.formatter import format_source
-from rewritelang.lang.syntax.parser import make_source
+from rewritelang.lang.syntax.text import make_source
 from tests.syntax.helpers import EVERYTHING, parsed, rule_files, shape
 
 

@@ -5,7 +5,8 @@ from hypothesis import given, settings
 
 from rewritelang.errors import InputError
 from rewritelang.lang.syntax import tree
-from rewritelang.lang.syntax.parser import make_source, parse_pattern, read_source
+from rewritelang.lang.syntax.parser import parse_pattern
+from rewritelang.lang.syntax.text import make_source, read_source
 from tests.syntax.helpers import EVERYTHING, clauses, expression, parsed, randoms, shape
 
 

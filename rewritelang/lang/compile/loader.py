@@ -29,14 +29,8 @@ from rewritelang.lang.compile.rule_compiler import (
 from rewritelang.lang.compile.target import Target, compile_target
 from rewritelang.lang.sources import is_in_library, rule_files, standard_library
 from rewritelang.lang.syntax import tree
-from rewritelang.lang.syntax.cache import parse_cached
-from rewritelang.lang.syntax.parser import (
-    is_optional,
-    make_source,
-    parse_file,
-    parse_pattern,
-    read_source,
-)
+from rewritelang.lang.syntax.cache import parse
+from rewritelang.lang.syntax.text import is_optional, make_source, read_source
 
 DEEPEST_IMPORT = 100
 _LIBRARY_OPERATORS = "operators.rw"
@@ -85,6 +79,8 @@ def patterns_in(source: Source, path: Path | None = None) -> Definitions:
 
 def query_from_text(text: str) -> Rule:
     """A bare pattern, in which every free name is a variable."""
+    from rewritelang.lang.syntax.parser import parse_pattern
+
     source = make_source("<pattern>", text)
     roots, condition = parse_pattern(source)
     parts = parts_of(roots)
@@ -130,7 +126,7 @@ class _Loader:
             self._error(declared[name][0].span, f"operator '{name}' is defined in terms of itself")
 
     def parse_source(self, source: Source, cached: bool = False) -> tree.File:
-        file, diagnostics = parse_cached(source) if cached else parse_file(source)
+        file, diagnostics = parse(source, cached)
         self.diagnostics += diagnostics
         return file
 

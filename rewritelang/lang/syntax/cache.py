@@ -12,20 +12,22 @@ from pathlib import Path
 
 from rewritelang.errors import Diagnostic, Source
 from rewritelang.lang.syntax import tree
-from rewritelang.lang.syntax.parser import parse_file
 
 _HERE = Path(__file__).parent
 FOLDER = _HERE / "__pycache__"
 
 
-def parse_cached(source: Source) -> tuple[tree.File, list[Diagnostic]]:
+def parse(source: Source, cached: bool) -> tuple[tree.File, list[Diagnostic]]:
     path = FOLDER / f"{zlib.crc32(os.fsencode(source.name)):08x}.tree"
     key = _parser_version(), source.name, source.text
-    with suppress(OSError, EOFError, pickle.UnpicklingError), path.open("rb") as stored:
-        if pickle.load(stored) == key:
-            return pickle.load(stored), []
+    if cached:
+        with suppress(OSError, EOFError, pickle.UnpicklingError), path.open("rb") as stored:
+            if pickle.load(stored) == key:
+                return pickle.load(stored), []
+    from rewritelang.lang.syntax.parser import parse_file  # Lark is slow to import
+
     file, diagnostics = parse_file(source)
-    if not diagnostics:
+    if cached and not diagnostics:
         with suppress(OSError):  # the folder may be read-only
             partial = path.with_suffix(f".{os.urandom(6).hex()}")
             partial.write_bytes(pickle.dumps(key) + pickle.dumps(file))

@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Container, Iterator
-from pathlib import Path
 from typing import Any
 
 from lark import UnexpectedToken
 
-from rewritelang.errors import Diagnostic, InputError, RuleError, Source, Span
+from rewritelang.errors import Diagnostic, RuleError, Source, Span
 from rewritelang.lang.syntax import tree
 from rewritelang.lang.syntax.builder import OptionalMark
 from rewritelang.lang.syntax.grammar import END, PARSER
@@ -16,7 +15,6 @@ from rewritelang.lang.syntax.lexer import (
     Line,
     has_arrow,
     logical_lines,
-    physical_lines,
 )
 from rewritelang.lang.syntax.limits import (
     MAX_CHARACTERS,
@@ -32,27 +30,6 @@ _INFIX_WORDS = frozenset({"and", "or", "not", "in", "is", "if", "else", "for"})
 _RESERVED = _INFIX_WORDS | {"True", "False", "None"}
 _OPERAND = re.compile(r"""[\w"'~]|\.\d""")
 _KEYWORDS = _RESERVED | SOFT_KEYWORDS
-
-
-def make_source(name: str, text: str) -> Source:
-    return Source(name, text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"))
-
-
-def read_source(path: Path) -> Source:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            # One character over the limit is enough for the parser to refuse the file.
-            return make_source(str(path), file.read(MAX_CHARACTERS + 1))
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"cannot read {path}: it is not UTF-8 text ({error.reason})") from error
-
-
-def is_optional(source: Source) -> bool:
-    """Whether the first word is `optional`, without reading on."""
-    firsts = (line.tokens[0] for line in physical_lines(source))
-    return next((token.text for token in firsts if token.type != "COMMENT"), "") == "optional"
 
 
 def parse_file(source: Source) -> tuple[tree.File, list[Diagnostic]]:

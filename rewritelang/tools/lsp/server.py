@@ -8,7 +8,7 @@ from pygls.uris import to_fs_path
 
 from rewritelang.errors import RuleError, Span
 from rewritelang.lang.syntax.formatter import format_source
-from rewritelang.lang.syntax.parser import make_source
+from rewritelang.lang.syntax.text import make_source
 from rewritelang.tools.lsp.completion import completions
 from rewritelang.tools.lsp.diagnostics import diagnostics
 from rewritelang.tools.lsp.hover import hover
