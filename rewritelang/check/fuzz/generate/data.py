@@ -140,7 +140,12 @@ def indices(
 ) -> np.ndarray:
     """Valid places in an axis of this size."""
     low = -size if style in ("round", "wide") else 0
-    return as_dtype(rng.integers(low, max(size, 1), shape), dtype)
+    places = rng.integers(low, max(size, 1), shape)
+    if style == "positive" and places.size > 2:  # a run of neighbours, but for one
+        run = (places.flat[0] // 2 + np.arange(places.size)) % max(size, 1)
+        run[rng.integers(1, places.size)] = places.flat[1]
+        places = run.reshape(shape)
+    return as_dtype(places, dtype)
 
 
 def as_dtype(data: object, dtype: str) -> np.ndarray:

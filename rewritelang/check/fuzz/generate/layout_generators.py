@@ -21,6 +21,10 @@ def _regrouped(call: PendingCall, label: str, shape: Shape, rank: int) -> Shape:
     sizes = list(shape)
     if len(sizes) == rank and call.pick(f"{label}.changed", (False, True, True)):
         sizes = sizes[::-1] if call.pick(f"{label}.reversed", (True, False)) else [*sizes, 1]
+    elif call.pick(f"{label}.turned", (False, False, False, True)):
+        sizes = sizes[1:] + sizes[:1]
+    if 0 in sizes:  # then the other sizes are free
+        sizes = [n and n + call.pick(f"{label}.more", (0, 1)) for n in sizes]
     while len(sizes) > rank and sizes[1:]:
         axis = call.axis(len(sizes) - 1, f"{label}.merged{len(sizes)}")
         sizes[axis : axis + 2] = [sizes[axis] * sizes[axis + 1]]
