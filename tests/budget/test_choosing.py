@@ -262,5 +262,5 @@ def test_one_row_is_not_learnt_by_heart():
 
 def test_inputs_that_tell_nothing():
     assert "too little data" in str(smallest(layers(1), h0=rows()["h0"] * 0))
-    with pytest.raises(InputError, match="no output is finite"):
+    with pytest.raises(InputError, match="empty or not finite"):
         smallest(layers(1), h0=rows()["h0"] * np.nan)

@@ -132,7 +132,7 @@ class _Chooser:
     def _divide(self, backend: Backend, cases: Sequence[Case]) -> Trial:
         """Gives the original as a trial."""
         if not all(any(telling(case.expected)) for case in cases if case.source == "given"):
-            raise InputError("no error can be measured on these inputs: no output is finite")
+            raise InputError("no error can be measured: the outputs are empty or not finite")
         run = supervised(partial(backend.runner, original=True))
         self._samples = divided(cases, backend.graphs[0].inputs, run)
         start = time.process_time()

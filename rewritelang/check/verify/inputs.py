@@ -1,5 +1,6 @@
 """Makes up inputs for a model or a site, and reads those that the user gives."""
 
+import itertools
 import math
 import os
 import re
@@ -85,6 +86,7 @@ class _Maker:
         self._draw = draw
         self._tame = tame
         self._random = np.random.default_rng(draw)
+        self._masks = itertools.count()
 
     def shape(self, value: Value) -> tuple[int, ...]:
         shape = _UNKNOWN_SHAPE if value.shape is None else value.shape
@@ -111,12 +113,13 @@ class _Maker:
         return np.broadcast_to(data, shape).astype(dtypes.to_numpy(dtype), order="C")
 
     def _mask(self, shape: tuple[int, ...]) -> np.ndarray:
-        """Rows are padded on the right, on the left and not at all, in turn."""
+        """Rows are padded on the right, on the left and not at all. No two masks are alike."""
         rows = np.ones((math.prod(shape[:-1]), shape[-1]))
-        if (padding := (shape[-1] + 1) // 3) and not self._tame:
+        more, side = divmod(next(self._masks), 2)
+        if (padding := min((shape[-1] + 1) // 3 + more, shape[-1] - 1)) and not self._tame:
             rows[0::3, -padding:] = 0
             rows[1::3, :padding] = 0
-        return (rows[:, ::-1] if self._draw else rows).reshape(shape)
+        return (rows[:, ::-1] if self._draw != side else rows).reshape(shape)
 
     def _floats(self, shape: tuple[int, ...], name: str) -> np.ndarray:
         is_setting = name and (not shape or (len(shape) == 1 and _SETTING.search(name)))
@@ -137,6 +140,10 @@ class _Maker:
             return self._random.integers(0, 2, shape) if math.prod(shape) > 1 else np.array(1)
         if limit or name.endswith("ids"):
             return self._random.integers(0, limit or 20, shape)
+        if value.dtype in ("u8", "i8") and shape:  # pixels, or quantized numbers
+            return self._random.integers(
+                *map(int, dtypes.limits(value.dtype)), shape, endpoint=True
+            )
         return self._random.integers(-20, 21, shape) if shape else np.array(3 + self._draw)
 
     def _sequence_length(self) -> int | None:

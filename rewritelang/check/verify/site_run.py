@@ -11,7 +11,14 @@ import numpy as np
 
 from rewritelang.check.verify import memory
 from rewritelang.check.verify.activations import Activations
-from rewritelang.check.verify.compare import TOLERANCES, Difference, compare, is_float, telling
+from rewritelang.check.verify.compare import (
+    TOLERANCES,
+    Difference,
+    compare,
+    flattened,
+    is_float,
+    telling,
+)
 from rewritelang.check.verify.fragments import Fragment
 from rewritelang.check.verify.inputs import Arrays, CannotGuess, generated
 from rewritelang.check.verify.sizes import SizeChooser, Sizes, evaluated, recorded_sizes
@@ -31,6 +38,7 @@ class Finding(NamedTuple):
     unchecked: str = ""
     broken: str = ""  # why the replacement can't run, though what it replaces can
     made_finite: bool = False  # `assume finite` was needed
+    is_empty: bool = False  # there was no element to compare
 
     @property
     def fault(self) -> str:
@@ -74,7 +82,8 @@ class SiteRun:
             arrays = activations.of(self.before.inputs)
             expected = self._probe.run(arrays)[: self._count]
             activations.keep(self._after.outputs, expected)
-            return self._judge(arrays, expected)
+            is_empty = not any(np.size(each) for each in flattened(expected))
+            return self._judge(arrays, expected)._replace(is_empty=is_empty)
         except CannotRun as reason:
             return Finding(unchecked=str(reason))
         except MemoryError as error:

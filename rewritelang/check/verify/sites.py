@@ -65,7 +65,7 @@ class SiteChecker:
         assumptions = assumptions_of(change)
         trusted = "trusted" in assumptions
         finding = self._finding(change)
-        difference, unchecked, broken, _ = finding
+        difference, unchecked, broken, *_ = finding
         is_idle = not (difference.deviation or unchecked or broken) and self._is_main(change)
         if (trusted and not is_idle) or finding.made_finite:
             self.deliberate.add(change.name)
@@ -110,6 +110,8 @@ class SiteChecker:
         real = site_run.on_activations(self._activations)
         if real.unchecked:
             return self._on_made_up(site_run)
+        if real.is_empty and not real.fault and (made_up := self._on_made_up(site_run)).fault:
+            return made_up
         # What is small beside these very numbers may be no rounding: 0.05 beside 1000.
         is_slight = real.difference.deviation and not real.fault and "trusted" not in assumptions
         if is_slight and site_run.key is not None and (made_up := self._on_made_up(site_run)).fault:

@@ -14,6 +14,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from rewritelang.check.error import output_error
 from rewritelang.check.verdicts import Verdict
 from rewritelang.check.verify import memory
@@ -126,7 +128,8 @@ class Verifier:
         if not any(seen):
             note = "those outputs are empty or not finite, so they prove little"
             return replace(self._by_sites(note), runs=runs)
-        self._check_unseen(cases[0], found, all(seen))
+        is_fed = any(all(map(np.size, case.inputs)) for case in cases)  # a sum of nothing is 0
+        self._check_unseen(cases[0], found, all(seen) and is_fed)
         return found
 
     def _approximations(self) -> list[str]:
