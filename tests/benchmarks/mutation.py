@@ -44,8 +44,6 @@ def fuzzed(mutant: Mutant, seed: int) -> str:
         results += fuzz_rules(rules, [backend], seed=seed, jobs=1, remember=False).results
         if results[-1].counterexample:
             return "refuted"
-        if results[-1].status is Status.UNTESTED:
-            break
     return "passed" if FuzzReport(results, seed, 0).ok else "untested"
 
 

@@ -105,6 +105,12 @@ def test_guards_are_solved():
     assert fuzz(text).results[0].status is Status.PASSED
 
 
+@pytest.mark.parametrize("least, status", [(0, Status.PASSED), (-2, Status.REFUTED)])
+def test_a_guard_on_the_values_is_met_by_bounded_tensors(least, status):
+    rule = f"rule r(x: float):\n    relu(x) -> x\n    where lowest(x) >= {least}"
+    assert fuzz(rule, examples=30).results[0].status is status
+
+
 def test_a_result_that_does_not_run_refutes():
     text = "rule beyond(x: float[N], i: i64[_]):\n    take(x, i) -> take(x, i + N)"
     found = fuzz(text).results[0].counterexample

@@ -109,6 +109,7 @@ class Reference:
             self.overflows |= self._overflows(node)
             if divisor := _divisor(node):
                 factors.append(1 / _widened(array_of(divisor)))
+            self._gain *= self._summed_terms(node)
             for factor in factors:
                 self._gain *= max(_largest(factor), 1) if factor.dtype.kind == "f" else 1
         return results
@@ -130,7 +131,18 @@ class Reference:
             return all(np.isfinite(each).all() for each in operands)
         # A partial sum may be larger than the whole. Those of float16 are kept in float32.
         is_sum = node.op is not None and node.op.cost is Cost.PRODUCT and dtype != "f16"
-        return _largest(result) > (limit / _PARTIAL_SUMS if is_sum else limit)
+        total = _largest(result) * self._summed_terms(node)
+        return total > (limit / _PARTIAL_SUMS if is_sum else limit)
+
+    def _summed_terms(self, node: Node) -> int:
+        """How many times its result a mean's sum is. That of float16 is kept in float32."""
+        averages = node.op and Trait.AVERAGES in node.op.traits and node.outputs[0].dtype != "f16"
+        return self._terms(node) if averages else 1
+
+    def _terms(self, node: Node) -> int:
+        """The elements of the largest operand for each of the result."""
+        sizes = (self._clean[value].size for value in node.operands() if value in self._clean)
+        return max(max(sizes, default=1) // (self._clean[node.outputs[0]].size or 1), 1)
 
     def _step(self, node: Node, array_of: ArrayOf) -> Arrays:
         name = node.op.name if node.op else None
@@ -188,7 +200,7 @@ class Reference:
         shapes = (self._clean[value].shape for value in node.operands() if value in self._clean)
         total = "f64" if dtype == "f64" else "f32"
         per_term = epsilon(total) * _ROUNDINGS[total] / _TERMS_PER_ROUNDING
-        return max(own, per_term * max(sum(shapes, (1,))))
+        return max(own, per_term * max(sum(shapes, (self._terms(node),))))
 
     def _native(self, node: Node, operand: ArrayOf) -> Arrays:
         """It may jump anywhere. At a tie only one of two opposite disturbances makes it jump."""

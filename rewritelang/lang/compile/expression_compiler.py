@@ -14,7 +14,7 @@ from rewritelang.ir import Refused, Unknown, Value
 from rewritelang.ir.ops import OPS
 from rewritelang.lang.compile import strings, values
 from rewritelang.lang.compile.border import MARKERS
-from rewritelang.lang.compile.builtins import ATTRIBUTES, CONSTANTS, FUNCTIONS, OBSERVING, SETTINGS
+from rewritelang.lang.compile.builtins import ATTRIBUTES, CONSTANTS, FUNCTIONS, SETTINGS
 from rewritelang.lang.compile.names import Argument, Context, Names, is_native, parameters_key
 from rewritelang.lang.compile.scope import Code, Expression, Scope
 from rewritelang.lang.syntax import tree
@@ -331,8 +331,7 @@ class ExpressionCompiler:
             wanted = ", ".join(code.co_varnames[1 : code.co_argcount]) or "values"
             self.context.error(call.span, f"{name} takes ({wanted}), by position")
             return _invalid
-        if name in OBSERVING:
-            self.context.observes = call.span
+        self.context.functions.setdefault(name, call.span)
         if name in ("all", "any") and isinstance(given[0], tree.Comprehension):
             questions = self._questions(given[0], names)
             combine: Callable = values.every if name == "all" else values.some

@@ -104,9 +104,9 @@ class Context:
     reads: dict[str, Span] = field(default_factory=dict)
     operators: dict[str, tuple[Op, ...]] = field(default_factory=dict)  # by operator variable
     kinds: dict[str, Kind | None] = field(default_factory=dict)  # by variable
+    functions: dict[str, Span] = field(default_factory=dict)  # those that its expressions call
     literals: list[Any] = field(default_factory=list)
     makes_port: Span | None = None  # where an expression makes an input or an output
-    observes: Span | None = None  # where the rule reads observed values
     parts: int = 0
     depth: int = 0
     deepest: int = 0

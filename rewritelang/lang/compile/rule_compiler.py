@@ -11,7 +11,7 @@ from rewritelang.ir import dtypes
 from rewritelang.ir.ops import GROUPS, OPS, Kind
 from rewritelang.lang.compile import patterns as p
 from rewritelang.lang.compile.border import OUTPUT, is_marker
-from rewritelang.lang.compile.builtins import DTYPE_CLASSES
+from rewritelang.lang.compile.builtins import DTYPE_CLASSES, OBSERVING
 from rewritelang.lang.compile.declarations import Declared
 from rewritelang.lang.compile.each import settle_each
 from rewritelang.lang.compile.names import (
@@ -166,9 +166,11 @@ class _RuleCompiler:
         if len(self.context.diagnostics) == errors_before:
             self._settle_border(rule, rewrite)
             self._check_bindings(rule, rewrite)
-        if self.context.observes and rule.phase != OFFERING_PHASE:
+        rule.functions = self.context.functions
+        observes = next((span for each, span in rule.functions.items() if each in OBSERVING), None)
+        if observes and rule.phase != OFFERING_PHASE:
             message = f"only a rule that says `phase {OFFERING_PHASE}` can read observed values"
-            self.context.error(self.context.observes, message)
+            self.context.error(observes, message)
         rule.literals = tuple(self.context.literals)
         rule.examples = tuple(map(self._example, self._clauses(tree.Example)))
         if rule.regroups and len(self.context.diagnostics) == errors_before:

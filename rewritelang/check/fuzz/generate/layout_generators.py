@@ -160,7 +160,8 @@ def _pad(call: PendingCall) -> None:
         shape = with_size(shape, call.pick("empty", range(rank)[min(2, rank - 1) :]), 0)
     x = call.tensor("x", shape)
     untouched = call.pick("untouched", (x.rank, 2, 2, 2, 0, 0, x.rank - 1))
-    amounts = call.pick("amounts", ((0, 1, 2), (1, 2), (0, 1, 2), (0, 1, -1), (0, x.dims[-1])))
+    kinds = (0, 1, 2), (1, 2), (0, 1, 2), (0, 1, -1), (0, x.dims[-1]), (0, -1)
+    amounts = call.pick("amounts", kinds)
     places = [*range(x.rank)] * 2
     padding = [call.pick(f"pad{i}", amounts) * (axis >= untouched) for i, axis in enumerate(places)]
     if way == "shift":  # it keeps the shape

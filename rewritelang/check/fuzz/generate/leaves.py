@@ -14,6 +14,7 @@ from rewritelang.ir import Constant, Number, Refused, Shape, Sym, Value, dims, d
 from rewritelang.lang.compile.rule import ExampleTensor
 
 _CONSTANT_STYLES = ("plain",) * 10 + ("uniform", *data.STYLES[1:])
+_BOUNDS = ((), (), (), (), ("maximum",), ("minimum",), ("maximum", "minimum"))
 _ELEMENTS_PER_PLACE = 256  # of a tensor's longest axis
 
 
@@ -32,13 +33,27 @@ class Leaves:
         self._choices = parameters.choices
         self._palette = data.palette_of(parameters.rule)
         self._names: set[str] = set()
+        self._asks_for_bounds = not parameters.pinned and bool(
+            parameters.rule.functions.keys() & {"lowest", "highest"}
+        )
 
     def drawn(self, name: str, wish: Wish, key: str, const: bool = False) -> Value:
         """Unless it has to be `const`, it is so by chance."""
         shape = self.possible_shape(wish.shape, key, const)
         _require_small(shape)
         const = const or (dims.is_static(shape) and self._choices.one_in(f"{key}.const", 5))
-        return self._tensor(name, wish._replace(shape=shape), key, const, None)
+        value = self._tensor(name, wish._replace(shape=shape), key, const, None)
+        may_bound = self._asks_for_bounds and not const and wish.indices is None
+        return self._bounded(value, wish.dtype, key) if may_bound else value
+
+    def _bounded(self, value: Value, dtype: str, key: str) -> Value:
+        """Now and then on one side or both, since nothing is known of a plain input's values."""
+        numbers = [n for n in self._palette.numbers(dtype) if math.isfinite(n)]
+        is_numeric = dtype in (*dtypes.FLOATS, *dtypes.INTEGERS)
+        for side in self._choices.pick(f"{key}.bounds", _BOUNDS) if is_numeric else ():
+            bound = self._choices.pick(f"{key}.{side}", numbers)
+            value = self._sketch.builder.apply(side, value, bound)
+        return value
 
     def possible_shape(self, shape: Shape, key: str, const: bool) -> Shape:
         """A constant's sizes are numbers; an input's may be plain symbols too."""

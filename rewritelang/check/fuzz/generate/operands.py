@@ -40,7 +40,11 @@ class Operands(ABC):
         self.choices = choices
         self.parameters = Parameters(rule, pinned, sketch, choices, self._on_demand)
         self.bindings = self.parameters.bindings
-        usual = (*_DTYPES, *_NARROW * self.parameters.is_long, *dict.fromkeys(palette.dtypes))
+        usual = (
+            *_DTYPES,
+            *_NARROW * self.parameters.is_long,
+            *[*dict.fromkeys(palette.dtypes)] * 2,
+        )
         # onnxruntime computes nothing in bfloat16.
         self.dtypes = [each for each in usual if each != "bf16" or sketch.target.name != "onnx"]
         self.blamed: list[str] = []
