@@ -51,8 +51,8 @@ class Backend(Emitter):
 
     graphs: list[Graph]  # the main graph first, then function bodies
     declarations: Mapping[str, Sequence[Any]] = {}  # the rules' own; see `rewrite.declared`
-    # What was left of the allowance for growth when that ran short. A format with metadata keeps
-    # it, so that rewriting the result again doesn't enlarge it again.
+    # What was left of the allowance for growth when that ran short. The model's metadata keeps it,
+    # so that rewriting the result again doesn't enlarge it again.
     room: int | None = None
 
     # Reading

@@ -1,6 +1,7 @@
 """Which calls on constants are folded, and the limit on how much that may enlarge a model."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rewritelang.ir import Constant, Node, TensorType, dims, dtypes, tensors_in
@@ -11,6 +12,7 @@ FREE_BYTES = 256
 LEAST_ALLOWANCE = 8 << 10
 ALLOWANCE_SHARE = 0.005
 LARGEST_FOLD = 2 << 30
+ROOM_KEY = "rewritelang.room"
 
 
 class Allowance:
@@ -28,6 +30,11 @@ class Allowance:
             return False
         self.left -= growth
         return True
+
+
+def recorded_room(metadata: Mapping[str, Any]) -> int | None:
+    text = str(metadata.get(ROOM_KEY))
+    return int(text) if re.fullmatch(r"[0-9]{1,18}", text) else None
 
 
 def _counted(sizes: Iterable[int]) -> int:

@@ -22,6 +22,7 @@ from rewritelang.lang.compile.rule import (
 from rewritelang.rewrite.change import Change
 from rewritelang.rewrite.declared import declare
 from rewritelang.rewrite.emptiness import NeedsBounds
+from rewritelang.rewrite.held import HeldBack
 from rewritelang.rewrite.legality import Growth, OtherUser, Unchanged, growth_reason, legal_change
 from rewritelang.rewrite.markers import marked_constants
 from rewritelang.rewrite.match.matcher import Match, TooManyWays, matches
@@ -54,6 +55,7 @@ class Phase(NamedTuple):
     last_turn: Collection[str] = ()  # the rules that no later phase runs
     on_constants: Sequence[Rule] = ()
     lowerings: DecisionTree | None = None  # for the nodes that the target lacks
+    fusions: "Phase | None" = None  # those that get a second turn after this phase
 
 
 class Attempt(NamedTuple):
@@ -121,22 +123,30 @@ def _phases(rules: tuple[Rule, ...], has_target: bool) -> list[Phase]:
     """Cached, so that the trees that one model grew serve the next."""
     ordered = sorted((r for r in rules if not r.edits_border), key=lambda rule: rule.precedence)
     phases: list[Phase] = []
-    for place, name in enumerate(PHASES):
+    for name in PHASES:
         if has_target and name in LOWERING_PHASES:
             return [*phases, _lowering_phase(ordered)]
         if own := [rule for rule in ordered if rule.phase == name]:
-            also = DEFAULT_PHASE if place > PHASES.index(DEFAULT_PHASE) else name
-            on_constants = [rule for rule in own if rule.on_constants]
-            own = [rule for rule in own if not rule.on_constants]
-            active = [r for r in ordered if r.phase in (name, also) and not r.on_constants]
-            tree = DecisionTree(active)
-            start = tree if len(own) == len(active) else DecisionTree(own)
-            if name == OFFERING_PHASE:
-                tree = DecisionTree([rule for rule in active if rule.phase != name])
-            depth = max((rule.depth for rule in active), default=1)
-            last_turn = {rule.name for rule in own if name != DEFAULT_PHASE}
-            phases.append(Phase(name, start, tree, depth, last_turn, on_constants))
+            phases.append(_phase(name, ordered))
+            # Tuning may uncover a fusion. A user's rules may rely on coming after those.
+            if name == "tune" and all(rule.is_standard for rule in own):
+                kept = [rule for rule in ordered if rule.is_standard or rule.phase != "fuse"]
+                phases[-1] = phases[-1]._replace(fusions=_phase("fuse", kept))
     return phases
+
+
+def _phase(name: str, rules: Sequence[Rule]) -> Phase:
+    also = DEFAULT_PHASE if PHASES.index(name) > PHASES.index(DEFAULT_PHASE) else name
+    on_constants = [rule for rule in rules if rule.phase == name and rule.on_constants]
+    active = [rule for rule in rules if rule.phase in (name, also) and not rule.on_constants]
+    own = [rule for rule in active if rule.phase == name]
+    tree = DecisionTree(active)
+    start = tree if len(own) == len(active) else DecisionTree(own)
+    if name == OFFERING_PHASE:
+        tree = DecisionTree([rule for rule in active if rule.phase != name])
+    depth = max((rule.depth for rule in active), default=1)
+    last_turn = {rule.name for rule in own if name != DEFAULT_PHASE}
+    return Phase(name, start, tree, depth, last_turn, on_constants)
 
 
 def _lowering_phase(rules: Sequence[Rule]) -> Phase:
@@ -210,6 +220,7 @@ class _GraphDriver:
         self._rewrites_left = _LEAST_REWRITE_LIMIT + MOST_REWRITES_PER_NODE * len(graph.nodes)
         self._recent: deque[str] = deque(maxlen=100)
         self._blocked: dict[Node, None] = {}
+        self._awaiting_option: set[Node] = set()
         self._siblings = Siblings()
         self._lowering: Lowering | None = None
 
@@ -223,8 +234,21 @@ class _GraphDriver:
                 if phase.name in BUDGET_PHASES:
                     self._run_on_budget(phase)
                 else:
+                    steps = self._run.outcome.steps
                     self._run_phase(phase, is_last=phase is last)
+                    if phase.fusions and self._run.outcome.steps != steps:
+                        self._fuse_again(phase.fusions, phase, is_last=phase is last)
                     self._run.outcome.held.close_phase(phase.last_turn)
+
+    def _fuse_again(self, fusions: Phase, phase: Phase, is_last: bool) -> None:
+        outcome = self._run.outcome
+        steps, held, outcome.held = outcome.steps, outcome.held, HeldBack()  # none counts twice
+        try:
+            self._run_phase(fusions, passing=self._awaiting_option)
+        finally:
+            outcome.held = held
+        if outcome.steps != steps:
+            self._run_phase(phase, is_last)
 
     def _run_on_budget(self, phase: Phase) -> None:
         """Only in the main graph, where the data of each site can be seen."""
@@ -255,7 +279,9 @@ class _GraphDriver:
             self._run.outcome.held.note(node, rule.name, result)
         return result
 
-    def _run_phase(self, phase: Phase, is_last: bool = False) -> None:
+    def _run_phase(
+        self, phase: Phase, is_last: bool = False, passing: Collection[Node] = ()
+    ) -> None:
         self._rewriter.reach, outcome = phase.depth - 1, self._run.outcome
         self._rewrite_constants(phase)
         is_sweep = phase.own is phase.all
@@ -264,6 +290,7 @@ class _GraphDriver:
             self._lowering = Lowering(self._rewriter, target, phase.lowerings)
             waiting, is_sweep = list(filter(target.faults, self._graph.nodes)), False
         elif not is_sweep:
+            waiting = [node for node in waiting if node not in passing]
             waiting = [node for node in waiting if phase.own.candidates(node, self._names_of)]
         steps = -1
         while steps != outcome.steps:
@@ -320,6 +347,8 @@ class _GraphDriver:
         if isinstance(result, Change):
             self._commit(result, node)
             return True
+        if isinstance(result, Refused) and result.remedy:
+            self._awaiting_option.add(node)
         if isinstance(result, OtherUser | Growth):
             self._blocked[node] = None
         elif isinstance(result, Unchanged | Unknown):  # the rule itself has nothing to say here

@@ -1,5 +1,8 @@
 """Applying the library to its own result changes nothing."""
 
+import pytest
+import torch
+
 import rewritelang
 from tests.verify.helpers import model, weight
 
@@ -35,3 +38,53 @@ def test_a_rules_number_is_the_scalar_that_the_model_has_already():
     result = rules.apply(model("(float[n] x) => (float[n] y)", body, two=2.0)).model
     assert [node.op_type for node in result.graph.node] == ["Mul", "Div"]
     assert len(result.graph.initializer) == 1
+
+
+def test_a_program_keeps_its_record_of_room_in_a_file(tmp_path):
+    class Tables(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("column", torch.randn(40, 1))
+            self.register_buffer("rows", torch.randn(3, 40))
+
+        def forward(self, x):
+            return [x @ (self.column * self.rows[i]) for i in range(3)]
+
+    STD.apply(torch.export.export(Tables(), (torch.randn(2, 40),))).save(tmp_path / "once.pt2")
+    twice = STD.apply(tmp_path / "once.pt2")
+    assert twice.operators["aten.mul.Tensor"] == 2 and not twice.counts
+
+
+@pytest.mark.parametrize("text", ["", "-1", "lots", "9" * 5000])
+def test_a_record_of_room_that_makes_no_sense_is_ignored(text):
+    body = "t = Mul(column, row) y = MatMul(x, t)"
+    signature = "(float[n, 40] x) => (float[n, 40] y)"
+    source = model(signature, body, column=weight(40, 1), row=weight(1, 40))
+    source.metadata_props.add(key="rewritelang.room", value=text)
+    assert len(STD.apply(source).model.graph.node) == 1
+
+
+def between_transposes(body, **weights):
+    body = f"a = Transpose<perm=[0, 2, 3, 1]>(x) {body} y = Transpose<perm=[0, 3, 1, 2]>(b)"
+    return model("(float[2, 4, 6, 8] x) => (float[2, 4, 6, 8] y)", body, 17, **weights)
+
+
+def test_a_fusion_that_tuning_uncovers_is_made_in_the_first_run():
+    body = """m = ReduceMean<axes=[1, 2]>(a) d = Sub(a, m) q = Mul(d, d)
+        v = ReduceMean<axes=[1, 2]>(q) e = Add(v, eps) s = Sqrt(e) b = Div(d, s)"""
+    once, twice = once_and_twice(between_transposes(body, eps=1e-3))
+    assert [node.op_type for node in once.graph.node] == ["LayerNormalization"]
+    assert twice == once
+
+
+def test_a_users_tuning_rule_has_the_last_word():
+    own = "rule apart(x: float):\n    gelu(x) -> x * (erf(x / sqrt(2)) + 1) * 0.5\n"
+    rules = STD + rewritelang.parse(f"{own}    assume rounding\n    phase tune")
+    result = rules.apply(model("(float[n] x) => (float[n] y)", "y = Gelu(x)"))
+    assert result.counts == {"apart": 1}
+
+
+def test_transposes_cancel_round_a_choice():
+    body = "c = Greater(a, zero) k = Mul(a, slope) b = Where(c, a, k)"
+    once = STD.apply(between_transposes(body, zero=0.0, slope=weight(4))).model
+    assert "Transpose" not in [node.op_type for node in once.graph.node]

@@ -54,6 +54,7 @@ from rewritelang.ir import (
 from rewritelang.ir.backend import Backend, NativeCall, Port
 from rewritelang.ir.builder import Builder
 from rewritelang.ir.edit import Edit
+from rewritelang.ir.folding import ROOM_KEY, recorded_room
 from rewritelang.ir.ops import Op
 from rewritelang.ir.semantics import Runner
 from rewritelang.ir.traits import Trait
@@ -79,6 +80,7 @@ class FxBackend(Backend):
         self._declared_types = declared.DeclaredTypes(self)
         self.model.stand_in = self._stand_in
         if source.module is not None:
+            self.room = recorded_room(source.module.meta.get("custom", {}))
             with exclusive:
                 self.model.load(partial(lifting.lift, self))
         self._is_loaded = True
@@ -331,7 +333,12 @@ class FxBackend(Backend):
         is_module = self.source.module is not None and self.source.program is None
         write = write_module if is_module else write_program
         with exclusive, torch.inference_mode(False):  # or autograd couldn't use new constants
-            return write(self.model, self._plan(), self.gradients.freezes)
+            written: Any = write(self.model, self._plan(), self.gradients.freezes)
+        if self.room is not None:
+            module = written if is_module else written.graph_module
+            custom = {**module.meta.get("custom", {}), ROOM_KEY: self.room}
+            module.meta = {**module.meta, "custom": custom}
+        return written
 
     def save(self, path: Path, check: Callable[[Path], None] | None = None) -> None:
         model = self.export()

@@ -50,7 +50,7 @@ from rewritelang.ir import (
 )
 from rewritelang.ir.backend import Backend, NativeCall, NeedsOpset, Port
 from rewritelang.ir.builder import Builder
-from rewritelang.ir.folding import LARGEST_FOLD, static_bytes
+from rewritelang.ir.folding import LARGEST_FOLD, ROOM_KEY, recorded_room, static_bytes
 from rewritelang.ir.ops import Op
 from rewritelang.ir.semantics import CannotRun, Runner
 from rewritelang.ir.traits import Trait
@@ -58,7 +58,6 @@ from rewritelang.lang.compile.target import Target
 from rewritelang.rewrite import declared
 
 BLANK_OPSET = 24
-_ROOM_KEY = "rewritelang.room"
 _TAKE_ANY_INTEGER = ("onnx.Concat", "onnx.Unsqueeze", "onnx.Slice")  # common, so not asked about
 
 
@@ -83,8 +82,7 @@ class OnnxBackend(Backend):
         self._declared_types = declared.DeclaredTypes(self)
         self.opset = self._model.opset
         self.graphs = load(self._model)
-        recorded = (entry.value for entry in proto.metadata_props if entry.key == _ROOM_KEY)
-        self.room = next((int(text) for text in recorded if text.isdecimal()), None)
+        self.room = recorded_room({entry.key: entry.value for entry in proto.metadata_props})
 
     @classmethod
     def open(
@@ -338,8 +336,8 @@ class OnnxBackend(Backend):
         is_converted = model.written_opset != model.opset
         proto = write(model, self.graphs[0], named=named if is_converted else None)
         if self.room is not None:
-            protos.drop(proto.metadata_props, lambda entry: entry.key == _ROOM_KEY)
-            proto.metadata_props.add(key=_ROOM_KEY, value=str(self.room))
+            protos.drop(proto.metadata_props, lambda entry: entry.key == ROOM_KEY)
+            proto.metadata_props.add(key=ROOM_KEY, value=str(self.room))
         if not is_converted:
             return proto
         return converted(proto, model.written_opset, _lookup(lambda: named), set(named))
