@@ -121,3 +121,15 @@ def test_a_row_of_the_least_finite_number_survives_cudas_kernels(dtype):
     assert result.counts["fuse_attention"] == 1
     (got,) = LikeCuda(result.model.graph_module).run(q, mask)
     torch.testing.assert_close(got, Masked()(q, mask), atol=0.02, rtol=0)
+
+
+def test_onnxruntimes_rotary_takes_an_empty_batch():
+    body = """r = Reshape(x, shape) h = Transpose<perm=[0, 2, 1, 3]>(r)
+        a, b = Split<axis=3>(h) n = Neg(b) t = Concat<axis=3>(n, a)
+        w = Concat<axis=-1>(angles, angles) c = Cos(w) s = Sin(w)
+        p = Mul(h, c) q = Mul(t, s) y = Add(p, q)"""
+    signature = "(float[n, 3, 8] x, float[3, 2] angles) => (float[n, 2, 3, 4] y)"
+    source = model(signature, body, 17, shape=[0, 3, 2, 4])
+    inputs = {"x": np.zeros((0, 3, 8), np.float32), "angles": np.ones((3, 2), np.float32)}
+    result = rewritelang.load("std/onnxruntime/rotary").apply(source, inputs=inputs)
+    assert result.counts == {"contrib_rotary": 1} and result.verification.runs[0].agrees

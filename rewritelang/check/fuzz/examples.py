@@ -1,6 +1,7 @@
 """Checks a rule's `example` and `reject` lines."""
 
 import random
+from itertools import zip_longest
 
 from rewritelang.backends import backend_named
 from rewritelang.check.fuzz.case import Case, Problem, Stage
@@ -11,7 +12,7 @@ from rewritelang.check.fuzz.report import ExampleResult, Status
 from rewritelang.check.fuzz.search import Explorer, repaired
 from rewritelang.check.fuzz.shrink import counterexample
 from rewritelang.check.fuzz.trial import Trial
-from rewritelang.ir import Refused, Unknown
+from rewritelang.ir import Refused, Unknown, Value
 from rewritelang.lang.compile.rule import Example, ExampleTensor, Rule
 
 # A line can't give alternatives, wildcards or `**rest`, so several completions are tried.
@@ -72,10 +73,21 @@ def _is_rejected(problem: Problem) -> ExampleResult:
         except (Refused, Unknown) as refusal:
             reason = str(refusal)
             continue
-        if Trial(case).fired:
+        if _is_as_given(case) and Trial(case).fired:
             return ExampleResult(Status.REFUTED, "the rule fires")
         if (built := built + 1) == _COMPLETIONS:
             break
     if built:
         return ExampleResult(Status.PASSED)
     return ExampleResult(Status.UNSUPPORTED, f"the pattern can't be built so: {reason}")
+
+
+def _is_as_given(case: Case) -> bool:
+    """A value that the pattern computes may come out with other sizes than the line gives it."""
+    for name, given in case.problem.pinned.items():
+        found = case.left.bindings.get(name)
+        if isinstance(given, ExampleTensor) and isinstance(found, Value):
+            sizes = zip_longest(given.shape, found.shape or ())
+            if any(not isinstance(wanted, str) and wanted != size for wanted, size in sizes):
+                return False
+    return True
