@@ -102,6 +102,9 @@ def required_sizes(node: Node) -> Sequence[Dim]:
     if op.name in ("conv", "conv_transpose"):
         return [*node.args[1].dims[:1], *(node.args[0].shape or ())[2:]]
     if op.name == "pad" and node.args[2] != "constant":
-        return (node.args[0].shape or ())[1:]
+        shape, amounts = node.args[0].shape or (), node.args[1]
+        # With only one axis ahead of those that it pads, torch takes that for the channels.
+        has_batch = len(shape) > 2 and amounts[1] == amounts[len(shape) + 1] == 0
+        return shape[1:] if has_batch or node.args[2] == "wrap" else shape
     is_pool = op.name in ("avg_pool", "max_pool", "max_pool_with_indices")
     return (node.args[0].shape or ())[1:2] if is_pool else ()

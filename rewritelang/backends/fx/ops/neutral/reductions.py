@@ -58,7 +58,9 @@ def _emit_reduction(e: Emission, name: str, x: Value, axes: Ints | None, keepdim
         return e.aten(overload, x, axes or [], keepdim, **_own_dtype(x))
     if not keepdim and (axes is None or len(axes) == x.rank):
         return e.aten(name, x, **_own_dtype(x))
-    for axis in reversed(range(x.rank) if axes is None else axes):
+    if axes is None or axes[1:]:  # from the end, so that the others keep their numbers
+        axes = tuple(sorted((axis % x.rank for axis in axes or range(x.rank)), reverse=True))
+    for axis in axes:
         x = e.aten("prod.dim_int", x, axis, keepdim, **_own_dtype(x))
     return x
 
