@@ -16,7 +16,7 @@ import numpy as np
 from rewritelang.check.fuzz.generate.data import as_dtype
 from rewritelang.check.fuzz.interpreter import ArrayOf, Arrays, Interpreter, reference_errors
 from rewritelang.ir import Node, Value, dtypes
-from rewritelang.ir.ops import Cost
+from rewritelang.ir.ops import OPS, Cost
 from rewritelang.ir.traits import Trait
 
 # Kernels round many times, and approximate. In half precision they round only their result.
@@ -127,6 +127,9 @@ class Reference:
             q, k = (_largest(self._clean[value]) for value in node.args[:2])
             if q * k > max(limit, dtypes.limits("f32")[1]):
                 return True
+        if node.op is OPS["prod"]:  # its large factors may come first
+            large = np.maximum(abs(np.nan_to_num(operands[0], posinf=1, neginf=1)), 1)
+            return bool(np.any(node.op.reference(large, *node.args[1:]) > limit))
         if node.op is None and np.isinf(result).any():  # it ran in its own dtype
             return all(np.isfinite(each).all() for each in operands)
         # A partial sum may be larger than the whole. Those of float16 are kept in float32.
