@@ -17,6 +17,7 @@ from rewritelang.check.fuzz.generate.data import as_dtype
 from rewritelang.check.fuzz.interpreter import ArrayOf, Arrays, Interpreter, reference_errors
 from rewritelang.ir import Node, Value, dtypes
 from rewritelang.ir.ops import OPS, Cost
+from rewritelang.ir.ops.reductions import mean
 from rewritelang.ir.traits import Trait
 
 # Kernels round many times, and approximate. In half precision they round only their result.
@@ -109,7 +110,7 @@ class Reference:
             self.overflows |= self._overflows(node)
             if divisor := _divisor(node):
                 factors.append(1 / _widened(array_of(divisor)))
-            self._gain *= self._summed_terms(node)
+            self._gain *= self._summed_terms(node) * self._largest_partial_product(node)
             for factor in factors:
                 self._gain *= max(_largest(factor), 1) if factor.dtype.kind == "f" else 1
         return results
@@ -127,15 +128,21 @@ class Reference:
             q, k = (_largest(self._clean[value]) for value in node.args[:2])
             if q * k > max(limit, dtypes.limits("f32")[1]):
                 return True
-        if node.op is OPS["prod"]:  # its large factors may come first
-            large = np.maximum(abs(np.nan_to_num(operands[0], posinf=1, neginf=1)), 1)
-            return bool(np.any(node.op.reference(large, *node.args[1:]) > limit))
+        if self._largest_partial_product(node) > limit:
+            return True
         if node.op is None and np.isinf(result).any():  # it ran in its own dtype
             return all(np.isfinite(each).all() for each in operands)
         # A partial sum may be larger than the whole. Those of float16 are kept in float32.
         is_sum = node.op is not None and node.op.cost is Cost.PRODUCT and dtype != "f16"
         total = _largest(result) * self._summed_terms(node)
         return total > (limit / _PARTIAL_SUMS if is_sum else limit)
+
+    def _largest_partial_product(self, node: Node) -> float:
+        """The large factors of a `prod` may come first, or last."""
+        if node.op is not OPS["prod"] or node.outputs[0].dtype not in dtypes.FLOATS:
+            return 1
+        large = np.maximum(abs(np.nan_to_num(self._clean[node.args[0]], posinf=1, neginf=1)), 1)
+        return float(np.max(node.op.reference(large, *node.args[1:]), initial=1))
 
     def _summed_terms(self, node: Node) -> int:
         """How many times its result a mean's sum is. That of float16 is kept in float32."""
@@ -184,6 +191,10 @@ class Reference:
             # Where rounding may change a divisor by half, nothing bounds the quotient.
             moved, clean = array_of(divisor), self._clean[divisor]
             results = [np.where(abs(moved - clean) > abs(clean) / 2, np.nan, results[0])]
+        elif name == "rms_norm" and args:  # it divides by the size of a row
+            clean, row = self._clean[node.args[0]], tuple(range(args[2], args[0].ndim))
+            shift, size = (mean(each**2, row) for each in (args[0] - clean, clean))
+            results = [np.where(shift > (size + args[3]) / 4, np.nan, results[0])]
         scale: Any = 0
         if node.op is None and Trait.PRECISE not in traits:
             x = next(map(self._clean.get, node.operands()), None)
