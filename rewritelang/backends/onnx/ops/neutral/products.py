@@ -90,7 +90,8 @@ def _emit_attention(
         if may_absorb_scores(mask) and is_fusing(b.builder, "attention"):
             # The kernel adds the mask in float16, where onnxruntime's separate steps keep float32.
             apply, least = b.builder.apply, dtypes.limits("f16")[0]
-            mask = apply("sub", mask, apply("maximum", apply("amax", mask, (-1,), True), least))
+            # A row is only raised, so that no element grows and loses digits.
+            mask = apply("sub", mask, apply("clip", apply("amax", mask, (-1,), True), least, 0))
         if dialect.may_hold_minimum(mask):
             below_one = 1 - 2.0 ** -dtypes.PRECISION_BITS.get(q.dtype or "", 0)
             mask = b.builder.apply("mul", mask, below_one)
