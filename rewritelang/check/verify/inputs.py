@@ -141,9 +141,7 @@ class _Maker:
         if limit or name.endswith("ids"):
             return self._random.integers(0, limit or 20, shape)
         if value.dtype in ("u8", "i8") and shape:  # pixels, or quantized numbers
-            return self._random.integers(
-                *map(int, dtypes.limits(value.dtype)), shape, endpoint=True
-            )
+            return self._random.integers(0, 256, shape) + int(dtypes.limits(value.dtype)[0])
         return self._random.integers(-20, 21, shape) if shape else np.array(3 + self._draw)
 
     def _sequence_length(self) -> int | None:
