@@ -28,3 +28,11 @@ def test_two_masks_differ(kept):
 def test_empty_inputs_vouch_for_no_rewrite_ahead_of_a_sum():
     source = model("(float[n, 4] x) => (float[1, 1] y)", "r = Relu(x) y = ReduceSum(r)")
     refuses("(x):\n    relu(x) -> abs(x)", source, inputs={"x": np.zeros((0, 4), np.float32)})
+
+
+@pytest.mark.parametrize("masks, length", [(2, 2), (3, 3), (4, 8)])
+def test_several_masks_leave_a_place_open(masks, length):
+    inputs = ", ".join(f"float[1, {length}] mask_{i}" for i in range(masks))
+    body = " ".join(f"x{i + 1} = Mul(x{i}, mask_{i})" for i in range(masks))
+    signature = f"(float[16, {length}] x0, {inputs}) => (float[16, {length}] y)"
+    refuses("(x):\n    relu(x) -> abs(x)", model(signature, f"{body} y = Relu(x{masks})"))

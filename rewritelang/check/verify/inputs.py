@@ -113,13 +113,18 @@ class _Maker:
         return np.broadcast_to(data, shape).astype(dtypes.to_numpy(dtype), order="C")
 
     def _mask(self, shape: tuple[int, ...]) -> np.ndarray:
-        """Rows are padded on the right, on the left and not at all. No two masks are alike."""
-        rows = np.ones((math.prod(shape[:-1]), shape[-1]))
-        more, side = divmod(next(self._masks), 2)
-        if (padding := min((shape[-1] + 1) // 3 + more, shape[-1] - 1)) and not self._tame:
-            rows[0::3, -padding:] = 0
-            rows[1::3, :padding] = 0
-        return (rows[:, ::-1] if self._draw != side else rows).reshape(shape)
+        """Rows are padded on the right, on the left and not at all, in turn.
+
+        Each further mask moves a 1 of its own to the padding. The first 1 is common to all.
+        """
+        kinds, serial = np.ones((3, shape[-1])), next(self._masks)
+        if (padding := (shape[-1] + 1) // 3) and not self._tame:
+            kinds[0, -padding:] = kinds[1, :padding] = 0
+            for row in kinds if serial else ():
+                ones, zeros = np.flatnonzero(row), np.flatnonzero(row == 0)
+                row[ones[serial : serial + 1]], row[zeros[:1]] = 0, 1
+        rows = kinds[np.arange(math.prod(shape[:-1])) % 3]
+        return (rows[:, ::-1] if self._draw else rows).reshape(shape)
 
     def _floats(self, shape: tuple[int, ...], name: str) -> np.ndarray:
         is_setting = name and (not shape or (len(shape) == 1 and _SETTING.search(name)))
