@@ -22,7 +22,7 @@ from rewritelang.lang.compile.rule import (
 from rewritelang.rewrite.change import Change
 from rewritelang.rewrite.declared import declare
 from rewritelang.rewrite.emptiness import NeedsBounds
-from rewritelang.rewrite.held import HeldBack
+from rewritelang.rewrite.held import HeldBack, awaits_option
 from rewritelang.rewrite.legality import Growth, OtherUser, Unchanged, growth_reason, legal_change
 from rewritelang.rewrite.markers import marked_constants
 from rewritelang.rewrite.match.matcher import Match, TooManyWays, matches
@@ -246,6 +246,7 @@ class _GraphDriver:
         try:
             self._run_phase(fusions, passing=self._awaiting_option)
         finally:
+            held.adopt_hints(outcome.held)
             outcome.held = held
         if outcome.steps != steps:
             self._run_phase(phase, is_last)
@@ -290,7 +291,7 @@ class _GraphDriver:
             self._lowering = Lowering(self._rewriter, target, phase.lowerings)
             waiting, is_sweep = list(filter(target.faults, self._graph.nodes)), False
         elif not is_sweep:
-            waiting = [node for node in waiting if node not in passing]
+            waiting = [node for node in waiting if node.origin not in passing]
             waiting = [node for node in waiting if phase.own.candidates(node, self._names_of)]
         steps = -1
         while steps != outcome.steps:
@@ -347,8 +348,8 @@ class _GraphDriver:
         if isinstance(result, Change):
             self._commit(result, node)
             return True
-        if isinstance(result, Refused) and result.remedy:
-            self._awaiting_option.add(node)
+        if awaits_option(result):
+            self._awaiting_option.add(node.origin)
         if isinstance(result, OtherUser | Growth):
             self._blocked[node] = None
         elif isinstance(result, Unchanged | Unknown):  # the rule itself has nothing to say here

@@ -49,6 +49,11 @@ class HeldBack:
             if node.live and (over := {name: own.pop(name) for name in [*own] if name in names}):
                 self._detached.append(over)
 
+    def adopt_hints(self, other: HeldBack) -> None:
+        """Takes over those of its refusals that an option would lift."""
+        for own in other._standing():
+            self._detached.append({name: why for name, why in own.items() if awaits_option(why)})
+
     def __add__(self, other: HeldBack) -> HeldBack:
         both = HeldBack()
         both._detached = self._standing() + other._standing()
@@ -91,6 +96,12 @@ class HeldBack:
 
     def _standing(self) -> list[dict[str, Exception]]:
         return self._detached + [own for node, own in self._refusals.items() if node.live]
+
+
+def awaits_option(refusal: object) -> bool:
+    return isinstance(refusal, NeedsBounds) or (
+        isinstance(refusal, Refused) and bool(refusal.remedy)
+    )
 
 
 def _remedy(refusal: Exception) -> str:

@@ -182,7 +182,9 @@ def _other_groupings(backend: Backend, rule: Rule) -> str:
 def _until_last_chance(rule: Rule, rules: Sequence[Rule]) -> Sequence[Rule]:
     if rule.phase == DEFAULT_PHASE:
         return rules
-    return [other for other in rules if PHASES.index(other.phase) <= PHASES.index(rule.phase)]
+    # Standard fusions have a second turn after tuning.
+    last = PHASES.index("tune" if rule.phase == "fuse" and rule.is_standard else rule.phase)
+    return [other for other in rules if PHASES.index(other.phase) <= last]
 
 
 class _Observer:

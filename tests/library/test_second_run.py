@@ -64,15 +64,25 @@ def test_a_record_of_room_that_makes_no_sense_is_ignored(text):
     assert len(STD.apply(source).model.graph.node) == 1
 
 
-def between_transposes(body, **weights):
+def between_transposes(body, opset=17, **weights):
     body = f"a = Transpose<perm=[0, 2, 3, 1]>(x) {body} y = Transpose<perm=[0, 3, 1, 2]>(b)"
-    return model("(float[2, 4, 6, 8] x) => (float[2, 4, 6, 8] y)", body, 17, **weights)
+    return model("(float[2, 4, 6, 8] x) => (float[2, 4, 6, 8] y)", body, opset, **weights)
+
+
+NORM = """m = ReduceMean<axes=[1, 2]>(a) d = Sub(a, m) q = Mul(d, d)
+    v = ReduceMean<axes=[1, 2]>(q) e = Add(v, eps) s = Sqrt(e) b = Div(d, s)"""
+
+
+def test_a_fusion_that_tuning_uncovers_is_explained_and_hinted_at():
+    assert "never fired" not in str(
+        STD.explain(between_transposes(NORM, eps=1e-3), "fuse_layer_norm")
+    )
+    summary = str(STD.apply(between_transposes(NORM, 13, eps=1e-3)))
+    assert "With --opset 17, these would fire too:\n  1  fuse_layer_norm" in summary
 
 
 def test_a_fusion_that_tuning_uncovers_is_made_in_the_first_run():
-    body = """m = ReduceMean<axes=[1, 2]>(a) d = Sub(a, m) q = Mul(d, d)
-        v = ReduceMean<axes=[1, 2]>(q) e = Add(v, eps) s = Sqrt(e) b = Div(d, s)"""
-    once, twice = once_and_twice(between_transposes(body, eps=1e-3))
+    once, twice = once_and_twice(between_transposes(NORM, eps=1e-3))
     assert [node.op_type for node in once.graph.node] == ["LayerNormalization"]
     assert twice == once
 

@@ -80,7 +80,7 @@ class FxBackend(Backend):
         self._declared_types = declared.DeclaredTypes(self)
         self.model.stand_in = self._stand_in
         if source.module is not None:
-            self.room = recorded_room(source.module.meta.get("custom", {}))
+            self.room = recorded_room(_custom_metadata(source.module))
             with exclusive:
                 self.model.load(partial(lifting.lift, self))
         self._is_loaded = True
@@ -336,7 +336,7 @@ class FxBackend(Backend):
             written: Any = write(self.model, self._plan(), self.gradients.freezes)
         if self.room is not None:
             module = written if is_module else written.graph_module
-            custom = {**module.meta.get("custom", {}), ROOM_KEY: self.room}
+            custom = {**_custom_metadata(module), ROOM_KEY: self.room}
             module.meta = {**module.meta, "custom": custom}
         return written
 
@@ -405,3 +405,7 @@ class FxBackend(Backend):
     ) -> Runner:
         plan = planning.loose_plan(self.model, in_running_order(nodes), outputs)
         return running.fragment_runner(self.model, inputs, plan, tuned)
+
+
+def _custom_metadata(module: torch.fx.GraphModule) -> Mapping[str, Any]:
+    return found if isinstance(found := module.meta.get("custom"), Mapping) else {}
