@@ -12,6 +12,8 @@ from rewritelang.ir import dtypes
 from rewritelang.ir.traits import Trait
 
 _DISTURBED_RUNS = 32
+# A few runs may miss the rare outcome of a near tie, so a difference that is near gets more.
+_NEAR, _MOST_RUNS = 8, 256
 
 
 @dataclass
@@ -40,12 +42,18 @@ class Judge:
         reference = Reference(self.original, inputs, self.slack)
         if [each.shape for each in reference.results] != [each.shape for each in before]:
             raise Undefined("the original's shape isn't the specified one")
-        for _ in range(_DISTURBED_RUNS):
+        for run in range(1, _MOST_RUNS + 1):
             reference.disturb()
+            is_near = loose
             for index, (old, new) in enumerate(zip(before, after) if loose else ()):
                 suspects[index] &= ~_within_rounding(reference, index, new, old)
+                if run >= _DISTURBED_RUNS:
+                    near = _within_rounding(reference, index, new, old, _NEAR)
+                    is_near &= bool(near[suspects[index]].all())
             if not any(each.any() for each in suspects):
                 return None
+            if run >= _DISTURBED_RUNS and not is_near:
+                break
         rewritten = Reference(self.rewritten, inputs, {})
         regrouped = rewritten.overflows and reference.regrouping_may_overflow
         if self.rounding and (reference.overflows or regrouped):
@@ -90,10 +98,10 @@ def _last_digit_apart(before: np.ndarray, after: np.ndarray, units: int = 2) -> 
 
 
 def _within_rounding(
-    reference: Reference, index: int, result: np.ndarray, before: np.ndarray
+    reference: Reference, index: int, result: np.ndarray, before: np.ndarray, times: int = 1
 ) -> np.ndarray:
     """Whether a result's elements are as near to the float64 ones as rounding allows."""
-    bound = reference.bound(index, dtypes.from_numpy(before.dtype))
+    bound = times * reference.bound(index, dtypes.from_numpy(before.dtype))
     new, exact = result.astype(np.float64), reference.results[index].astype(np.float64)
     near = (result == reference.results[index]) | ((bound > 0) & (abs(new - exact) <= bound))
     # Which of infinity and NaN comes out depends on the grouping; an infinity's sign doesn't.

@@ -65,6 +65,7 @@ class Reference:
         self._slack = slack
         self._rng: np.random.Generator | None = None
         self._clean: dict[Value, np.ndarray] = {}
+        self._error_scales: dict[Node, Any] = {}
         self._gain = 1.0  # the most that the graph's factors come to, in any grouping
         self.overflows = self.beyond_float64 = False
         with np.errstate(all="ignore", over="call", under="call", call=self._note_range):
@@ -107,34 +108,36 @@ class Reference:
         factors = [_widened(array_of(value)) for value in leaves]
         self._clean.update(zip([*leaves, *node.outputs], [*factors, *results]))
         with np.errstate(all="ignore"):
-            self.overflows |= self._overflows(node)
+            # Of the undisturbed operands: a disturbance gives a row of equal numbers a variance.
+            if node.op and node.op.error_scale:
+                args = self._interpreter.arguments(node, lambda value: _widened(array_of(value)))
+                self._error_scales[node] = node.op.error_scale(*args) if args else 0
+            terms, partial_product = self._summed_terms(node), self._largest_partial_product(node)
+            self.overflows |= self._overflows(node, terms, partial_product)
             if divisor := _divisor(node):
                 factors.append(1 / _widened(array_of(divisor)))
-            self._gain *= self._summed_terms(node) * self._largest_partial_product(node)
+            self._gain *= terms * partial_product
             for factor in factors:
                 self._gain *= max(_largest(factor), 1) if factor.dtype.kind == "f" else 1
         return results
 
-    def _overflows(self, node: Node) -> bool:
+    def _overflows(self, node: Node, terms: int, partial_product: float) -> bool:
         if (dtype := node.outputs[0].dtype) not in dtypes.FLOATS:
             return False
         result, limit = self._clean[node.outputs[0]], dtypes.limits(dtype)[1]
         operands = [self._clean[value] for value in node.operands() if value in self._clean]
-        if Trait.SUMS_SQUARES in self._interpreter.backend.traits(node):
-            x = operands[0]
-            if _largest(x) > math.sqrt(max(limit, dtypes.limits("f32")[1]) / (x.size or 1)):
-                return True
-        if node.op and Trait.SCALES_LATE in node.op.traits:
-            q, k = (_largest(self._clean[value]) for value in node.args[:2])
-            if q * k > max(limit, dtypes.limits("f32")[1]):
-                return True
-        if self._largest_partial_product(node) > limit:
+        inner = 0.0  # of a kernel that works in float32 at least
+        if Trait.SUMS_SQUARES in (traits := self._interpreter.backend.traits(node)):
+            inner = _largest(operands[0]) * _largest(operands[0]) * operands[0].size
+        elif node.op and Trait.SCALES_LATE in traits:
+            inner = math.prod(_largest(self._clean[value]) for value in node.args[:2])
+        if inner > max(limit, dtypes.limits("f32")[1]) or partial_product > limit:
             return True
         if node.op is None and np.isinf(result).any():  # it ran in its own dtype
             return all(np.isfinite(each).all() for each in operands)
         # A partial sum may be larger than the whole. Those of float16 are kept in float32.
         is_sum = node.op is not None and node.op.cost is Cost.PRODUCT and dtype != "f16"
-        total = _largest(result) * self._summed_terms(node)
+        total = _largest(result) * terms
         return total > (limit / _PARTIAL_SUMS if is_sum else limit)
 
     def _largest_partial_product(self, node: Node) -> float:
@@ -195,13 +198,11 @@ class Reference:
             clean, row = self._clean[node.args[0]], tuple(range(args[2], args[0].ndim))
             shift, size = (mean(each**2, row) for each in (args[0] - clean, clean))
             results = [np.where(shift > (size + args[3]) / 4, np.nan, results[0])]
-        scale: Any = 0
+        scale = self._error_scales.get(node, 0)
         if node.op is None and Trait.PRECISE not in traits:
             x = next(map(self._clean.get, node.operands()), None)
             is_gate = x is not None and all(each.shape == x.shape for each in results)
             scale = np.clip(abs(x), 1, _WIDEST_GATE) if x is not None and is_gate else 1
-        elif node.op and node.op.error_scale and args is not None:
-            scale = node.op.error_scale(*args)
         return [self._rounded(each, v.dtype, eps, scale) for each, v in zip(results, node.outputs)]
 
     def _noise(self, node: Node) -> float:
