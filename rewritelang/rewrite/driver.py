@@ -118,6 +118,13 @@ def new_run(backend: Backend, rules: Sequence[Rule], options: Options) -> Run:
     return Run(backend, options, allowance, Quantizers(backend), target)
 
 
+def second_turn(rules: Sequence[Rule]) -> list[Rule]:
+    """The fusions that tuning may uncover. A user's rules in `tune` may rely on coming last."""
+    if any(rule.phase == "tune" and not rule.is_standard for rule in rules):
+        return []
+    return [rule for rule in rules if rule.phase == "fuse" and rule.is_standard]
+
+
 @lru_cache(maxsize=8)
 def _phases(rules: tuple[Rule, ...], has_target: bool) -> list[Phase]:
     """Cached, so that the trees that one model grew serve the next."""
@@ -128,9 +135,8 @@ def _phases(rules: tuple[Rule, ...], has_target: bool) -> list[Phase]:
             return [*phases, _lowering_phase(ordered)]
         if own := [rule for rule in ordered if rule.phase == name]:
             phases.append(_phase(name, ordered))
-            # Tuning may uncover a fusion. A user's rules may rely on coming after those.
-            if name == "tune" and all(rule.is_standard for rule in own):
-                kept = [rule for rule in ordered if rule.is_standard or rule.phase != "fuse"]
+            if name == "tune" and (repeated := second_turn(ordered)):
+                kept = [rule for rule in ordered if rule.phase != "fuse"] + repeated
                 phases[-1] = phases[-1]._replace(fusions=_phase("fuse", kept))
     return phases
 

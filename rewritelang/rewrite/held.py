@@ -99,12 +99,10 @@ class HeldBack:
 
 
 def awaits_option(refusal: object) -> bool:
-    return isinstance(refusal, NeedsBounds) or (
-        isinstance(refusal, Refused) and bool(refusal.remedy)
-    )
+    return isinstance(refusal, NeedsBounds) or bool(_remedy(refusal))
 
 
-def _remedy(refusal: Exception) -> str:
+def _remedy(refusal: object) -> str:
     return refusal.remedy if isinstance(refusal, Refused) else ""
 
 

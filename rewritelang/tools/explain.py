@@ -17,7 +17,7 @@ from rewritelang.lang.compile.rule import DEFAULT_PHASE, PHASES, Rule
 from rewritelang.rewrite.border import BorderEditor, ports_text
 from rewritelang.rewrite.change import Change
 from rewritelang.rewrite.declared import declare
-from rewritelang.rewrite.driver import Attempt, rewrite, survey
+from rewritelang.rewrite.driver import Attempt, rewrite, second_turn, survey
 from rewritelang.rewrite.run import Options
 from rewritelang.rewrite.sites import Site, rival_change
 from rewritelang.rewrite.wording import Result, counted
@@ -182,8 +182,7 @@ def _other_groupings(backend: Backend, rule: Rule) -> str:
 def _until_last_chance(rule: Rule, rules: Sequence[Rule]) -> Sequence[Rule]:
     if rule.phase == DEFAULT_PHASE:
         return rules
-    # Standard fusions have a second turn after tuning.
-    last = PHASES.index("tune" if rule.phase == "fuse" and rule.is_standard else rule.phase)
+    last = PHASES.index("tune" if rule in second_turn(rules) else rule.phase)
     return [other for other in rules if PHASES.index(other.phase) <= last]
 
 
