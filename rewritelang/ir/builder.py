@@ -97,6 +97,7 @@ class Builder:
         self.fold = fold
         self.inputs: dict[str, Value] = {}  # those that the replacement gives the model
         self.observer: Observer | None = None  # an approximation's, whose last digits don't count
+        self.folds: dict[Value, tuple[Op, list[Value]]] = {}  # how each new constant was computed
         self._calls: dict[Hashable, Node] = {}
         if index is None:
             self._index.add_values(graph.inputs)
@@ -116,6 +117,7 @@ class Builder:
         may_fold = self.fold and Trait.QUANTIZED not in op.traits
         if may_fold and folding.is_computable(args, types) and not folding.inflates(args, types):
             values: Sequence[Value] = self._folded(op, args, types)
+            self.folds.setdefault(values[0], (op, tensors_in(args)))
         else:
             values = self.backend.emit(self, op, args)
             for value, expected in zip(values, types):

@@ -62,6 +62,7 @@ def limits(dtype: str) -> tuple[float, float]:
 
 
 PRECISION_BITS = {"f16": 11, "bf16": 8, "f32": 24, "f64": 53}
+LEAST_NORMAL = {"f16": 2.0**-14, "bf16": 2.0**-126, "f32": 2.0**-126, "f64": 2.0**-1022}
 
 
 def holds(wide: str, narrow: str) -> bool:

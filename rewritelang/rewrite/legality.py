@@ -18,6 +18,7 @@ from rewritelang.rewrite.declared import require_meaning
 from rewritelang.rewrite.emptiness import require_elements
 from rewritelang.rewrite.match.matcher import Match
 from rewritelang.rewrite.match.transparency import is_no_op
+from rewritelang.rewrite.overflow import require_range
 
 _FIXED = Effect.NO_MERGE | Effect.NO_REMOVE | Effect.NO_MATCH  # such a node keeps its place
 
@@ -50,6 +51,8 @@ def legal_change(backend: Backend, match: Match, may_add_work: bool = False) -> 
             raise Refused(objection)
     if objection := backend.review(change):
         raise Refused(objection)
+    if "rounding" in rule.assumptions:
+        require_range(backend, change, builder)
     require_elements(backend, change)
     require_meaning(backend, () if is_trusted else added)
     return change

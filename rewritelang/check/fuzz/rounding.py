@@ -29,7 +29,7 @@ _WIDEST_GATE = 32  # a sigmoid of anything larger is 0 or 1
 _PARTIAL_SUMS = 4
 _MARGIN = 2  # for what a few random runs miss
 # Below these, values lose precision or are flushed to zero.
-_SMALLEST = {"f16": 2.0**-24, "bf16": 2.0**-126, "f32": 2.0**-126, "f64": 2.0**-1022}
+_SMALLEST = dtypes.LEAST_NORMAL | {"f16": 2.0**-24}
 _SUBNORMAL = {"f16": 2.0**-24, "bf16": 2.0**-133, "f32": 2.0**-149, "f64": 2.0**-1074}
 
 
