@@ -75,11 +75,14 @@ class Sketch(NeutralBackend):
                 self.add_input(f"of_size_{symbol}", "f32", (symbol,), Feed())
 
     def is_small(self, sizes: Mapping[Sym, int]) -> bool:
-        """Whether a run is quick. Dynamic sizes that aren't given count as 4."""
+        """Whether a run is quick. Dynamic sizes that aren't given count as 4.
+
+        An empty axis counts as 1, since even an array without elements can't have any shape.
+        """
         known = defaultdict(lambda: 4, sizes)
 
         def shape(value: Value) -> list[int]:
-            return [dims.evaluate(size, known) for size in value.shape or ()]
+            return [dims.evaluate(size, known) or 1 for size in value.shape or ()]
 
         for node in self.graph.nodes:
             counts = [math.prod(shape(value)) for value in (*node.operands(), *node.outputs)]
