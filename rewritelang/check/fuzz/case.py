@@ -121,7 +121,7 @@ class Case:
                 self.blamed = amounts_among(self.choices.asked) + self.choices.named("given")
                 self.interpreter.as_typed(next(input_sets(self.left)))
             self.stage = Stage.WRITING
-            self.blamed = self.choices.named("dtype", "option", "variant", "rank")
+            self.blamed = self.choices.named("dtype", "option", "variant", "rank", "negative axes")
             emitted = self.sketch.emitted(self._replacement)
             self.model = emitted if self.problem.probe else emitted.export()
             self.stage = Stage.DONE

@@ -22,6 +22,7 @@ from rewritelang.lang.compile.rule import Rule
 from rewritelang.rewrite.declared import declare, stands_in
 
 MOST_ELEMENTS = 1 << 18
+_AXES = ("axis", "axes")
 _symbol = cache(dims.symbol)
 
 
@@ -128,11 +129,13 @@ class Sketch(NeutralBackend):
                 results = twin(node.args[:1])
             elif node.kind == NEUTRAL:
                 op, args = node.attrs
-                if self.negative_axes and node.live:
-                    args = _counted_from_end(op, args)
-                results = backend.emit(builder, op, twin(args))
+                written = _counted_from_end(op, args) if self.negative_axes and node.live else args
+                results = backend.emit(builder, op, twin(written))
                 if node.live and op.name != "sizes" and not _reads_as(results[0], op):
                     raise Inexpressible(f"{self.target.name} has no single operator for {op.name}")
+                read = results[0].producer.args if results[0].producer else ()
+                if written is not args and not _keeps_axes(op, args, read):
+                    raise Refused(f"{op.name} can't be written with axes counted from the end")
             else:
                 operands = twin(tuple(node.inputs))
                 results = builder.add(
@@ -204,14 +207,14 @@ def _known(target: BackendEntry) -> frozenset[str]:
 def _counted_from_end(op: Op, args: tuple[Any, ...]) -> tuple[Any, ...]:
     written = list(args)
     for index, param in enumerate(op.params):
-        if (
-            param.name in ("axis", "axes")
-            and args[index] is not None
-            and (rank := op.axis_range(args))
-        ):
+        if param.name in _AXES and args[index] is not None and (rank := op.axis_range(args)):
             given = args[index]
             written[index] = given - rank if type(given) is int else tuple(a - rank for a in given)
     return tuple(written)
+
+
+def _keeps_axes(op: Op, args: Sequence[Any], read: Sequence[Any]) -> bool:
+    return all(a == b for param, a, b in zip(op.params, args, read) if param.name in _AXES)
 
 
 def _reads_as(value: Value, op: Op) -> bool:
