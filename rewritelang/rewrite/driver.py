@@ -133,7 +133,7 @@ def _phases(rules: tuple[Rule, ...], has_target: bool) -> list[Phase]:
     for name in PHASES:
         if has_target and name in LOWERING_PHASES:
             return [*phases, _lowering_phase(ordered)]
-        if own := [rule for rule in ordered if rule.phase == name]:
+        if any(rule.phase == name for rule in ordered):
             phases.append(_phase(name, ordered))
             if name == "tune" and (repeated := second_turn(ordered)):
                 kept = [rule for rule in ordered if rule.phase != "fuse"] + repeated

@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+from typing import Any
 
 import numpy as np
 
-from rewritelang.check.fuzz.interpreter import ArrayOf, Arrays, Interpreter, Undefined
+from rewritelang.check.fuzz.interpreter import (
+    ArrayOf,
+    Arrays,
+    Interpreter,
+    Undefined,
+    reference_errors,
+)
 from rewritelang.ir import Node, tensors_in
 from rewritelang.ir.semantics import CannotRun
 from rewritelang.ir.traits import Trait
@@ -18,7 +25,7 @@ def require_in_domain(rule: Rule, original: Interpreter, inputs: Arrays) -> None
     requirements = [
         lambda node, arrays: original.require(node, node.op and node.op.specified, arrays)
     ]
-    requirements += [_ordering_is_specified] * (original.backend.name == "onnx")
+    requirements += [_ordering_is_specified, _items_fit] * (original.backend.name == "onnx")
     requirements += [_operands_are_finite] * ("finite" in rule.assumptions)
     results = original.as_typed(inputs, *requirements)
     if "finite" in rule.assumptions:
@@ -47,6 +54,16 @@ def _ordering_is_specified(node: Node, array_of: ArrayOf) -> None:
         x = array_of(node.args[0])
         if (x != x).any() or (node.op.name == "max_pool" and (x == -np.inf).any()):
             raise Undefined(f"nothing says what {node.op.name} does with these values")
+
+
+def _items_fit(node: Node, array_of: ArrayOf) -> None:
+    """onnxruntime joins an empty tensor of any shape, and leaves its part of the result unset."""
+    maker = node.operands()[0].producer if node.kind == "onnx.ConcatFromSequence" else None
+    if maker and maker.kind == "onnx.SequenceConstruct":
+        attributes: dict[str, Any] = dict(node.attrs)
+        join = np.stack if attributes.get("new_axis") else np.concatenate
+        with reference_errors():
+            join(list(map(array_of, maker.operands())), attributes["axis"])
 
 
 def _operands_are_finite(node: Node, array_of: ArrayOf) -> None:

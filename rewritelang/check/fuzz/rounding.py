@@ -134,19 +134,20 @@ class Reference:
         if inner > max(limit, dtypes.limits("f32")[1]) or partial_product > limit:
             return True
         if node.op is None and np.isinf(result).any():  # it ran in its own dtype
-            return self._overflows_on_finite(node)
+            return all(np.isfinite(each).all() for each in operands) or self._shrinks_back(node)
         # A partial sum may be larger than the whole. Those of float16 are kept in float32.
         is_sum = node.op is not None and node.op.cost is Cost.PRODUCT and dtype != "f16"
         total = _largest(result) * terms
         return total > (limit / _PARTIAL_SUMS if is_sum else limit)
 
-    def _overflows_on_finite(self, node: Node) -> bool:
-        """An infinity among the operands doesn't account for every one in the result."""
+    def _shrinks_back(self, node: Node) -> bool:
+        """Whether smaller operands make an infinite element finite, as no infinite one would."""
 
-        def finite(value: Value) -> np.ndarray:
-            return np.nan_to_num(self._clean[value], nan=1, posinf=1, neginf=1)
+        def smaller(value: Value) -> np.ndarray:
+            return self._clean[value] / 2**8 if value.dtype in dtypes.FLOATS else self._clean[value]
 
-        return bool(np.isinf(self._native(node, finite)[0]).any())
+        result, shrunk = self._clean[node.outputs[0]], self._native(node, smaller)[0]
+        return shrunk.shape == result.shape and bool((np.isinf(result) & np.isfinite(shrunk)).any())
 
     def _largest_partial_product(self, node: Node) -> float:
         """The large factors of a `prod` may come first, or last."""
