@@ -16,6 +16,7 @@ EXTREMES, UNIT = ("huge", "tiny"), "unit"
 LONG_SIZES = (300, 130, 4100, 520, 2100, 4100, 300, 66000)
 _WHOLE = (1, 0, 2, -1, 3, 4, -2, 6, 7, -3)
 _FRACTIONS = (0.5, 0.1, 1e-3, -2.5, 1e-5, 0.3, 1.5, -0.25)
+_BEYOND_NARROWER = (2**24 + 1, 2**31, -(2**31) - 1, 2**53 + 1)  # than f32, i32 and f64 can hold
 _NOT_FINITE = (math.inf, -math.inf, math.nan)
 _MOST_LITERALS = 8
 _MODERATE_DIGITS = 4
@@ -53,7 +54,9 @@ class Palette:
         low, high = dtypes.limits(dtype)
         if dtype not in dtypes.FLOATS:
             beside = [int(n) + step for n in self._literals if n <= high for step in (0, 1, -1)]
-            return tuple(n for n in (*_WHOLE, *beside, high, low) if low <= n <= high)
+            beside += [-n for n in beside if n > max(_WHOLE)]
+            usable = (*_WHOLE, *beside, *_BEYOND_NARROWER, high, low)
+            return tuple(n for n in usable if low <= n <= high)
         near = [n * factor for n in self._literals for factor in (1, -1, 1.001, 0.999)]
         extreme = () if dtype in self._moderate else (1e-9, 1000, high, low)
         rare = (-0.0, *extreme, *(() if self._finite else _NOT_FINITE))

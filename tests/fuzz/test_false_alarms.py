@@ -1,0 +1,48 @@
+"""Right rules, on the data and the sizes that are hardest to judge."""
+
+import numpy as np
+import pytest
+
+from rewritelang.check.fuzz import Status, check_example
+from rewritelang.check.fuzz.samples import sample_cases
+from rewritelang.lang.compile.loader import rules_from_text
+
+CONSTANT_CHANNEL = """
+rule r(x: f32[_, 1, _], gain: const, shift: const, eps: number):
+    instance_norm(x, None | 1, None | 0, eps) * gain + shift -> instance_norm(x, gain, shift, eps)
+    assume rounding
+    example x: f32[1, 1, 3] = -96586, gain: f32[1] = -0.003642605, shift: f32[1] = 1, eps = 1e-12
+"""
+OVERFLOW_BESIDE_AN_INFINITY = """
+rule r(a: f32, w: const, c: const):
+    onnx.Gemm(a, w, c, alpha=0.5, transA=1) -> onnx.Gemm(a, w * 0.5, c, transA=1)
+    assume rounding
+    example a: f32[1, 1] = 8.4e33, w: f32[1, 2] = 50000, c: f32[2] = [inf, 0]
+"""
+
+
+@pytest.mark.parametrize(
+    ("text", "status"),
+    [(CONSTANT_CHANNEL, Status.PASSED), (OVERFLOW_BESIDE_AN_INFINITY, Status.UNSUPPORTED)],
+)
+def test_the_example_refutes_nothing(text, status):
+    (rule,) = rules_from_text(text)
+    result = check_example(rule, rule.examples[0], "onnx")
+    assert result.status is status, result
+
+
+def test_a_model_has_the_axis_that_was_drawn_for_it():
+    (rule,) = rules_from_text(
+        "rule r(x: f32[3, 3, 3], i: i64[3], u: f32[3, 3, 3], d: axis):\n"
+        '    put(x, i, -(-u), d, "add") -> put(x, i, u, d, "add")'
+    )
+    for case in sample_cases(rule, "fx", 40):
+        (put,) = (node for node in case.sketch.emitted().graphs[0].nodes if node.op.name == "put")
+        assert put.args[3] == case.left.bindings["d"]
+
+
+def test_an_empty_tensor_is_drawn_only_if_it_can_exist():
+    (rule,) = rules_from_text(f"rule r(x: f32[0, {2**40}, {2**40}]):\n    -(-x) -> x")
+    with pytest.raises(ValueError, match="too big"):
+        np.empty((0, 2**40, 2**40), np.float32)
+    assert not any(sample_cases(rule, "onnx", 1))
