@@ -23,7 +23,7 @@ from rewritelang.check.fuzz.generate.left_side import LeftSide
 from rewritelang.check.fuzz.generate.parameters import operator_names
 from rewritelang.check.fuzz.generate.sketch import Feed, Inexpressible, Sketch
 from rewritelang.check.fuzz.interpreter import Interpreter, Operators, Undefined, is_sequence
-from rewritelang.ir import Node, Refused, Unknown, Value, dtypes
+from rewritelang.ir import Node, Refused, TensorType, Unknown, Value, dtypes
 from rewritelang.ir.backend import Backend, NeedsOpset
 from rewritelang.ir.semantics import CannotRun
 from rewritelang.lang.compile.border import OUTPUT
@@ -108,6 +108,12 @@ class Case:
     @property
     def score(self) -> tuple[int, int]:
         return self.stage, self.progress
+
+    @cached_property
+    def types(self) -> tuple[TensorType, ...]:
+        """Of the tensors in the graph. Cases that agree in these test much the same."""
+        values = (value for node in self.sketch.graph.nodes for value in node.operands())
+        return tuple(value.type for value in values if not value.const or value.const.size > 1)
 
     @cached_property
     def interpreter(self) -> Interpreter:
@@ -250,13 +256,18 @@ def _varied_example(rule: Rule, choices: Choices) -> dict[str, Any]:
         choices.made.setdefault(f"example.{key}", 0)
         return choices.pick(f"example.{key}", options)
 
+    def size(given: int | str, place: str) -> int | str:
+        """Equal sizes change together, since the pattern may need them equal; or one alone."""
+        if isinstance(given, str):
+            return given
+        options = given + 1, 2 * given, max(given // 2, 1), 1, 0, f"n{given}"
+        shared = changed(f"from{given}", (given, *options))
+        return changed(f"from.{place}", (shared, *options))
+
     def varied(name: str, given: Any) -> Any:
         if not isinstance(given, ExampleTensor):
             return tuple(varied(name, t) for t in given) if isinstance(given, tuple) else given
-        shape = tuple(
-            changed(f"from{n}", (n, n + 1, 2 * n, max(n // 2, 1))) if isinstance(n, int) else n
-            for n in given.shape
-        )
+        shape = tuple(size(n, f"{name}.{axis}") for axis, n in enumerate(given.shape))
         dtype = changed("dtype", (None, "f16", "f64")) if given.dtype in dtypes.FLOATS else None
         data = given.data if given.const and changed(f"{name}.data", (True, False)) else None
         return ExampleTensor(given.const, dtype or given.dtype, shape, data)

@@ -1,7 +1,9 @@
 """Finds choices under which a rule fires, by changing those that are to blame for a failure."""
 
 import random
+import re
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 from rewritelang.check.fuzz.case import Case, Problem, Stage
@@ -21,7 +23,8 @@ ATTEMPTS = 50
 _ATTEMPTS_WITH_ANCESTORS = 10
 _MOST_REFUSALS = 8
 _RESIZINGS = 20
-_STEPS = 4
+_STEPS, _MOST_STEPS = 4, 10
+_OF_TYPES = re.compile(r"^example\.from|\.size|\.rank|dtype$|^(long|empty|dynamic|alike)$")
 _TRIES_PER_ALTERNATIVE = 3
 _ATTEMPTS_FOR_ALTERNATIVE = 15
 _SHARE_OF_NEAR_MISSES = 0.6
@@ -36,7 +39,7 @@ class Explorer:
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self._ancestors: list[Case] = []
+        self._ancestors: dict[tuple, Case] = {}  # the latest case that fired, by its types
         # Each alternative of the pattern, with the latest case that fired and had that choice.
         self._alternatives: dict[tuple[str, int], Case] = {}
         self._tries: Counter[tuple[str, int]] = Counter()
@@ -52,7 +55,7 @@ class Explorer:
         """The trial that came furthest."""
         case, rng = Case(self.problem, drawn), random.Random(repr(drawn.made))
         if self.problem.transform and self._ancestors and rng.random() < _SHARE_OF_NEAR_MISSES:
-            return trial_of(_near_miss(rng.choice(self._ancestors), rng))
+            return trial_of(_near_miss(rng.choice([*self._ancestors.values()]), rng))
         if rng.random() < 0.5 and (trial := self._new_alternative(drawn, rng)) and trial.fired:
             return self._noted(trial)
         is_fresh = not self._ancestors or rng.random() * self._misses < 1
@@ -69,7 +72,7 @@ class Explorer:
         return self._noted(trial) if trial.fired else trial
 
     def _noted(self, trial: Trial) -> Trial:
-        self._ancestors.append(case := trial.case)
+        case = self._ancestors[trial.case.types] = trial.case
         for key, (taken, count) in case.choices.alternatives.items():
             self._tries[key, taken] = _TRIES_PER_ALTERNATIVE
             self._alternatives.update({(key, index): case for index in range(count)})
@@ -96,7 +99,7 @@ class Explorer:
             choices = Choices(rng.randrange, forced=example)
             return repaired(Case(self.problem, choices), rng, ATTEMPTS)
         if self._ancestors:
-            return repaired(_varied(rng.choice(self._ancestors), drawn, rng), rng, _STEPS)
+            return repaired(_varied(self._ancestors, drawn, rng), rng, _STEPS)
         return None
 
 
@@ -184,13 +187,23 @@ def _released(forced: dict[str, Any], rng: random.Random) -> dict[str, Any]:
     return {name: value for name, value in forced.items() if name != dropped}
 
 
-def _varied(ancestor: Case, drawn: Choices, rng: random.Random) -> Case:
-    """Takes over the drawn choices a few at a time, as long as the rule still matches."""
+def _varied(ancestors: Mapping[tuple, Case], drawn: Choices, rng: random.Random) -> Case:
+    """One of them takes over the drawn choices a few at a time, as long as the rule still matches.
+
+    It goes on for a while if its types are still those of an earlier case.
+    """
+    ancestor = rng.choice([*ancestors.values()])
     made = ancestor.choices.made | {key: drawn.made[key] for key in SEED_KEYS}
     forced, keys = ancestor.choices.forced, list(dict.fromkeys(ancestor.choices.asked))
+    of_types = [key for key in keys if _OF_TYPES.search(key)] or keys
     case = None
-    for _ in range(_STEPS):
-        taken = rng.sample(keys, min(len(keys), rng.randint(1, 2 + len(keys) // 8)))
+    for count in range(_MOST_STEPS):
+        if count < _STEPS:
+            taken = rng.sample(keys, min(len(keys), rng.randint(1, 2 + len(keys) // 8)))
+        elif case and case.types not in ancestors:
+            break
+        else:
+            taken = rng.sample(of_types, min(len(of_types), 1))
         changes = {key: drawn.made.get(key, rng.randrange(1 << 16)) for key in taken}
         choices = Choices(rng.randrange, made | changes, _released(forced, rng))
         step = repaired(Case(ancestor.problem, choices), rng, _ATTEMPTS_PER_STEP, write=False)

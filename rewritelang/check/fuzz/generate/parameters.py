@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
-from rewritelang.check.fuzz.generate.choices import MOST_OPTIONS, Choices
+from rewritelang.check.fuzz.generate.choices import EXAMPLE, MOST_OPTIONS, Choices
 from rewritelang.check.fuzz.generate.data import LONG_SIZES, palette_of
 from rewritelang.check.fuzz.generate.sketch import Sketch
 from rewritelang.ir import Dim, Refused, Shape
@@ -72,7 +72,7 @@ class Parameters:
             self._static_sizes[-3:] = 0, 0, 0
         self._sizes: list[Dim] = [*self._static_sizes]
         self._long_key: str | None = None
-        if not pinned and choices.one_in("unbounded", 2):
+        if (not pinned or EXAMPLE in choices.forced) and choices.one_in("unbounded", 2):
             sketch.least_size = 0
         self.symbols = tuple(map(sketch.symbol, "nmk"))
         # A range is folded before rules run unless its length is dynamic.
