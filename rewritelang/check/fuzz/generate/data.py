@@ -55,8 +55,8 @@ class Palette:
         if dtype not in dtypes.FLOATS:
             beside = [int(n) + step for n in self._literals if n <= high for step in (0, 1, -1)]
             beside += [-n for n in beside if n > max(_WHOLE)]
-            usable = (*_WHOLE, *beside, *_BEYOND_NARROWER, high, low)
-            return tuple(n for n in usable if low <= n <= high)
+            whole = (*_WHOLE, *beside, *_BEYOND_NARROWER, high, low)
+            return tuple(n for n in whole if low <= n <= high)
         near = [n * factor for n in self._literals for factor in (1, -1, 1.001, 0.999)]
         extreme = () if dtype in self._moderate else (1e-9, 1000, high, low)
         rare = (-0.0, *extreme, *(() if self._finite else _NOT_FINITE))
