@@ -97,7 +97,7 @@ class Builder:
         self.fold = fold
         self.inputs: dict[str, Value] = {}  # those that the replacement gives the model
         self.observer: Observer | None = None  # an approximation's, whose last digits don't count
-        self.folds: dict[Value, tuple[Op, list[Value]]] = {}  # how each new constant was computed
+        self.folds: dict[Value, list[tuple[Op, tuple]]] = {}  # the calls that gave each constant
         self._calls: dict[Hashable, Node] = {}
         if index is None:
             self._index.add_values(graph.inputs)
@@ -117,7 +117,7 @@ class Builder:
         may_fold = self.fold and Trait.QUANTIZED not in op.traits
         if may_fold and folding.is_computable(args, types) and not folding.inflates(args, types):
             values: Sequence[Value] = self._folded(op, args, types)
-            self.folds.setdefault(values[0], (op, tensors_in(args)))
+            self.folds.setdefault(values[0], []).append((op, args))
         else:
             values = self.backend.emit(self, op, args)
             for value, expected in zip(values, types):

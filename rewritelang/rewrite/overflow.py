@@ -4,21 +4,26 @@
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
 from functools import reduce
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
-from rewritelang.ir import Constant, Node, Refused, dtypes
+from rewritelang.ir import Node, Refused, Value, dtypes, tensors_in
 from rewritelang.ir.backend import Backend
 from rewritelang.ir.builder import Builder
 from rewritelang.ir.constant import HALVES, KEPT_BYTES
+from rewritelang.ir.op import mapped
 from rewritelang.ir.ops import Op
 from rewritelang.ir.traits import Trait
 from rewritelang.rewrite.change import Change
 
 _FACTORS = ("alpha", "beta", "gamma", "scale")
+_SUMS, _TERMS = ("add", "sub"), ("bias", "c")  # operators, and the parameters of others
 _LEAST_HARMLESS = 2.0**-20  # a factor from here to 1 takes no real weight out of float32's range
+_SPARE_BITS = 3  # that a subnormal number may lack
 
 
 class OutOfRange(Refused):
@@ -31,49 +36,74 @@ def require_range(backend: Backend, change: Change, builder: Builder) -> None:
             if name in _FACTORS and isinstance(number, float) and not math.isfinite(number):
                 raise OutOfRange(f"the {name} of {node.kind} is {number}")
     # A new constant may equal an old one, and its reader then be an old node.
-    waiting, seen = [*change.used, *(v for node in change.matched for v in node.operands())], set()
+    waiting = [each for node in (*change.added, *change.matched) for each in _uses(backend, node)]
+    waiting += [(value, False) for value in change.new]
+    seen = set()
     while waiting:
-        value = waiting.pop()
-        if value in seen or value.const is None or value.dtype not in dtypes.FLOATS:
+        value, is_factor = use = waiting.pop()
+        if use in seen or value.const is None or value.dtype not in dtypes.FLOATS:
             continue
-        seen.add(value)
-        if fold := builder.folds.get(value):
-            op, operands = fold
-            waiting += operands
-            _check_fold(op, [each.const for each in operands if each.const], value.const)
+        seen.add(use)
+        for op, args in builder.folds.get(value, ()):
+            waiting += [(each, is_factor and op.name not in _SUMS) for each in tensors_in(args)]
+            _check_fold(op, args, value, is_factor)
         if (number := value.const.literal) is not None and not value.users:
             kept_as = "f32" if backend.takes_numbers and value.dtype in HALVES else value.dtype
             if dtypes.limits(kept_as)[1] < abs(number) < math.inf:
                 raise OutOfRange(f"a new constant would overflow {kept_as}")
 
 
-def _parameters(backend: Backend, node: Node) -> list[tuple[str, object]]:
+def _parameters(backend: Backend, node: Node) -> list[tuple[str, Any]]:
     if node.op is None:
         return list(backend.native_call(node).values.items())
     return [(param.name, arg) for param, arg in zip(node.op.params, node.args)]
 
 
-def _check_fold(op: Op, operands: Sequence[Constant], result: Constant) -> None:
-    if Trait.EXACT in op.traits or not result.size:
+def _uses(backend: Backend, node: Node) -> Iterator[tuple[Value, bool]]:
+    """Each operand, and whether it may be a factor. What a term loses to underflow stays tiny."""
+    is_sum = node.op is not None and node.op.name in _SUMS
+    for name, arg in _parameters(backend, node):
+        yield from ((each, not is_sum and name.lower() not in _TERMS) for each in tensors_in([arg]))
+
+
+@np.errstate(all="ignore")
+def _check_fold(op: Op, args: tuple, value: Value, is_factor: bool) -> None:
+    if Trait.EXACT in op.traits or not (operands := tensors_in(args)):
         return
-    is_product = Trait.SCALES in op.traits
-    if is_product:
-        factor = _magnitudes(min(operands[::-1], key=lambda each: each.size))
-        if not np.isfinite(factor).all():
+    assert value.const is not None
+    smallest = _data(min(operands[::-1], key=attrgetter("const.size")))
+    if Trait.SCALES in op.traits:
+        if not np.isfinite(smallest).all():
             raise OutOfRange("a constant factor isn't finite")
-        is_large = result.nbytes > KEPT_BYTES and result.dtype != "f16"
-        if is_large and Trait.DIVIDES not in op.traits and _LEAST_HARMLESS <= factor.max() <= 1:
+        is_large = value.const.nbytes > KEPT_BYTES and value.dtype != "f16"
+        if is_large and op.name == "mul" and _LEAST_HARMLESS <= abs(smallest).max() <= 1:
             return  # so the weight needn't be read
-    sizes, least = _magnitudes(result), dtypes.LEAST_NORMAL[result.dtype]
-    if not np.isfinite(largest := sizes.max()):
-        finite = (np.isfinite(_magnitudes(each)) for each in operands)
-        finite_here = (each if op.elementwise else each.all() for each in finite)
-        if reduce(np.logical_and, finite_here, ~np.isfinite(sizes)).any():
-            raise OutOfRange(f"a new constant would overflow {result.dtype}")
-    elif is_product and largest < least and all(_magnitudes(c).max() > largest for c in operands):
-        raise OutOfRange(f"a new constant would be too small for {result.dtype}")
+    if not np.isfinite(result := _data(value)).all():
+        if np.isnan(result).any():
+            raise OutOfRange("a new constant would hold a NaN")
+        given = (np.isinf(_data(each)) for each in operands)
+        inherited = (each if op.elementwise else each.any() for each in given)
+        if not reduce(np.logical_or, inherited, np.isfinite(result)).all():
+            raise OutOfRange(f"a new constant would overflow {value.dtype}")
+    if is_factor and op.elementwise and _loses_digits(op, args, result, value, smallest.shape):
+        raise OutOfRange(f"a new constant would be too small for {value.dtype}")
 
 
-def _magnitudes(constant: Constant) -> np.ndarray:
-    array = np.asarray(constant.array() if constant.literal is None else constant.literal)
-    return abs(array.astype(np.promote_types(array.dtype, np.float32), copy=False))
+def _loses_digits(op: Op, args: tuple, result: np.ndarray, value: Value, scales: tuple) -> bool:
+    """Whether most elements do. In float16, most of those that share a scale are enough."""
+    dtype: Any = value.const and value.const.dtype
+    if not (is_subnormal := abs(result) < dtypes.LEAST_NORMAL[dtype]).any():
+        return False
+    wide = np.float32 if dtype == "f16" and result.nbytes > KEPT_BYTES else np.float64
+    exact = op.reference(*mapped(lambda each: _data(each).astype(wide), Value, args))
+    share = 2.0 ** (_SPARE_BITS - dtypes.PRECISION_BITS[dtype])
+    lost = is_subnormal & (abs(result - exact) > share * abs(exact))
+    sizes = (1,) * (result.ndim - len(scales)) + scales
+    axes = tuple(axis for axis, size in enumerate(sizes) if size == 1 or dtype != "f16")
+    return bool((2 * lost.sum(axes) > np.count_nonzero(exact, axes)).any())
+
+
+def _data(value: Value) -> np.ndarray:
+    assert value.const is not None
+    array = np.asarray(value.const.array() if value.const.literal is None else value.const.literal)
+    return array.astype(np.promote_types(array.dtype, np.float32), copy=False)

@@ -53,6 +53,44 @@ def test_a_scaled_weight_keeps_its_range(columns, dtype, w, s, fires):
     assert bool(result.counts) == fires
 
 
+@pytest.mark.parametrize(
+    ("dtype", "w", "s", "fires"),
+    [
+        (np.float16, [[1e-3, 1], [1e-3, 1]], [1e-4, 1], False),
+        (np.float16, [[1e-3, 1e-3], [1e-3, 100]], 1e-4, False),
+        (np.float16, [[1e-5, 1], [1, 1]], [0.01, 0.01], True),
+        (np.float16, [[1e-3, 1], [1e-3, 1]], [0, 1], True),
+        (np.float16, [[1, 0], [1, 0]], [0, 2], True),
+        (np.float32, [[1e-30, 1], [1e-30, 1]], [1e-20, 1], True),
+    ],
+)
+def test_a_channel_keeps_its_digits_in_half_precision(dtype, w, s, fires):
+    rule = "(x, w: const, s: const):\n  x @ w * s -> x @ (w * s)"
+    assert bool(applied(rule, "t = MatMul(x, w) y = Mul(t, s)", dtype, w=w, s=s).counts) == fires
+
+
+@pytest.mark.parametrize(("c", "fires"), [(-20, True), (-110, False)])
+def test_a_factor_may_not_vanish_in_a_function(c, fires):
+    rule = "(x, c: const):\n  exp(x + c) -> exp(x) * exp(c)"
+    assert bool(applied(rule, "t = Add(x, c) y = Exp(t)", c=c).counts) == fires
+
+
+def test_a_term_may_vanish():
+    rule = "(x, b: const, s: const):\n  (x + b) * s -> x * s + b * s"
+    assert applied(rule, "t = Add(x, b) y = Mul(t, s)", np.float16, b=1e-4, s=1e-3).counts
+
+
+def test_a_factor_that_vanishes_is_told_from_a_zero_that_was_there():
+    rule = "(x, z: const, a: const, b: const):\n  x * a * b + z -> z * 2 + x * (a * b)"
+    body = "t = Mul(x, a) u = Mul(t, b) y = Add(u, z)"
+    assert not applied(rule, body, z=0, a=1e-30, b=1e-20).counts
+
+
+def test_no_nan_is_made():
+    rule = "(x, m: const, s: const):\n  (x + m) * s -> x * s + m * s"
+    assert not applied(rule, "t = Add(x, m) y = Mul(t, s)", m=[np.inf, 1], s=[0, 1]).counts
+
+
 def test_an_overflow_on_the_way_counts_though_the_constant_is_finite():
     rule = "(x, a: const, b: const):\n  x / a / b -> x * (1 / (a * b))"
     assert not applied(rule, "t = Div(x, a) y = Div(t, b)", a=1e30, b=1e20).counts
