@@ -86,6 +86,7 @@ def _scores(q: Array, k: Array, mask: Any, scale: float, causal: bool, softcap: 
     if causal:
         mask = np.tri(q.shape[2], k.shape[2], dtype=bool)
     if mask is not None:
+        mask = np.broadcast_to(mask, scores.shape)
         scores = scores + (np.where(mask, 0, -np.inf) if mask.dtype == bool else mask)
     return scores
 
