@@ -6,7 +6,6 @@
 import math
 from collections.abc import Iterator
 from functools import reduce
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -71,7 +70,7 @@ def _check_fold(op: Op, args: tuple, value: Value, is_factor: bool) -> None:
     if Trait.EXACT in op.traits or not (operands := tensors_in(args)):
         return
     assert value.const is not None
-    smallest = _data(min(operands[::-1], key=attrgetter("const.size")))
+    smallest = _data(min(operands[::-1], key=lambda v: (v.const and v.const.size) or math.inf))
     if Trait.SCALES in op.traits:
         if not np.isfinite(smallest).all():
             raise OutOfRange("a constant factor isn't finite")

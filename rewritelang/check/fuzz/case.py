@@ -23,7 +23,7 @@ from rewritelang.check.fuzz.generate.left_side import LeftSide
 from rewritelang.check.fuzz.generate.parameters import operator_names
 from rewritelang.check.fuzz.generate.sketch import Feed, Inexpressible, Sketch
 from rewritelang.check.fuzz.interpreter import Interpreter, Operators, Undefined, is_sequence
-from rewritelang.ir import Node, Refused, TensorType, Unknown, Value, dtypes
+from rewritelang.ir import Refused, TensorType, Unknown, Value, dtypes
 from rewritelang.ir.backend import Backend, NeedsOpset
 from rewritelang.ir.semantics import CannotRun
 from rewritelang.lang.compile.border import OUTPUT
@@ -97,7 +97,6 @@ class Case:
         self.solutions: list[tuple[str, Any]] = []
         self.backend_at_fault = False
         self.misfits = False
-        self._replacement: list[Node] = []
         with self._noting_failure():
             self._build()
             self.stage = Stage.MATCHING
@@ -128,7 +127,7 @@ class Case:
                 self.interpreter.as_typed(next(input_sets(self.left)))
             self.stage = Stage.WRITING
             self.blamed = self.choices.named("dtype", "option", "variant", "rank", "negative axes")
-            emitted = self.sketch.emitted(self._replacement)
+            emitted = self.sketch.emitted(self.sketch.replacement)
             self.model = emitted if self.problem.probe else emitted.export()
             self.stage = Stage.DONE
         return self
@@ -156,7 +155,15 @@ class Case:
         roots = self.left.roots
         inner = [node.outputs[0] for node in builder.needed_for(roots)]
         inner = [value for value in inner if value not in roots and value.is_tensor and value.dtype]
-        outputs = [value for root in dict.fromkeys(roots) for value in self._as_tensors(root)]
+        read = [*dict.fromkeys(roots)]
+        # The engine compares the types only of those results that are read.
+        if (
+            read[1:]
+            and len({root.producer for root in read}) == 1
+            and choices.one_in("one read", 3)
+        ):
+            read = [choices.pick("one read.result", read)]
+        outputs = [value for root in read for value in self._as_tensors(root)]
         if self.problem.rule.on_constants:
             outputs = list(map(self._joined, outputs))
         elif self.problem.rule.edits_border:
@@ -215,7 +222,7 @@ class Case:
                 if rule.edits_border:
                     border_change(sketch.backend, match)
                 else:
-                    self._replacement = list(legal_change(sketch.backend, match).added)
+                    sketch.replacement = legal_change(sketch.backend, match).added
                 return
             except (Refused, Unknown) as reason:
                 refusal = refusal or reason

@@ -218,7 +218,10 @@ class Reference:
         """The relative error of a step, on each operand and on its result."""
         if is_exact(node) or (dtype := node.outputs[0].dtype) is None:
             return 0
-        own = epsilon(dtype) * _ROUNDINGS[dtype]
+        # A term after a product may join its sum at any place.
+        makers = (value.producer for value in node.operands())
+        sums = (self._noise(n) for n in makers if n and n.op and n.op.cost is Cost.PRODUCT)
+        own = max([epsilon(dtype) * _ROUNDINGS[dtype], *sums])
         if node.op and node.op.elementwise:
             return own if Trait.CORRECTLY_ROUNDED in node.op.traits else max(own, _KERNEL_ERROR)
         shapes = (self._clean[value].shape for value in node.operands() if value in self._clean)

@@ -22,6 +22,7 @@ from rewritelang.lang.compile.rule import Rule
 from rewritelang.rewrite.declared import declare, stands_in
 
 MOST_ELEMENTS = 1 << 18
+_MOST_GROWTH = 64  # of a replacement's tensors beyond that
 _AXES = ("axis", "axes")
 _symbol = cache(dims.symbol)
 
@@ -48,6 +49,7 @@ class Sketch(NeutralBackend):
         self.variant = variant
         self.operators = operators
         self.graph = Graph()
+        self.replacement: Sequence[Node] = ()
         self.feeds: dict[Value, Feed] = {}
         self.slack: dict[Hashable, float] = {}
         self.settings_read = 0
@@ -85,11 +87,11 @@ class Sketch(NeutralBackend):
         def shape(value: Value) -> list[int]:
             return [dims.evaluate(size, known) or 1 for size in value.shape or ()]
 
-        for node in self.graph.nodes:
+        for node in (*self.graph.nodes, *self.replacement):
             counts = [math.prod(shape(value)) for value in (*node.operands(), *node.outputs)]
             if node.op is None or node.op.cost is Cost.TWO_PRODUCTS:  # it may pair all rows
                 counts.append(math.prod(max([1, *shape(v)]) for v in node.operands()[:2]) // 2)
-            if max(counts) > MOST_ELEMENTS:
+            if max(counts) > MOST_ELEMENTS * (1 if node.live else _MOST_GROWTH):
                 return False
         return True
 
