@@ -31,6 +31,16 @@ def test_the_example_refutes_nothing(text, status):
     assert result.status is status, result
 
 
+def test_rounding_may_make_two_numbers_equal():
+    (rule,) = rules_from_text("""
+rule r(x: f16, y: f16):
+    x * 0.1 * 3 == y -> x * 3 * 0.1 == y
+    assume rounding
+    example x: f16[3] = [1, 1.005, 1.01], y: f16[3] = [0.3, 0.3015, 0.303]
+""")
+    assert check_example(rule, rule.examples[0], "fx").status is Status.PASSED
+
+
 def test_a_model_has_the_axis_that_was_drawn_for_it():
     (rule,) = rules_from_text(
         "rule r(x: f32[3, 3, 3], i: i64[3], u: f32[3, 3, 3], d: axis):\n"

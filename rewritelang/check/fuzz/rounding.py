@@ -186,7 +186,9 @@ class Reference:
             # A tie between numbers that needed no rounding is no accident.
             clean = self._clean.get(value, array)
             short = as_dtype(clean, "f32" if value.dtype == "f64" else value.dtype)
-            return np.where(short.astype(np.float64) == clean, clean, array)
+            # Any other may come about by rounding, though hardly by noise alone.
+            rounded = _widened(_narrowed(array, value))
+            return np.where(short.astype(np.float64) == clean, clean, rounded)
 
         args = self._interpreter.arguments(node, operand)
         if node.op is None or args is None:
