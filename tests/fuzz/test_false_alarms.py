@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from rewritelang.check.fuzz import Status, check_example
+from rewritelang.check.fuzz import Status, check_example, fuzz_rules
 from rewritelang.check.fuzz.samples import sample_cases
 from rewritelang.lang.compile.loader import rules_from_text
 
@@ -49,6 +49,14 @@ def test_a_model_has_the_axis_that_was_drawn_for_it():
     for case in sample_cases(rule, "fx", 40):
         (put,) = (node for node in case.sketch.emitted().graphs[0].nodes if node.op.name == "put")
         assert put.args[3] == case.left.bindings["d"]
+
+
+def test_a_size_that_torch_s_example_makes_negative_costs_only_its_case():
+    rules = rules_from_text("""
+rule r(x: f32[N]):
+    -(-concat([x, full([6 - N], 0, f32)])) -> concat([x, full([6 - N], 0, f32)])
+""")
+    assert fuzz_rules(rules, ["fx"], seed=0, jobs=1, remember=False).ok
 
 
 def test_an_empty_tensor_is_drawn_only_if_it_can_exist():

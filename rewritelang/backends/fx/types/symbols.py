@@ -110,7 +110,10 @@ class Symbols:
             inner = (axes[axes.index(axis) + 1 :] for axis in range(len(sizes)))
             strides = [math.prod(sizes[axis] for axis in each) for each in inner]
             with self.faking() as mode, no_dispatch():  # through the mode it takes far longer
-                meta = torch.empty_strided(sizes, strides, dtype=dtype, device="meta")
+                try:
+                    meta = torch.empty_strided(sizes, strides, dtype=dtype, device="meta")
+                except RuntimeError as failure:  # such as `6 - n`, at the example's value of `n`
+                    raise Unknown(str(failure)) from None
                 self._fakes[key] = mode.fake_tensor_converter.from_meta_and_device(
                     mode, meta, device
                 )
