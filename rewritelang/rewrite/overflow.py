@@ -35,7 +35,8 @@ def require_range(backend: Backend, change: Change, builder: Builder) -> None:
             if name in _FACTORS and isinstance(number, float) and not math.isfinite(number):
                 raise OutOfRange(f"the {name} of {node.kind} is {number}")
     # A new constant may equal an old one, and its reader then be an old node.
-    waiting = [each for node in (*change.added, *change.matched) for each in _uses(backend, node)]
+    nodes = (*change.added, *change.matched) if builder.folds else change.added
+    waiting = [each for node in nodes for each in _uses(backend, node)]
     waiting += [(value, False) for value in change.new]
     seen = set()
     while waiting:
@@ -46,10 +47,9 @@ def require_range(backend: Backend, change: Change, builder: Builder) -> None:
         for op, args in builder.folds.get(value, ()):
             waiting += [(each, is_factor and op.name not in _SUMS) for each in tensors_in(args)]
             _check_fold(op, args, value, is_factor)
-        if (number := value.const.literal) is not None and not value.users:
+        if value.const.literal and not value.users:
             kept_as = "f32" if backend.takes_numbers and value.dtype in HALVES else value.dtype
-            if dtypes.limits(kept_as)[1] < abs(number) < math.inf:
-                raise OutOfRange(f"a new constant would overflow {kept_as}")
+            _check_number(value.const.literal, kept_as, is_factor)
 
 
 def _parameters(backend: Backend, node: Node) -> list[tuple[str, Any]]:
@@ -60,9 +60,16 @@ def _parameters(backend: Backend, node: Node) -> list[tuple[str, Any]]:
 
 def _uses(backend: Backend, node: Node) -> Iterator[tuple[Value, bool]]:
     """Each operand, and whether it may be a factor. What a term loses to underflow stays tiny."""
-    is_sum = node.op is not None and node.op.name in _SUMS
+    scales = not (node.op and node.op.elementwise) or Trait.SCALES in node.op.traits
     for name, arg in _parameters(backend, node):
-        yield from ((each, not is_sum and name.lower() not in _TERMS) for each in tensors_in([arg]))
+        yield from ((each, scales and name.lower() not in _TERMS) for each in tensors_in([arg]))
+
+
+def _check_number(number: float, dtype: str, is_factor: bool) -> None:
+    if dtypes.limits(dtype)[1] < abs(number) < math.inf:
+        raise OutOfRange(f"a new constant would overflow {dtype}")
+    if is_factor and abs(number) * 2**_SPARE_BITS < dtypes.LEAST_NORMAL[dtype]:
+        raise OutOfRange(f"a new constant would be too small for {dtype}")
 
 
 @np.errstate(all="ignore")

@@ -24,13 +24,16 @@ def applied(rule, body, dtype=np.float32, **constants):
         (np.float32, 1e30, 1e20, False),
         (np.float16, 30, 400, True),
         (np.float16, 300, 400, False),
+        (np.float32, 1e-30, 1e-20, False),
+        (np.float16, 1e-2, 1e-2, True),
+        (np.float16, 1e-4, 1e-4, False),
     ],
 )
-def test_joined_factors_may_not_overflow(kind, dtype, a, b, fires):
+def test_joined_factors_stay_in_range(kind, dtype, a, b, fires):
     rule = f"(x, a: {kind}, b: {kind}):\n  x * a * b -> x * (a * b)"
     result = applied(rule, "t = Mul(x, a) y = Mul(t, b)", dtype, a=a, b=b)
     assert bool(result.counts) == fires
-    assert fires or "a new constant would overflow" in str(result)
+    assert fires or "a new constant would" in str(result)
 
 
 @pytest.mark.parametrize("columns", [2, 20_000])
