@@ -181,6 +181,7 @@ def test_the_fuzzer_reads_every_result_that_a_native_root_is_given():
     rule = """
     rule r(x: f32[_]):
         onnx.Dropout(x) -> [x, full(x.shape, {}, bool)]
+        where opset >= 12  # before that, onnxruntime's mask is false
     """
     settings = {"backends": ["onnx"], "examples": 10, "seed": 1, "jobs": 1, "remember": False}
     assert rules(rule.format(True)).fuzz(**settings).ok
