@@ -107,3 +107,13 @@ def test_a_change_behind_the_sweep_reaches_nodes_that_it_has_passed():
         "r = Relu(x) c = Cos(r) s = Sin(c) y = Tanh(s) z = Abs(x)",
     )
     assert both.apply(graph, verify=False).counts == {"pair": 1, "deep": 1}
+
+
+@pytest.mark.parametrize(("opset", "fires"), [(18, False), (22, True)])
+def test_a_pool_s_size_is_unknown_where_onnx_and_the_runtime_differ(opset, fires):
+    pool = "AveragePool <ceil_mode = 1, kernel_shape = [2], pads = [1, 1], strides = [2]>"
+    body = f"p = {pool} (x) y = ReduceMean <keepdims = 0> (p, last)"
+    graph = model("(float[N,3,1] x) => (float[N,3] y)", body, "int64[1] last = {2}", opset=opset)
+    result = rewritelang.load("std").apply(graph)
+    assert ("drop_reduction" in result.counts) == fires
+    onnx.checker.check_model(result.model, full_check=True)

@@ -16,7 +16,7 @@ import numpy as np
 
 from rewritelang.backends.onnx.ops.neutral.registry import ints, number_in, result_shape, sizes
 from rewritelang.backends.onnx.ops.neutral.windows import explicit_padding, pooled_shape
-from rewritelang.backends.onnx.ops.schemas import Signature
+from rewritelang.backends.onnx.ops.schemas import Signature, may_start_in_padding
 from rewritelang.ir import Dim, Node, Shape, Sym, TensorType, Unknown, Value, dims
 from rewritelang.ir.ops import IllTyped
 from rewritelang.ir.ops.elementwise import broadcast_shapes
@@ -205,6 +205,7 @@ def _window(attrs: Attributes, x: Value, w: Value | None = None, *rest: Any) -> 
     with suppress(Unknown, IllTyped):
         # With ceil mode or dilations, onnxruntime and ONNX pad automatically in different ways.
         need(attrs["auto_pad"] == "NOTSET" or not attrs.get("ceil_mode"))
+        need(w is not None or not may_start_in_padding(attrs))
         kernel = w.dims[2:] if w else attrs["kernel_shape"]
         if attrs["auto_pad"].startswith("SAME"):
             need(all(dims.at_most(1, width) for width in kernel))

@@ -115,6 +115,10 @@ def _pool(
     need(auto_pad == "NOTSET" or not ceil_mode)
     padding = explicit_padding(x, kernel_shape, strides, dilations, pads, auto_pad)
     geometry = kernel_shape, strides or 1, padding, dilations or 1, bool(ceil_mode)
+    window = {"kernel_shape": kernel_shape, "strides": strides, "dilations": dilations}
+    need(
+        at.since >= 22 or not may_start_in_padding(window | {"pads": pads, "ceil_mode": ceil_mode})
+    )
     if x.shape is not None:
         at.correct_shape(pooled_shape(x, *geometry))
     if at.node.outputs[1:]:
