@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -20,7 +21,7 @@ from rewritelang.lang.compile.scope import Code, Expression, Scope
 from rewritelang.lang.syntax import tree
 
 _MOST_OUTPUTS = 10_000
-_LARGEST_EXPONENT = 300
+_PLAIN_POWER = re.compile(r"(2|10) *\*\* *(-?\d\d?)")
 _PARAMETER_NAMES = {param.name for op in OPS.values() for param in op.params}
 
 
@@ -150,10 +151,10 @@ class ExpressionCompiler:
         return code
 
     def _binary(self, expr: tree.Binary, names: Names) -> Code:
+        if found := _PLAIN_POWER.fullmatch(expr.span.text):  # one number, to the fuzzer
+            return self.compile(tree.Literal(expr.span, int(found[1]) ** int(found[2])), names)
         left, right = self.compile(expr.left, names), self.compile(expr.right, names)
         symbol = expr.operator
-        if symbol == "**" and (power := _plain_power(expr)):  # one number, to the fuzzer
-            self.context.literals[-2:] = [power]
         if symbol in ("and", "or"):
             combine: Callable = values.every if symbol == "and" else values.some
             return lambda scope: combine((partial(left, scope), partial(right, scope)))
@@ -361,17 +362,3 @@ def _provably(args: Code, scope: Scope) -> bool:
         return values.truth(*args(scope))
     except Unknown:
         return False
-
-
-def _plain_power(expr: tree.Binary) -> float | None:
-    """The value of one like `2 ** 31` or `2 ** -14`."""
-    match expr.left, expr.right:
-        case tree.Literal(value=2 | 10 as base), tree.Literal(value=int(n)) if (
-            n < _LARGEST_EXPONENT
-        ):
-            return base**n
-        case tree.Literal(value=2 | 10 as base), tree.Unary(
-            operator="-", operand=tree.Literal(value=int(n))
-        ):
-            return base ** -min(n, _LARGEST_EXPONENT)
-    return None
