@@ -23,20 +23,24 @@ _FACTORS = ("alpha", "beta", "gamma", "scale")
 _SUMS, _TERMS = ("add", "sub"), ("bias", "c")  # operators, and the parameters of others
 _LEAST_HARMLESS = 2.0**-20  # a factor from here to 1 takes no real weight out of float32's range
 _SPARE_BITS = 3  # that a subnormal number may lack
+_TOO_LARGE = "a new constant would overflow {}"
+_TOO_SMALL = "a new constant would be too small for {}"
 
 
 class OutOfRange(Refused):
-    """The rule computes with a number, or computes one, that is beyond its dtype."""
+    """A number is beyond its dtype. Unlike a plain refusal, it is no sign of a wrong rule."""
 
 
 def require_range(backend: Backend, change: Change, builder: Builder) -> None:
-    for node in change.matched:
-        for name, number in _parameters(backend, node):
+    matched = [(node, _parameters(backend, node)) for node in change.matched]
+    for node, parameters in matched:
+        for name, number in parameters:
             if name in _FACTORS and isinstance(number, float) and not math.isfinite(number):
                 raise OutOfRange(f"the {name} of {node.kind} is {number}")
+    calls = [(node, _parameters(backend, node)) for node in change.added]
     # A new constant may equal an old one, and its reader then be an old node.
-    nodes = (*change.added, *change.matched) if builder.folds else change.added
-    waiting = [each for node in nodes for each in _uses(backend, node)]
+    calls += matched if builder.folds else []
+    waiting = [each for call in calls for each in _uses(*call)]
     waiting += [(value, False) for value in change.new]
     seen = set()
     while waiting:
@@ -58,18 +62,18 @@ def _parameters(backend: Backend, node: Node) -> list[tuple[str, Any]]:
     return [(param.name, arg) for param, arg in zip(node.op.params, node.args)]
 
 
-def _uses(backend: Backend, node: Node) -> Iterator[tuple[Value, bool]]:
+def _uses(node: Node, parameters: list[tuple[str, Any]]) -> Iterator[tuple[Value, bool]]:
     """Each operand, and whether it may be a factor. What a term loses to underflow stays tiny."""
     scales = not (node.op and node.op.elementwise) or Trait.SCALES in node.op.traits
-    for name, arg in _parameters(backend, node):
+    for name, arg in parameters:
         yield from ((each, scales and name.lower() not in _TERMS) for each in tensors_in([arg]))
 
 
 def _check_number(number: float, dtype: str, is_factor: bool) -> None:
     if dtypes.limits(dtype)[1] < abs(number) < math.inf:
-        raise OutOfRange(f"a new constant would overflow {dtype}")
+        raise OutOfRange(_TOO_LARGE.format(dtype))
     if is_factor and abs(number) * 2**_SPARE_BITS < dtypes.LEAST_NORMAL[dtype]:
-        raise OutOfRange(f"a new constant would be too small for {dtype}")
+        raise OutOfRange(_TOO_SMALL.format(dtype))
 
 
 @np.errstate(all="ignore")
@@ -77,11 +81,12 @@ def _check_fold(op: Op, args: tuple, value: Value, is_factor: bool) -> None:
     if Trait.EXACT in op.traits or not (operands := tensors_in(args)):
         return
     assert value.const is not None
+    dtype = value.const.dtype
     smallest = _data(min(operands[::-1], key=lambda v: (v.const and v.const.size) or math.inf))
     if Trait.SCALES in op.traits:
         if not np.isfinite(smallest).all():
             raise OutOfRange("a constant factor isn't finite")
-        is_large = value.const.nbytes > KEPT_BYTES and value.dtype != "f16"
+        is_large = value.const.nbytes > KEPT_BYTES and dtype != "f16"
         if is_large and op.name == "mul" and _LEAST_HARMLESS <= abs(smallest).max() <= 1:
             return  # so the weight needn't be read
     if not np.isfinite(result := _data(value)).all():
@@ -90,14 +95,13 @@ def _check_fold(op: Op, args: tuple, value: Value, is_factor: bool) -> None:
         given = (np.isinf(_data(each)) for each in operands)
         inherited = (each if op.elementwise else each.any() for each in given)
         if not reduce(np.logical_or, inherited, np.isfinite(result)).all():
-            raise OutOfRange(f"a new constant would overflow {value.dtype}")
-    if is_factor and op.elementwise and _loses_digits(op, args, result, value, smallest.shape):
-        raise OutOfRange(f"a new constant would be too small for {value.dtype}")
+            raise OutOfRange(_TOO_LARGE.format(dtype))
+    if is_factor and op.elementwise and _loses_digits(op, args, result, dtype, smallest.shape):
+        raise OutOfRange(_TOO_SMALL.format(dtype))
 
 
-def _loses_digits(op: Op, args: tuple, result: np.ndarray, value: Value, scales: tuple) -> bool:
+def _loses_digits(op: Op, args: tuple, result: np.ndarray, dtype: str, scales: tuple) -> bool:
     """Whether most elements do. In float16, most of those that share a scale are enough."""
-    dtype: Any = value.const and value.const.dtype
     if not (is_subnormal := abs(result) < dtypes.LEAST_NORMAL[dtype]).any():
         return False
     wide = np.float32 if dtype == "f16" and result.nbytes > KEPT_BYTES else np.float64
