@@ -51,7 +51,7 @@ class RuleTest(pytest.Item):
 
     def runtest(self) -> None:
         from rewritelang.backends import BACKENDS, installed_backends
-        from rewritelang.check.fuzz import DEFAULT_EXAMPLES, fuzz_rules
+        from rewritelang.check.fuzz import LEAST_EXAMPLES, fuzz_rules
         from rewritelang.errors import CheckError, RuleError
         from rewritelang.tools.lint import example_problems
         from rewritelang.tools.natives import misspelt_natives
@@ -63,7 +63,7 @@ class RuleTest(pytest.Item):
         if problems := example_problems(self._rule, backends)[0]:
             raise CheckError("\n\n".join(map(str, problems)))
         examples = option("rewritelang_examples")
-        examples = DEFAULT_EXAMPLES if examples is None else examples
+        examples = LEAST_EXAMPLES if examples is None else examples
         # Stored failures would make a run depend on earlier ones, and pytest has its own workers.
         report = fuzz_rules(
             [self._rule], backends, examples, option("rewritelang_seed"), 1, remember=False

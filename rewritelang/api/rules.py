@@ -251,9 +251,8 @@ class Rules:
         function from model to model, is tested in place of the rules: on their models and on near
         misses, under their assumptions.
         """
-        from rewritelang.check.fuzz import DEFAULT_EXAMPLES, fuzz_rules
+        from rewritelang.check.fuzz import fuzz_rules
 
-        examples = DEFAULT_EXAMPLES if examples is None else examples
         rules = self if transform else self._with_declarations()
         return fuzz_rules(
             rules, backends, examples, seed, jobs, on_result, remember, operators, transform

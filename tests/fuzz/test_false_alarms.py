@@ -46,7 +46,8 @@ def test_a_model_has_the_axis_that_was_drawn_for_it():
         "rule r(x: f32[3, 3, 3], i: i64[3], u: f32[3, 3, 3], d: axis):\n"
         '    put(x, i, -(-u), d, "add") -> put(x, i, u, d, "add")'
     )
-    for case in sample_cases(rule, "fx", 40):
+    assert len(cases := list(sample_cases(rule, "fx", 40))) == 40
+    for case in cases:
         (put,) = (node for node in case.sketch.emitted().graphs[0].nodes if node.op.name == "put")
         assert put.args[3] == case.left.bindings["d"]
 
@@ -56,7 +57,7 @@ def test_a_size_that_torch_s_example_makes_negative_costs_only_its_case():
 rule r(x: f32[N]):
     -(-concat([x, full([6 - N], 0, f32)])) -> concat([x, full([6 - N], 0, f32)])
 """)
-    assert fuzz_rules(rules, ["fx"], seed=0, jobs=1, remember=False).ok
+    assert fuzz_rules(rules, ["fx"], 60, seed=0, jobs=1, remember=False).ok
 
 
 def test_an_empty_tensor_is_drawn_only_if_it_can_exist():

@@ -12,6 +12,7 @@ from hypothesis.database import InMemoryExampleDatabase
 from rewritelang.check.fuzz import Status, campaign, check_example, fuzz_rules
 from rewritelang.check.fuzz.generate.generators import GENERATORS
 from rewritelang.check.fuzz.samples import sample_cases
+from rewritelang.check.fuzz.search import Explorer
 from rewritelang.errors import CheckError, InputError
 from rewritelang.ir.ops import OPS, Kind
 from rewritelang.lang.compile.loader import load_rules, rules_from_text
@@ -301,6 +302,24 @@ def test_torch_does_not_warn_of_generated_models(capfd):
 def test_a_step_that_overflows_half_precision_is_found_on_onnxruntime():
     found = fuzz([SUBTLE["half_mean_as_sum"]], examples=60).results[0].counterexample
     assert found.reason.startswith("with each step in f16")
+
+
+def test_a_fault_in_the_fuzzer_costs_only_its_own_rule(monkeypatch):
+    def attempt(explorer, drawn, real=Explorer.attempt):
+        return {"a": real}[explorer.problem.rule.name](explorer, drawn)
+
+    monkeypatch.setattr(Explorer, "attempt", attempt)
+    rules = rules_from_text("".join(f"rule {name}(x: f32):\n    -(-x) -> x\n" for name in "ab"))
+    other, broken = fuzz_rules(rules, ["onnx"], 4, 0, 1, remember=False).results
+    assert (broken.status, other.status) == (Status.UNTESTED, Status.PASSED)
+    assert broken.reason.startswith("the fuzzer itself failed") and "KeyError: 'b'" in broken.reason
+
+
+@pytest.mark.parametrize(("count", "examples"), [(1, 300), (5, 300), (10, 150), (40, 60)])
+def test_fewer_rules_get_more_models(monkeypatch, count, examples):
+    monkeypatch.setattr(campaign, "fuzz_rule", lambda _, given, *rest: given)
+    rules = rules_from_text("".join(f"rule r{n}(x):\n    x + {n} -> x\n" for n in range(count)))
+    assert fuzz_rules(rules, ["onnx"], jobs=1).results == [examples] * count
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="workers are forks")

@@ -20,7 +20,7 @@ ON_ONNX = [name for name in WRONG if name != "rsub_without_alpha"]
 
 
 def survivors(names, backend, seed):
-    report = fuzz_rules([WRONG[name] for name in names], [backend], seed=seed, remember=False)
+    report = fuzz_rules([WRONG[name] for name in names], [backend], 60, seed, remember=False)
     return [str(result) for result in report.results if result.status is not Status.REFUTED]
 
 
@@ -36,5 +36,5 @@ def test_some_are_refuted_on_fx():
 
 @pytest.mark.parametrize("rule", SUBTLE, ids=lambda rule: rule.name)
 def test_a_subtle_fault_is_refuted(rule):
-    runs = (fuzz_rules([rule], [backend], seed=1, remember=False) for backend in ("onnx", "fx"))
+    runs = (fuzz_rules([rule], [backend], 60, 1, remember=False) for backend in ("onnx", "fx"))
     assert any(report.results[0].counterexample for report in runs)

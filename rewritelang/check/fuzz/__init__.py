@@ -9,10 +9,10 @@ from rewritelang.check.fuzz.case import Transform
 from rewritelang.check.fuzz.examples import check_example
 from rewritelang.check.fuzz.interpreter import Operators
 from rewritelang.check.fuzz.report import ExampleResult, FuzzReport, RuleResult, Status
-from rewritelang.check.fuzz.run import DEFAULT_EXAMPLES, fuzz_rules
+from rewritelang.check.fuzz.run import LEAST_EXAMPLES, fuzz_rules
 
 __all__ = [
-    "DEFAULT_EXAMPLES",
+    "LEAST_EXAMPLES",
     "ExampleResult",
     "FuzzReport",
     "Operators",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import time
+import traceback
 import zlib
 from collections import Counter
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from rewritelang.check.fuzz.search import Explorer
 from rewritelang.check.fuzz.shrink import shrunk
 from rewritelang.check.fuzz.trial import Trial
 from rewritelang.check.fuzz.writing import is_literal
+from rewritelang.errors import RewritelangError
 
 _CASES_PER_EXAMPLE = 2
 LEAST_CASES = 48
@@ -27,6 +29,7 @@ LEAST_CASES = 48
 _LEAST_SHARE = 0.25
 _LEAST_FIRED = 10
 _REFUSALS_TO_GIVE_UP = 12
+_FRAMES_SHOWN = 5
 _PATIENCE = 3  # times the usual cases, before a rule is called untested
 _SETTINGS = hypothesis.settings(
     hypothesis.settings.get_profile("default"),
@@ -53,7 +56,13 @@ def fuzz_rule(problem: Problem, examples: int, seed: int, remember: bool) -> Rul
     rule, start = problem.rule, time.perf_counter()
     result = RuleResult(rule.name, problem.target.name, Status.TRUSTED, str(rule.span))
     if "trusted" not in rule.assumptions:
-        _Campaign(problem, result, examples).run(seed, remember)
+        try:
+            _Campaign(problem, result, examples).run(seed, remember)
+        except RewritelangError:
+            raise
+        except Exception:  # the other rules' results are still worth having
+            result.status = Status.UNTESTED
+            result.reason = f"the fuzzer itself failed:\n{traceback.format_exc(-_FRAMES_SHOWN)}"
         result.seconds = time.perf_counter() - start
     return result
 
@@ -73,7 +82,7 @@ class _Campaign:
         self._result = result
         self._examples = examples
         self._most_cases = max(examples * _CASES_PER_EXAMPLE, LEAST_CASES)
-        self._most_misses = max(examples // 2, LEAST_CASES)  # before the first case that fires
+        self._most_misses = max(examples // 6, LEAST_CASES)  # before the first case that fires
         self._obstacles: list[_Obstacle] = []
 
     def run(self, seed: int, remember: bool) -> None:

@@ -44,15 +44,11 @@ class Judge:
             raise Undefined("the original's shape isn't the specified one")
         for run in range(1, _MOST_RUNS + 1):
             reference.disturb()
-            is_near = loose
             for index, (old, new) in enumerate(zip(before, after) if loose else ()):
                 suspects[index] &= ~_within_rounding(reference, index, new, old)
-                if run >= _DISTURBED_RUNS:
-                    near = _within_rounding(reference, index, new, old, _NEAR)
-                    is_near &= bool(near[suspects[index]].all())
             if not any(each.any() for each in suspects):
                 return None
-            if run >= _DISTURBED_RUNS and not is_near:
+            if run >= _DISTURBED_RUNS and not (loose and _near(reference, suspects, before, after)):
                 break
         rewritten = Reference(self.rewritten, inputs, {})
         regrouped = rewritten.overflows and reference.regrouping_may_overflow
@@ -95,6 +91,13 @@ def _last_digit_apart(before: np.ndarray, after: np.ndarray, units: int = 2) -> 
     if not eps:
         return same(before, after)
     return np.array(np.isclose(after.astype(np.float64), before.astype(np.float64), eps, 0, True))
+
+
+def _near(reference: Reference, suspects: Arrays, before: Arrays, after: Arrays) -> bool:
+    return all(
+        _within_rounding(reference, index, new, old, _NEAR)[suspect].all()
+        for index, (suspect, old, new) in enumerate(zip(suspects, before, after))
+    )
 
 
 def _within_rounding(

@@ -66,6 +66,7 @@ class Reference:
         self._rng: np.random.Generator | None = None
         self._clean: dict[Value, np.ndarray] = {}
         self._error_scales: dict[Node, Any] = {}
+        self._noises: dict[Node, float] = {}
         self._gain = 1.0  # the most that the graph's factors come to, in any grouping
         self.overflows = self.beyond_float64 = False
         with np.errstate(all="ignore", over="call", under="call", call=self._note_range):
@@ -107,6 +108,7 @@ class Reference:
         leaves = [value for value in node.operands() if value.producer is None]
         factors = [_widened(array_of(value)) for value in leaves]
         self._clean.update(zip([*leaves, *node.outputs], [*factors, *results]))
+        self._noises[node] = self._noise(node)
         with np.errstate(all="ignore"):
             # Of the undisturbed operands: a disturbance gives a row of equal numbers a variance.
             if node.op and node.op.error_scale:
@@ -169,7 +171,7 @@ class Reference:
     def _step(self, node: Node, array_of: ArrayOf) -> Arrays:
         name = node.op.name if node.op else None
         traits = self._interpreter.backend.traits(node)
-        eps = self._noise(node) if self._rng else 0
+        eps = self._noises.get(node, 0)  # none in the first run
         jumps = Trait.DISCONTINUOUS in traits or node.outputs[0].dtype not in (*dtypes.FLOATS, None)
 
         def operand(value: Value) -> np.ndarray:
@@ -222,7 +224,7 @@ class Reference:
             return 0
         # A term after a product may join its sum at any place.
         makers = (value.producer for value in node.operands())
-        sums = (self._noise(n) for n in makers if n and n.op and n.op.cost is Cost.PRODUCT)
+        sums = (self._noises[n] for n in makers if n and n.op and n.op.cost is Cost.PRODUCT)
         own = max([epsilon(dtype) * _ROUNDINGS[dtype], *sums])
         if node.op and node.op.elementwise:
             return own if Trait.CORRECTLY_ROUNDED in node.op.traits else max(own, _KERNEL_ERROR)

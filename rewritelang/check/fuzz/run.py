@@ -14,13 +14,15 @@ from rewritelang.check.fuzz.workers import run_tasks
 from rewritelang.errors import InputError
 from rewritelang.lang.compile.rule import Rule
 
-DEFAULT_EXAMPLES = 60
+# By default the rules of a run share this many models of each backend, within the two bounds.
+_SHARED_EXAMPLES = 1500
+LEAST_EXAMPLES, _MOST_EXAMPLES = 60, 300
 
 
 def fuzz_rules(
     rules: Iterable[Rule],
     backends: Sequence[str] | None = None,
-    examples: int = DEFAULT_EXAMPLES,
+    examples: int | None = None,
     seed: int | None = None,
     jobs: int | None = None,
     on_result: Callable[[RuleResult], None] | None = None,
@@ -36,6 +38,9 @@ def fuzz_rules(
     """
     from rewritelang.check.fuzz.campaign import fuzz_rule  # Hypothesis is slow to import
 
+    rules = list(rules)
+    if examples is None:
+        examples = LEAST_EXAMPLES if transform else default_examples(len(rules))
     if examples < 1 or (jobs is not None and jobs < 1):
         raise InputError("the numbers of examples and of jobs must be at least 1")
     if transform is not None:
@@ -58,6 +63,11 @@ def fuzz_rules(
     tasks = [partial(fuzz_rule, problem, examples, seed, remember) for problem in problems]
     results = run_tasks(tasks, lambda index: _crashed(problems[index]), jobs, on_result)
     return FuzzReport(results, seed, time.perf_counter() - start)
+
+
+def default_examples(rule_count: int) -> int:
+    """A rule that is wrong only in rare cases needs many, and a few rules can afford them."""
+    return min(max(_SHARED_EXAMPLES // max(rule_count, 1), LEAST_EXAMPLES), _MOST_EXAMPLES)
 
 
 def _crashed(problem: Problem) -> RuleResult:

@@ -24,7 +24,7 @@ _ATTEMPTS_WITH_ANCESTORS = 10
 _MOST_REFUSALS = 8
 _RESIZINGS = 20
 _STEPS, _MOST_STEPS = 4, 10
-_OF_TYPES = re.compile(r"^example\.from|\.size|\.rank|dtype$|^(long|empty|dynamic|alike)$")
+_OF_TYPES = re.compile(r"^example\.from|dtype$|^(long|empty|dynamic|alike)$")  # beside amounts
 _TRIES_PER_ALTERNATIVE = 3
 _ATTEMPTS_FOR_ALTERNATIVE = 15
 _SHARE_OF_NEAR_MISSES = 0.6
@@ -195,15 +195,13 @@ def _varied(ancestors: Mapping[tuple, Case], drawn: Choices, rng: random.Random)
     ancestor = rng.choice([*ancestors.values()])
     made = ancestor.choices.made | {key: drawn.made[key] for key in SEED_KEYS}
     forced, keys = ancestor.choices.forced, list(dict.fromkeys(ancestor.choices.asked))
-    of_types = [key for key in keys if _OF_TYPES.search(key)] or keys
+    of_types = [*amounts_among(keys), *filter(_OF_TYPES.search, keys)] or keys
     case = None
     for count in range(_MOST_STEPS):
-        if count < _STEPS:
-            taken = rng.sample(keys, min(len(keys), rng.randint(1, 2 + len(keys) // 8)))
-        elif case and case.types not in ancestors:
+        if count >= _STEPS and case and case.types not in ancestors:
             break
-        else:
-            taken = rng.sample(of_types, min(len(of_types), 1))
+        among, most = (keys, 2 + len(keys) // 8) if count < _STEPS else (of_types, 1)
+        taken = rng.sample(among, min(len(among), rng.randint(1, most)))
         changes = {key: drawn.made.get(key, rng.randrange(1 << 16)) for key in taken}
         choices = Choices(rng.randrange, made | changes, _released(forced, rng))
         step = repaired(Case(ancestor.problem, choices), rng, _ATTEMPTS_PER_STEP, write=False)

@@ -304,5 +304,7 @@ def _full(call: PendingCall) -> None:
 def _arange(call: PendingCall) -> None:
     step = call.param("step", call.pick("step", (1, 1, 1, 2, 3, -2)))
     low, high = call.pick("start", (0, 0, 0, 1, 2, 9)), _dynamic(call, call.ranked(1, 1))[0]
-    call.param("start", low if step > 0 else high)
-    call.param("stop", high if step > 0 else low)
+    # Now and then it crosses the end of a narrower dtype.
+    origin = call.pick("origin", (0, 0, 0, 0, 2**31 - 3, -(2**31) - 3)) * (call.wish.dtype == "i64")
+    call.param("start", origin + (low if step > 0 else high))
+    call.param("stop", origin + (high if step > 0 else low))
