@@ -31,6 +31,33 @@ def test_the_example_refutes_nothing(text, status):
     assert result.status is status, result
 
 
+def test_a_scatter_s_factors_may_underflow_in_another_order():
+    (rule,) = rules_from_text("""
+rule r(x: f16[1], i: i64[3], u: f16[3]):
+    scatter(x, i, u, 0, "mul") -> x * u[:1] * u[1:2] * u[2:]
+    assume rounding
+    example x: f16[1] = 1e-4, i: i64[3] = 0, u: f16[3] = [1e-4, 50, 50]
+""")
+    assert check_example(rule, rule.examples[0], "fx").status is Status.PASSED
+
+
+def test_a_close_rule_is_not_held_to_the_noise_of_the_original_s_kernel():
+    (rule,) = rules_from_text("""
+rule r(x: bf16[_, 2]):
+    layer_norm(x, eps=1e-29) -> cast(layer_norm(cast(x, f32), eps=1e-29), bf16)
+    assume close(1e-3)
+    example x: bf16[2, 2] = [[0.37, 0.37], [1, 2]]
+""")
+    assert check_example(rule, rule.examples[0], "fx").status is Status.PASSED
+
+
+@pytest.mark.parametrize(("asked", "bounds"), [("x", True), ("f16", False), ("x.dtype", False)])
+def test_inputs_are_bounded_only_for_a_rule_that_asks_for_their_bounds(asked, bounds):
+    (rule,) = rules_from_text(f"rule r(x: f32):\n    -(-x) -> x\n    where highest({asked}) > -9")
+    nodes = (node for case in sample_cases(rule, "onnx", 20) for node in case.sketch.graph.nodes)
+    assert any(node.op.name in ("maximum", "minimum") for node in nodes) is bounds
+
+
 def test_rounding_may_make_two_numbers_equal():
     (rule,) = rules_from_text("""
 rule r(x: f16, y: f16):

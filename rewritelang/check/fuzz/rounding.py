@@ -152,11 +152,18 @@ class Reference:
         return shrunk.shape == result.shape and bool((np.isinf(result) & np.isfinite(shrunk)).any())
 
     def _largest_partial_product(self, node: Node) -> float:
-        """The large factors of a `prod` may come first, or last."""
-        if node.op is not OPS["prod"] or node.outputs[0].dtype not in dtypes.FLOATS:
+        """The large factors of a `prod`, or of a scatter that multiplies, may come in any order."""
+        multiplies = node.op is OPS["prod"] or (node.op and "mul" in node.args[-1:])
+        if not node.op or not multiplies or node.outputs[0].dtype not in dtypes.FLOATS:
             return 1
-        large = np.maximum(abs(np.nan_to_num(self._clean[node.args[0]], posinf=1, neginf=1)), 1)
-        return float(np.max(node.op.reference(large, *node.args[1:]), initial=1))
+
+        def large(value: Value) -> np.ndarray:
+            if value.dtype not in dtypes.FLOATS:
+                return self._clean[value]
+            return np.maximum(abs(np.nan_to_num(self._clean[value], posinf=1, neginf=1)), 1)
+
+        args = self._interpreter.arguments(node, large)
+        return float(np.max(node.op.reference(*args), initial=1)) if args else 1
 
     def _summed_terms(self, node: Node) -> int:
         """How many times its result a mean's sum is. That of float16 is kept in float32."""

@@ -106,20 +106,26 @@ class Trial:
         """Of a rule that approximates, the error over enough ordinary data."""
         if (bound := self.case.problem.rule.close) is None or not self.elements:
             return None
-        first, runs = None, list[tuple[Arrays, Arrays]]()
+        tried, runs = list[Failure](), list[tuple[Arrays, Arrays]]()
         for inputs in input_sets(self.case.left, closeness.MOST_POOLED_RUNS):
             if (before := self.original_results(inputs)) is not None:
                 if (run := self._rewritten_run(inputs, before)).reason:
                     return run
-                first = first or run
+                tried.append(run)
                 runs.append((before, run.after))
                 if closeness.suffice(bound, runs):
                     break
-        if first is None:
+        if not tried:
             self.compared = self.elements = 0
             return None
-        reason = closeness.excess(bound, runs)
-        return first._replace(reason=reason) if reason else None
+        if not (reason := closeness.excess(bound, runs)):
+            return None
+        # Where the runtime departs from the definitions, the rule is held to those.
+        with contextlib.suppress(Undefined, CannotRun):
+            defined = [(self.case.interpreter.as_typed(run.inputs), run.after) for run in tried]
+            if not closeness.excess(bound, defined):
+                return None
+        return tried[0]._replace(reason=reason)
 
     def original_results(self, inputs: Arrays) -> Arrays | None:
         """None for inputs on which the rule is held to nothing."""

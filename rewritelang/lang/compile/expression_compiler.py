@@ -11,7 +11,7 @@ from itertools import chain
 from typing import Any
 
 from rewritelang.errors import suggestion
-from rewritelang.ir import Refused, Unknown, Value
+from rewritelang.ir import Refused, Unknown, Value, dtypes
 from rewritelang.ir.ops import OPS
 from rewritelang.lang.compile import strings, values
 from rewritelang.lang.compile.border import MARKERS
@@ -335,7 +335,8 @@ class ExpressionCompiler:
             wanted = ", ".join(code.co_varnames[1 : code.co_argcount]) or "values"
             self.context.error(call.span, f"{name} takes ({wanted}), by position")
             return _invalid
-        self.context.functions.setdefault(name, call.span)
+        if not given or given[0].span.text.rpartition(".")[2] not in ("dtype", *dtypes.COMPUTABLE):
+            self.context.functions.setdefault(name, call.span)
         if name in ("all", "any") and isinstance(given[0], tree.Comprehension):
             questions = self._questions(given[0], names)
             combine: Callable = values.every if name == "all" else values.some

@@ -104,7 +104,7 @@ class Context:
     reads: dict[str, Span] = field(default_factory=dict)
     operators: dict[str, tuple[Op, ...]] = field(default_factory=dict)  # by operator variable
     kinds: dict[str, Kind | None] = field(default_factory=dict)  # by variable
-    functions: dict[str, Span] = field(default_factory=dict)  # those that its expressions call
+    functions: dict[str, Span] = field(default_factory=dict)  # those called, other than on a dtype
     literals: list[Any] = field(default_factory=list)
     makes_port: Span | None = None  # where an expression makes an input or an output
     parts: int = 0

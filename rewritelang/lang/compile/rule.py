@@ -94,7 +94,7 @@ class Rule:
     size: int = 0
     depth: int = 1
     emits: dict[str, Span] = field(default_factory=dict)  # operators outside the pattern
-    functions: dict[str, Span] = field(default_factory=dict)  # the built-in ones that it calls
+    functions: dict[str, Span] = field(default_factory=dict)  # built-in ones, except on a dtype
     literals: tuple[Any, ...] = ()  # the numbers, strings and dtypes that it names
     native_calls: dict[tree.Call, str] = field(default_factory=dict)  # each with its name
     on_constants: bool = False  # its root is a constant
