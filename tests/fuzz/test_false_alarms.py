@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from rewritelang.check.fuzz import Status, check_example, fuzz_rules
+from rewritelang.check.fuzz.rounding import Reference
 from rewritelang.check.fuzz.samples import sample_cases
 from rewritelang.lang.compile.loader import rules_from_text
 
@@ -56,6 +57,20 @@ def test_inputs_are_bounded_only_for_a_rule_that_asks_for_their_bounds(asked, bo
     (rule,) = rules_from_text(f"rule r(x: f32):\n    -(-x) -> x\n    where highest({asked}) > -9")
     nodes = (node for case in sample_cases(rule, "onnx", 20) for node in case.sketch.graph.nodes)
     assert any(node.op.name in ("maximum", "minimum") for node in nodes) is bounds
+
+
+@pytest.mark.parametrize(("dtype", "size", "least"), [("f32", 1, 1.5e-4), ("bf16", 1e-40, 1)])
+def test_the_bound_counts_every_term_of_a_convolution(dtype, size, least):
+    (rule,) = rules_from_text(
+        f"rule r(x: {dtype}[1, 2000, 2, 10], w: {dtype}[8, 2000, 2, 2]):\n"
+        "    conv(x, -w, stride=[2, 2]) -> -conv(x, w, stride=[2, 2])"
+    )
+    (case,) = sample_cases(rule, "fx", 1)
+    inputs = [np.full(value.dims, size**0.5) for value in case.sketch.graph.inputs]
+    reference = Reference(case.interpreter, inputs, {})
+    for _ in range(32):
+        reference.disturb()
+    assert (reference.bound(0, dtype) > least * abs(reference.results[0])).all()
 
 
 def test_rounding_may_make_two_numbers_equal():

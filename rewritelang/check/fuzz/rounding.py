@@ -67,6 +67,7 @@ class Reference:
         self._clean: dict[Value, np.ndarray] = {}
         self._error_scales: dict[Node, Any] = {}
         self._noises: dict[Node, float] = {}
+        self._lengths: dict[Node, float] = {}
         self._gain = 1.0  # the most that the graph's factors come to, in any grouping
         self.overflows = self.beyond_float64 = False
         with np.errstate(all="ignore", over="call", under="call", call=self._note_range):
@@ -108,6 +109,7 @@ class Reference:
         leaves = [value for value in node.operands() if value.producer is None]
         factors = [_widened(array_of(value)) for value in leaves]
         self._clean.update(zip([*leaves, *node.outputs], [*factors, *results]))
+        self._lengths[node] = self._longest_sum(node)
         self._noises[node] = self._noise(node)
         with np.errstate(all="ignore"):
             # Of the undisturbed operands: a disturbance gives a row of equal numbers a variance.
@@ -223,6 +225,8 @@ class Reference:
             x = next(map(self._clean.get, node.operands()), None)
             is_gate = x is not None and all(each.shape == x.shape for each in results)
             scale = np.clip(abs(x), 1, _WIDEST_GATE) if x is not None and is_gate else 1
+        if node.outputs[0].dtype == "bf16":  # its kernels may flush each tiny term to 0
+            scale = scale + _SMALLEST["bf16"] * self._lengths[node] / eps
         return [self._rounded(each, v.dtype, eps, scale) for each, v in zip(results, node.outputs)]
 
     def _noise(self, node: Node) -> float:
@@ -235,10 +239,20 @@ class Reference:
         own = max([epsilon(dtype) * _ROUNDINGS[dtype], *sums])
         if node.op and node.op.elementwise:
             return own if Trait.CORRECTLY_ROUNDED in node.op.traits else max(own, _KERNEL_ERROR)
-        shapes = (self._clean[value].shape for value in node.operands() if value in self._clean)
         total = "f64" if dtype == "f64" else "f32"
         per_term = epsilon(total) * _ROUNDINGS[total] / _TERMS_PER_ROUNDING
-        return max(own, per_term * max(sum(shapes, (self._terms(node),))))
+        return max(own, per_term * self._lengths[node])
+
+    def _longest_sum(self, node: Node) -> float:
+        """The most terms that an element of the result may have."""
+        if is_exact(node) or (node.op and node.op.elementwise):
+            return 1
+        shapes = (self._clean[value].shape for value in node.operands() if value in self._clean)
+        longest: float = max(sum(shapes, (self._terms(node),)))
+        if node.op in (OPS["conv"], OPS["conv_transpose"]):  # over several axes at once
+            w = self._clean[node.args[1]]
+            return max(longest, w.size / max(w.shape[node.op is not OPS["conv"]], 1))
+        return longest
 
     def _native(self, node: Node, operand: ArrayOf) -> Arrays:
         """It may jump anywhere. At a tie only one of two opposite disturbances makes it jump."""
