@@ -78,11 +78,11 @@ class Selection:
         return self.observations[key]
 
 
-def take_first(offers: Offers, observer: Observer = stand_in) -> None:
-    """The first form at each site, whatever its error: for testing the rules themselves.
+def take_last(offers: Offers, observer: Observer = stand_in) -> None:
+    """The first form at the last site, whatever its error: for testing a rule at its root.
 
-    Later sites come first, so that a match isn't cut short by one of its own parts.
+    A part of that match may be a site too, but the rule's bound doesn't hold beyond it.
     """
-    for place, rules in reversed(offers.rules.items()):
+    for place, rules in list(offers.rules.items())[-1:]:
         if form := next(filter(None, (offers.form(place, rule, observer) for rule in rules)), None):
             offers.take(form)

@@ -73,6 +73,18 @@ def test_the_bound_counts_every_term_of_a_convolution(dtype, size, least):
     assert (reference.bound(0, dtype) > least * abs(reference.results[0])).all()
 
 
+def test_a_form_is_not_judged_through_the_nodes_that_follow_it():
+    (rule,) = rules_from_text("""
+phase approximate
+
+rule r(x: f32[40]):
+    y := relu(x * 4 - 12) | x * 4 -> x * 4.04 if operator_of(y) == "mul" else relu(x * 4 + -12)
+    where operator_of(y) == "mul" or all(observed_max(y, None) == 4)  # only on stand-in data
+    assume close(0.02)
+""")
+    assert fuzz_rules([rule], ["onnx"], 20, 0, 1, remember=False).ok
+
+
 def test_rounding_may_make_two_numbers_equal():
     (rule,) = rules_from_text("""
 rule r(x: f16, y: f16):

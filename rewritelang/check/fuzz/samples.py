@@ -12,7 +12,7 @@ from rewritelang.check.fuzz.search import Explorer
 from rewritelang.ir.backend import Backend
 from rewritelang.lang.compile.rule import Example, Rule
 from rewritelang.rewrite.driver import rewrite
-from rewritelang.rewrite.offers import take_first
+from rewritelang.rewrite.offers import take_last
 from rewritelang.rewrite.run import Options
 
 _SEARCHES = 12
@@ -25,7 +25,7 @@ def fires_alone(case: Case, model: Backend | None = None) -> bool:
     model, rule = model or case.sketch.emitted(), case.problem.rule
     if rule.edits_border:  # only an exported model has a border
         return bool(border.edited(case.left, case.sketch.open(model.export())).outcome.counts)
-    options = Options(rule_limit=1, choose=take_first)
+    options = Options(rule_limit=1, choose=take_last)
     return bool(rewrite(model, [rule], options).counts)
 
 

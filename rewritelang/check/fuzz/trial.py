@@ -21,7 +21,7 @@ from rewritelang.ir.lifting import lift
 from rewritelang.ir.observation import Question, stand_in
 from rewritelang.ir.semantics import CannotRun, Runner
 from rewritelang.rewrite.driver import rewrite, survey
-from rewritelang.rewrite.offers import take_first
+from rewritelang.rewrite.offers import take_last
 from rewritelang.rewrite.run import Options
 
 
@@ -60,7 +60,7 @@ class Trial:
             held = editor.outcome.held.tally()
             self._obstacle = str(held[0].refusal) if held else "it doesn't fire on the model"
             return editor.opened() if editor.outcome.counts else None
-        options = Options(rule_limit=1, choose=partial(take_first, observer=self._observe))
+        options = Options(rule_limit=1, choose=partial(take_last, observer=self._observe))
         outcome = rewrite(self._backend, [self.case.problem.rule], options)
         return self._backend if outcome.counts else None
 
