@@ -216,10 +216,11 @@ class Reference:
             # Where rounding may change a divisor by half, nothing bounds the quotient.
             moved, clean = array_of(divisor), self._clean[divisor]
             results = [np.where(abs(moved - clean) > abs(clean) / 2, np.nan, results[0])]
-        elif name == "rms_norm" and args:  # it divides by the size of a row
-            clean, row = self._clean[node.args[0]], tuple(range(args[2], args[0].ndim))
-            shift, size = (mean(each**2, row) for each in (args[0] - clean, clean))
-            results = [np.where(shift > (size + args[3]) / 4, np.nan, results[0])]
+        elif name in ("rms_norm", "layer_norm") and args:  # they divide by a row's size or spread
+            clean, row = self._clean[node.args[0]], tuple(range(args[-2], args[0].ndim))
+            centred = clean - mean(clean, row) if name == "layer_norm" else clean
+            shift, size = (mean(each**2, row) for each in (array_of(node.args[0]) - clean, centred))
+            results = [np.where(shift > (size + args[-1]) / 4, np.nan, results[0])]
         scale = self._error_scales.get(node, 0)
         if node.op is None and Trait.PRECISE not in traits:
             x = next(map(self._clean.get, node.operands()), None)
