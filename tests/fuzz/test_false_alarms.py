@@ -6,7 +6,7 @@ import pytest
 from rewritelang.check.fuzz import Status, check_example, fuzz_rules
 from rewritelang.check.fuzz.rounding import Reference
 from rewritelang.check.fuzz.samples import sample_cases
-from rewritelang.lang.compile.loader import rules_from_text
+from rewritelang.lang.compile.loader import load_rules, rules_from_text
 
 CONSTANT_CHANNEL = """
 rule r(x: f32[_, 1, _], gain: const, shift: const, eps: number):
@@ -83,6 +83,32 @@ rule r(x: f32[40]):
     assume close(0.02)
 """)
     assert fuzz_rules([rule], ["onnx"], 20, 0, 1, remember=False).ok
+
+
+def test_a_norm_has_no_bound_where_rounding_decides_a_row_s_spread():
+    (rule,) = rules_from_text("""
+rule r(x: f32[2], y: f32[2], z: f32[2], w: f32[2]):
+    layer_norm(x + y + z, w, eps=1e-12) -> layer_norm(x + (y + z), w, eps=1e-12)
+    assume rounding
+    example x: f32[2] = 586550.06, y: f32[2] = [0.08, 0.05], z: f32[2] = 0.03, w: f32[2] = 1
+""")
+    assert check_example(rule, rule.examples[0], "onnx").status is Status.PASSED
+
+
+def test_an_example_with_an_opset_leads_the_search_on_fx_too():
+    (rule,) = rules_from_text("""
+rule r(x: f32, c: const):
+    x + c -> c + x * 1
+    where all(c * c * c == 1860867)
+    example x: f32[2], c: f32[] = 123, opset = 17
+""")
+    assert fuzz_rules([rule], ["fx"], 10, 0, 1, remember=False).ok
+
+
+def test_a_guard_that_names_the_backend_outranks_a_mismatch_deep_in_the_pattern():
+    rules = [rule for rule in load_rules(["std/onnxruntime"]) if rule.name == "contrib_rotary"]
+    (result,) = fuzz_rules(rules, ["fx"], 60, 910, 1, remember=False).results
+    assert result.status is Status.UNSUPPORTED and 'backend == "onnx"' in result.reason
 
 
 def test_rounding_may_make_two_numbers_equal():

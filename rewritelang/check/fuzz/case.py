@@ -246,6 +246,8 @@ class Case:
         if self.sketch.settings_read > settings:
             self.blamed.append("variant")
             self.backend_at_fault = True
+            if not trace.reads_variables and "opset" not in miss.span.text:
+                self.stage, self.progress = Stage.REPLACING, 0  # no case can come further
         return Refused(f"{miss.span}: `{miss.span.text}` doesn't hold")
 
 

@@ -44,11 +44,11 @@ class Explorer:
         self._alternatives: dict[tuple[str, int], Case] = {}
         self._tries: Counter[tuple[str, int]] = Counter()
         self._misses = 0  # of fresh draws, less their successes
+        has_opsets = problem.target.setting == "opset"
         self._examples = [
-            {EXAMPLE: index} | ({OPSET: each.opset} if each.opset else {})
+            {EXAMPLE: index} | ({OPSET: each.opset} if each.opset and has_opsets else {})
             for index, each in enumerate(problem.rule.examples)
             if each.fires and not problem.pinned
-            if not each.opset or problem.target.setting == "opset"
         ]
 
     def attempt(self, drawn: Choices) -> Trial:

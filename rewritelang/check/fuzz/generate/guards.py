@@ -40,6 +40,10 @@ class GuardTrace(Scope):
     def note_comparison(self, symbol: str, a: Any, b: Any) -> None:
         self._comparisons.append((symbol, a, b))
 
+    @property
+    def reads_variables(self) -> bool:
+        return bool(self._read)
+
     def blamed(self) -> list[str]:
         origins = self._left.parameters.origins
         keys = [key for name in self._read for key in origins.get(name, ())]
