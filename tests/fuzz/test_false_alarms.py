@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from rewritelang.check.fuzz import Status, check_example, fuzz_rules
+from rewritelang.check.fuzz import Status, check_example, closeness, fuzz_rules
 from rewritelang.check.fuzz.rounding import Reference
 from rewritelang.check.fuzz.samples import sample_cases
 from rewritelang.lang.compile.loader import load_rules, rules_from_text
@@ -109,6 +109,24 @@ def test_a_guard_that_names_the_backend_outranks_a_mismatch_deep_in_the_pattern(
     rules = [rule for rule in load_rules(["std/onnxruntime"]) if rule.name == "contrib_rotary"]
     (result,) = fuzz_rules(rules, ["fx"], 60, 910, 1, remember=False).results
     assert result.status is Status.UNSUPPORTED and 'backend == "onnx"' in result.reason
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "permute_after_gate",  # an alpha that ONNX rounds, and a kernel's other path
+        "reduction_on_fewer_axes",  # a sum of integers beyond 2 ** 53
+    ],
+)
+def test_a_library_rule_holds_on_a_hard_case(name):
+    rules = [rule for rule in load_rules(["std"], everything=True) if rule.name == name]
+    assert fuzz_rules(rules, ["onnx"], 30, 912, 1, remember=False).ok
+
+
+@pytest.mark.parametrize(("before", "is_lost"), [(65504, False), (65000, True)])
+def test_only_the_largest_numbers_may_round_to_infinity(before, is_lost):
+    old, new = (np.array([each], np.float16) for each in (before, np.inf))
+    assert bool(closeness.lost_finiteness([], [], [old], [new])) is is_lost
 
 
 def test_rounding_may_make_two_numbers_equal():

@@ -96,7 +96,7 @@ def check_graph(target, seed):
     counts = rewrite(backend, RULES).counts
     result = sketch.open(backend.export())
     judge, run = (
-        Judge(original, interpreter_of(result, {}), True, sketch.slack),
+        Judge(original, interpreter_of(result, {}), True, sketch.slack, lambda: original),
         result.runner(True),
     )
     for inputs, before in zip(runs, expected):

@@ -32,7 +32,11 @@ def lost_finiteness(
     if not all((abs(each.astype(np.float64)) <= limit).all() for each in inputs):
         return None
     for old, new in zip(before, after):
-        if (lost := np.isfinite(old) & ~np.isfinite(new)).any():
+        if (dtype := dtypes.from_numpy(old.dtype)) not in dtypes.FLOATS:
+            continue
+        # Rounding alone may take the very largest numbers beyond the range.
+        largest = dtypes.limits(dtype)[1] * (1 - _ROUNDINGS * epsilon(dtype))
+        if (lost := (abs(old.astype(np.float64)) < largest) & ~np.isfinite(new)).any():
             place = tuple(np.argwhere(lost)[0].tolist())
             return f"a result was {old[place]!s} and is {new[place]!s}"
     return None

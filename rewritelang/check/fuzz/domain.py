@@ -25,7 +25,8 @@ def require_in_domain(rule: Rule, original: Interpreter, inputs: Arrays) -> None
     requirements = [
         lambda node, arrays: original.require(node, node.op and node.op.specified, arrays)
     ]
-    requirements += [_ordering_is_specified, _items_fit] * (original.backend.name == "onnx")
+    if original.backend.name == "onnx":
+        requirements += [_ordering_is_specified, _items_fit, _total_fits_float64]
     requirements += [_operands_are_finite] * ("finite" in rule.assumptions)
     results = original.as_typed(inputs, *requirements)
     if "finite" in rule.assumptions:
@@ -54,6 +55,15 @@ def _ordering_is_specified(node: Node, array_of: ArrayOf) -> None:
         x = array_of(node.args[0])
         if (x != x).any() or (node.op.name == "max_pool" and (x == -np.inf).any()):
             raise Undefined(f"nothing says what {node.op.name} does with these values")
+
+
+def _total_fits_float64(node: Node, array_of: ArrayOf) -> None:
+    """onnxruntime sums and multiplies integers in float64, so the order decides how they round."""
+    if node.op and node.op.name in ("sum", "prod") and node.outputs[0].dtype in ("i64", "u64"):
+        sizes = np.maximum(abs(array_of(node.args[0]).astype(np.float64)), 1)
+        with np.errstate(all="ignore"):
+            if np.max(node.op.reference(sizes, *node.args[1:]), initial=0) > 2**53:
+                raise Undefined(f"onnxruntime rounds a {node.op.name} of integers this large")
 
 
 def _items_fit(node: Node, array_of: ArrayOf) -> None:

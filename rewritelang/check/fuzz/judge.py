@@ -1,6 +1,6 @@
 """Decides whether two runs are equivalent under a rule's assumptions."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,12 +18,16 @@ _NEAR, _MOST_RUNS = 8, 256
 
 @dataclass
 class Judge:
-    """The tolerance comes from the original alone, so a replacement can't excuse itself."""
+    """The tolerance comes from the original alone, so a replacement can't excuse itself.
+
+    `stored` gives the original as the backend keeps it, whose parameters may have fewer digits.
+    """
 
     original: Interpreter
     rewritten: Interpreter
     rounding: bool
     slack: Mapping[Hashable, float]
+    stored: Callable[[], Interpreter]
 
     @np.errstate(all="ignore")
     def difference(self, inputs: Arrays, before: Arrays, after: Arrays) -> str | None:
@@ -68,7 +72,7 @@ class Judge:
         """The same approximate kernel may round otherwise on data that is laid out otherwise."""
         if not _approximate(self.rewritten) <= _approximate(self.original):
             return False
-        pairs = zip(self.original.as_typed(inputs), typed)
+        pairs = zip(self.stored().as_typed(inputs), typed)
         return all(a.shape == b.shape and same(a, b).all() for a, b in pairs)
 
     def _message(self, index: int, place: tuple[int, ...], old: np.ndarray, new: np.ndarray) -> str:

@@ -50,6 +50,7 @@ class Trial:
             return
         self._backend = case.sketch.open(case.model)
         self._runner = cache(self._new_runner)
+        self._stored = cache(lambda: interpreter_of(self._backend.reopen(), case.problem.operators))
         if rewritten := self._rewritten_backend():
             self.fired = True
             self._prepare(rewritten)
@@ -68,7 +69,9 @@ class Trial:
         case = self.case
         self._rewritten = interpreter_of(rewritten, case.problem.operators)
         rounding = "rounding" in case.problem.rule.assumptions
-        self._judge = Judge(case.interpreter, self._rewritten, rounding, case.sketch.slack)
+        self._judge = Judge(
+            case.interpreter, self._rewritten, rounding, case.sketch.slack, self._stored
+        )
 
     def _observe(self, value: Value, question: Question) -> np.ndarray:
         """An approximation sees the ordinary data that it will be judged on."""
@@ -219,7 +222,7 @@ class Trial:
         if not interpreter.has_custom_operator:
             return self._backend.runner(original)
         if original:
-            interpreter = interpreter_of(self._backend.reopen(), self.case.problem.operators)
+            interpreter = self._stored()
         return partial(interpreter.run, step=interpreter.on_backend)
 
 
