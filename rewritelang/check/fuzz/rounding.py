@@ -246,7 +246,7 @@ class Reference:
 
     def _longest_sum(self, node: Node) -> float:
         """The most terms that an element of the result may have."""
-        if is_exact(node) or (node.op and node.op.elementwise):
+        if is_exact(node) or not node.outputs[0].dtype or (node.op and node.op.elementwise):
             return 1
         shapes = (self._clean[value].shape for value in node.operands() if value in self._clean)
         longest: float = max(sum(shapes, (self._terms(node),)))
