@@ -40,7 +40,7 @@ def fuzz_rules(
 
     rules = list(rules)
     if examples is None:
-        examples = LEAST_EXAMPLES if transform else default_examples(len(rules))
+        examples = LEAST_EXAMPLES if transform else _default_examples(len(rules))
     if examples < 1 or (jobs is not None and jobs < 1):
         raise InputError("the numbers of examples and of jobs must be at least 1")
     if transform is not None:
@@ -65,7 +65,7 @@ def fuzz_rules(
     return FuzzReport(results, seed, time.perf_counter() - start)
 
 
-def default_examples(rule_count: int) -> int:
+def _default_examples(rule_count: int) -> int:
     """A rule that is wrong only in rare cases needs many, and a few rules can afford them."""
     return min(max(_SHARED_EXAMPLES // max(rule_count, 1), LEAST_EXAMPLES), _MOST_EXAMPLES)
 
