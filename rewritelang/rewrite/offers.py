@@ -83,6 +83,7 @@ def take_last(offers: Offers, observer: Observer = stand_in) -> None:
 
     A part of that match may be a site too, but the rule's bound doesn't hold beyond it.
     """
-    for place, rules in list(offers.rules.items())[-1:]:
-        if form := next(filter(None, (offers.form(place, rule, observer) for rule in rules)), None):
-            offers.take(form)
+    place = max(offers.rules, default=0)
+    forms = (offers.form(place, rule, observer) for rule in offers.rules.get(place, ()))
+    if form := next(filter(None, forms), None):
+        offers.take(form)

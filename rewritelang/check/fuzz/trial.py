@@ -109,19 +109,18 @@ class Trial:
         """Of a rule that approximates, the error over enough ordinary data."""
         if (bound := self.case.problem.rule.close) is None or not self.elements:
             return None
-        tried, runs = list[Failure](), list[tuple[Arrays, Arrays]]()
+        tried: list[Failure] = []
         for inputs in input_sets(self.case.left, closeness.MOST_POOLED_RUNS):
             if (before := self.original_results(inputs)) is not None:
                 if (run := self._rewritten_run(inputs, before)).reason:
                     return run
                 tried.append(run)
-                runs.append((before, run.after))
-                if closeness.suffice(bound, runs):
+                if closeness.suffice(bound, _results(tried)):
                     break
         if not tried:
             self.compared = self.elements = 0
             return None
-        if not (reason := closeness.excess(bound, runs)):
+        if not (reason := closeness.excess(bound, _results(tried))):
             return None
         # Where the runtime departs from the definitions, the rule is held to those.
         with contextlib.suppress(Undefined, CannotRun):
@@ -224,6 +223,10 @@ class Trial:
         if original:
             interpreter = self._stored()
         return partial(interpreter.run, step=interpreter.on_backend)
+
+
+def _results(runs: list[Failure]) -> list[tuple[Arrays, Arrays]]:
+    return [(run.before, run.after) for run in runs]
 
 
 def interpreter_of(backend: Backend, operators: Operators) -> Interpreter:
