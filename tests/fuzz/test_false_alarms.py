@@ -112,15 +112,16 @@ def test_a_guard_that_names_the_backend_outranks_a_mismatch_deep_in_the_pattern(
 
 
 @pytest.mark.parametrize(
-    "name",
+    ("name", "backend", "seed"),
     [
-        "permute_after_gate",  # an alpha that ONNX rounds, and a kernel's other path
-        "reduction_on_fewer_axes",  # a sum of integers beyond 2 ** 53
+        ("permute_after_gate", "onnx", 912),  # an alpha that ONNX rounds, and a kernel's other path
+        ("reduction_on_fewer_axes", "onnx", 912),  # a sum of integers beyond 2 ** 53
+        ("fuse_filled_attention", "fx", 914),  # rounding parts near scores of a native softmax
     ],
 )
-def test_a_library_rule_holds_on_a_hard_case(name):
+def test_a_library_rule_holds_on_a_hard_case(name, backend, seed):
     rules = [rule for rule in load_rules(["std"], everything=True) if rule.name == name]
-    assert fuzz_rules(rules, ["onnx"], 30, 912, 1, remember=False).ok
+    assert fuzz_rules(rules, [backend], 30, seed, 1, remember=False).ok
 
 
 @pytest.mark.parametrize(("before", "is_lost"), [(65504, False), (65000, True)])

@@ -195,11 +195,9 @@ class Reference:
             if not jumps:
                 return array
             # A tie between numbers that needed no rounding is no accident.
-            clean = self._clean.get(value, array)
-            short = as_dtype(clean, "f32" if value.dtype == "f64" else value.dtype)
             # Any other may come about by rounding, though hardly by noise alone.
-            rounded = _widened(_narrowed(array, value))
-            return np.where(short.astype(np.float64) == clean, clean, rounded)
+            clean = self._clean.get(value, array)
+            return np.where(_is_short(clean, value), clean, _widened(_narrowed(array, value)))
 
         args = self._interpreter.arguments(node, operand)
         if node.op is None or args is None:
@@ -270,8 +268,10 @@ class Reference:
         def mirrored(value: Value) -> np.ndarray:
             if value.dtype not in dtypes.FLOATS:
                 return given(value)
-            shift = given(value) - self._clean.get(value, given(value))
-            return np.asarray(given(value) - 2 * np.where(np.isfinite(shift), shift, 0))
+            clean = self._clean.get(value, given(value))
+            shift = given(value) - clean
+            may_tie = np.isfinite(shift) & _is_short(clean, value)
+            return np.asarray(given(value) - 2 * np.where(may_tie, shift, 0))
 
         results = []
         for value, one, other in zip(node.outputs, run(given), run(mirrored)):
@@ -318,6 +318,12 @@ def _widened(array: np.ndarray) -> np.ndarray:
 
 def _narrowed(array: np.ndarray, value: Value) -> np.ndarray:
     return as_dtype(array, value.dtype) if value.dtype in dtypes.FLOATS else array
+
+
+def _is_short(array: np.ndarray, value: Value) -> np.ndarray:
+    """Which elements needed no rounding, though they were computed in float64."""
+    short = as_dtype(array, "f32") if value.dtype == "f64" else _narrowed(array, value)
+    return np.asarray(short.astype(np.float64) == array)
 
 
 def _typed(results: Arrays, node: Node) -> list[np.ndarray]:
