@@ -240,13 +240,13 @@ class Case:
             origins = self.left.parameters.origins.get(getattr(miss.pattern, "name", ""))
             self.blamed = origins or self.choices.named(".form")  # a literal may not broadcast
             return Refused(f"{miss.span}: `{miss.span.text}` doesn't match")
-        settings = self.sketch.settings_read
+        self.sketch.settings_read.clear()
         trace = GuardTrace(self.left, miss)
         self.blamed, self.solutions = trace.blamed(), trace.solutions()
-        if self.sketch.settings_read > settings:
+        if settings := self.sketch.settings_read:
             self.blamed.append("variant")
             self.backend_at_fault = True
-            if not trace.reads_variables and "opset" not in miss.span.text:
+            if not trace.reads_variables and "opset" not in settings:
                 self.stage, self.progress = Stage.REPLACING, 0  # no case can come further
         return Refused(f"{miss.span}: `{miss.span.text}` doesn't hold")
 

@@ -52,7 +52,7 @@ class Sketch(NeutralBackend):
         self.replacement: Sequence[Node] = ()
         self.feeds: dict[Value, Feed] = {}
         self.slack: dict[Hashable, float] = {}
-        self.settings_read = 0
+        self.settings_read: list[str] = []
         self.negative_axes = False
         self.least_size = 1
         super().__init__(scratch_backend(target, variant))
@@ -170,12 +170,12 @@ class Sketch(NeutralBackend):
 
     @property
     def name(self) -> str:
-        self.settings_read += 1
+        self.settings_read.append("backend")
         return self.target.name
 
     @property
     def opset(self) -> int | None:
-        self.settings_read += 1
+        self.settings_read.append("opset")
         return self.variant if self.target.setting == "opset" else None
 
     def emit_native(
