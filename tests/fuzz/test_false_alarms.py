@@ -117,6 +117,7 @@ def test_a_guard_that_names_the_backend_outranks_a_mismatch_deep_in_the_pattern(
         ("permute_after_gate", "onnx", 912),  # an alpha that ONNX rounds, and a kernel's other path
         ("reduction_on_fewer_axes", "onnx", 912),  # a sum of integers beyond 2 ** 53
         ("fuse_filled_attention", "fx", 914),  # rounding parts near scores of a native softmax
+        ("lower_layer_norm", "onnx", 916),  # a long row of equal numbers, and no eps
     ],
 )
 def test_a_library_rule_holds_on_a_hard_case(name, backend, seed):

@@ -173,14 +173,31 @@ def _group_norm(x: Array, groups: int, weight: Any, bias: Any, eps: float) -> Ar
     return _affine(_standardized(grouped, 2, eps).reshape(x.shape), *_per_channel(x, weight, bias))
 
 
-def _centring_error(x: Array, rows: tuple[int, ...], weight: Array | None, eps: float) -> Any:
-    """Kernels scale the mean apart from `x`."""
-    if not x.size:
-        return 0
-    each = x.reshape(*rows, -1)
-    offset = abs(each.mean(-1, keepdims=True)) / np.sqrt(each.var(-1, keepdims=True) + eps)
-    gain = 1 if weight is None else np.max(abs(weight), initial=0, where=np.isfinite(weight))
-    return np.broadcast_to(offset, each.shape).reshape(x.shape) * gain
+def _centred_norm(
+    name: str, doc: str, params: tuple[Param, ...], *functions: Any, rows: Callable[..., Any]
+) -> Op:
+    """`rows` gives the leading sizes of a shape in which each row is normalized by itself."""
+
+    def offsets(x: Array, *rest: Any) -> Array:
+        """Each row's mean, in units of its spread."""
+        if not x.size:
+            return x
+        each = x.astype(np.float64).reshape(*rows(x, *rest), -1)
+        offset = abs(each.mean(-1, keepdims=True)) / np.sqrt(each.var(-1, keepdims=True) + rest[-1])
+        return np.broadcast_to(offset, each.shape).reshape(x.shape)
+
+    def error_scale(x: Array, *rest: Any) -> Any:
+        """Kernels scale the mean apart from `x`."""
+        weight = rest[params.index(WEIGHT)]
+        gain = 1 if weight is None else np.max(abs(weight), initial=0, where=np.isfinite(weight))
+        return offsets(x, *rest) * gain
+
+    def specified(*args: Any) -> Any:
+        """Without an `eps`, equal numbers give NaN only if their mean happens not to round."""
+        return args[-1] != 0 or not np.isinf(offsets(*args)).any()
+
+    doc += " Unspecified for equal numbers if `eps` is 0."
+    return _norm(name, doc, params, *functions, error_scale=error_scale, specified=specified)
 
 
 def _over_trailing_axes(x: Value, *rest: Any) -> Shape | None:
@@ -318,13 +335,13 @@ OPS = [
         _batch_norm,
         traits=Trait.KEEPS_SHAPE,
     ),
-    _norm(
+    _centred_norm(
         "layer_norm",
         "Zero mean and unit variance over the axes from `axis` on, times `weight`, plus `bias`.",
         (WEIGHT, BIAS, FROM_AXIS),
         _over_trailing_axes,
         lambda x, weight, bias, axis, eps: _affine(_standardized(x, axis, eps), weight, bias),
-        error_scale=lambda x, weight, _, axis, eps: _centring_error(x, x.shape[:axis], weight, eps),
+        rows=lambda x, weight, bias, axis, _: x.shape[:axis],
     ),
     _norm(
         "rms_norm",
@@ -333,20 +350,20 @@ OPS = [
         _over_trailing_axes,
         lambda x, weight, axis, eps: _affine(_rms(x, axis, eps), weight, None),
     ),
-    _norm(
+    _centred_norm(
         "group_norm",
         "Zero mean and unit variance in each group of channels; `weight` and `bias` per channel.",
         (Param("groups", Kind.INTEGER), WEIGHT, BIAS),
         _over_groups,
         _group_norm,
-        error_scale=lambda x, n, weight, _, eps: _centring_error(x, (len(x), n), weight, eps),
+        rows=lambda x, groups, *_: (len(x), groups),
     ),
-    _norm(
+    _centred_norm(
         "instance_norm",
         "`group_norm` with a group for each channel.",
         (WEIGHT, BIAS),
         _over_channels(3),
         lambda x, *rest: _group_norm(x, x.shape[1], *rest),
-        error_scale=lambda x, weight, _, eps: _centring_error(x, x.shape[:2], weight, eps),
+        rows=lambda x, *_: x.shape[:2],
     ),
 ]
