@@ -139,8 +139,9 @@ class Reference:
             return True
         if node.op is None and np.isinf(result).any():  # it ran in its own dtype
             return all(np.isfinite(each).all() for each in operands) or self._shrinks_back(node)
-        # A partial sum may be larger than the whole. Those of float16 are kept in float32.
-        is_sum = node.op is not None and node.op.cost is Cost.PRODUCT and dtype != "f16"
+        # A partial sum may be larger than the whole. Most of float16 are kept in float32.
+        is_sum = node.op is not None and node.op.cost is Cost.PRODUCT
+        is_sum &= dtype != "f16" or Trait.SUMS_IN_HALF in traits
         total = _largest(result) * terms
         return total > (limit / _PARTIAL_SUMS if is_sum else limit)
 

@@ -196,6 +196,7 @@ OPS = [
         _conv_transpose,
         cost=Cost.PRODUCT,
         specified=lambda x, w, *_: np.isfinite(w).all(),
+        traits=Trait.SUMS_IN_HALF,
     ),
     _window_op(
         "max_pool",
