@@ -141,6 +141,26 @@ rule r(x: f16, y: f16):
     assert check_example(rule, rule.examples[0], "fx").status is Status.PASSED
 
 
+def test_a_partial_sum_of_a_transposed_convolution_may_overflow_in_f16():
+    (rule,) = rules_from_text("""
+rule r(x: f16[1, 1, 3], w: const f16[1, 1, 3]):
+    conv_transpose(x, w, padding=[2, 2]) * 4 -> conv_transpose(x, w * 4, padding=[2, 2])
+    assume rounding
+    example x: f16[1, 1, 3] = [[[-1000, 1000, 1000]]], w: f16[1, 1, 3] = [[[8, 9, 8]]]
+""")
+    assert check_example(rule, rule.examples[0], "fx").status is Status.UNSUPPORTED
+
+
+def test_a_case_that_is_folded_whole_hides_no_lack_of_the_backend():
+    (rule,) = rules_from_text("""
+rule r(x: f16[1, 1, S, 2], c: const f16[1, S, 1]):
+    x * c -> rotary(x, c, c * 0)
+    example x: const f16[1, 1, 4100, 2], c: f16[1, 4100, 1]
+""")
+    (result,) = fuzz_rules([rule], ["fx"], 60, 0, 1, remember=False).results
+    assert result.status is Status.UNSUPPORTED and "rotary" in result.reason
+
+
 def test_a_model_has_the_axis_that_was_drawn_for_it():
     (rule,) = rules_from_text(
         "rule r(x: f32[3, 3, 3], i: i64[3], u: f32[3, 3, 3], d: axis):\n"

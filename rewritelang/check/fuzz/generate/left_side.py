@@ -16,6 +16,7 @@ from rewritelang.check.fuzz.generate.pending_call import PendingCall
 from rewritelang.ir import Node, Refused, Value, dtypes, folding
 from rewritelang.ir.ops import OPS
 from rewritelang.ir.ops.layout import with_size
+from rewritelang.ir.traits import Trait
 from rewritelang.lang.compile import patterns as p
 from rewritelang.lang.compile.border import INPUT, is_marker
 from rewritelang.lang.compile.rule import ExampleTensor, Rule
@@ -109,10 +110,11 @@ def _results_listed(rule: Rule) -> int:
 def _is_folded(node: Node) -> bool:
     if folding.known_contents(node):
         return True
+    if node.op in (OPS["sizes"], OPS["full"]) or not all(v.const for v in node.operands()):
+        return False
+    given = (value.const.nbytes for value in node.operands() if value.const)
+    room = folding.LEAST_ALLOWANCE
+    if node.op and Trait.QUANTIZED not in node.op.traits:
+        room = max([room, *given])
     sizes = [folding.static_bytes(value.type) for value in node.outputs]
-    small = all(size is not None and size <= folding.LEAST_ALLOWANCE for size in sizes)
-    return (
-        small
-        and node.op not in (OPS["sizes"], OPS["full"])
-        and all(value.const for value in node.operands())
-    )
+    return all(size is not None and size <= room for size in sizes)
