@@ -251,3 +251,12 @@ def test_a_sequence_goes_by_way_of_a_split_that_the_target_lacks():
         y = Add(a, b)"""
     signature = "(float[4] x) => (float[2] y) <int64 zero = {0}, int64 one = {1}, int64 two = {2}>"
     assert op_types(lowered(model(signature, body))) == ["Slice", "Slice", "Add"]
+
+
+@pytest.mark.parametrize("size, scale", [(1e30, 1e-30), (1e-30, 1e30)])
+def test_a_product_is_scaled_before_it_leaves_the_range(size, scale):
+    x = torch.full((3,), size)
+    program = exported(Model(lambda _, x: torch.addcmul(x, x, x, value=scale)), x)
+    chip = rules("target chip:\n  operators add, mul")
+    result = (STD + chip).apply(program, target="chip", verify=False)
+    torch.testing.assert_close(result.model.module()(x), 2 * x, rtol=1e-6, atol=0)
