@@ -185,3 +185,12 @@ def test_an_empty_tensor_is_drawn_only_if_it_can_exist():
     with pytest.raises(ValueError, match="too big"):
         np.empty((0, 2**40, 2**40), np.float32)
     assert not any(sample_cases(rule, "onnx", 1))
+
+
+def test_many_results_of_one_input_are_one_sample_of_the_error():
+    (rule,) = rules_from_text("""
+rule r(x: f32[1], w: const f32[600]):
+    x * w -> round(x * 4) / 4 * w
+    assume close(0.12)
+""")
+    assert fuzz_rules([rule], ["onnx"], 20, 0, 1, remember=False).ok

@@ -42,10 +42,12 @@ def lost_finiteness(
     return None
 
 
-def suffice(bound: float, runs: Sequence[tuple[Arrays, Arrays]]) -> bool:
+def suffice(bound: float, inputs: Arrays, runs: Sequence[tuple[Arrays, Arrays]]) -> bool:
     """Fewer elements do if their error is further below the bound than chance would put it."""
     results = runs[0][0]
-    elements = len(runs) * min((each.size for each in results if each.size), default=math.inf)
+    # Results that follow from a few inputs share their chance.
+    sizes = [sum(each.size for each in inputs), *(each.size for each in results)]
+    elements = len(runs) * min(filter(None, sizes), default=math.inf)
     if elements >= _POOLED_ELEMENTS:
         return True
     are_floats = all(dtypes.from_numpy(each.dtype) in dtypes.FLOATS for each in results)

@@ -115,7 +115,7 @@ class Trial:
                 if (run := self._rewritten_run(inputs, before)).reason:
                     return run
                 tried.append(run)
-                if closeness.suffice(bound, _results(tried)):
+                if closeness.suffice(bound, inputs, _results(tried)):
                     break
         if not tried:
             self.compared = self.elements = 0
