@@ -260,3 +260,13 @@ def test_rules_still_fire_around_unknown_code():
     result, counts = rewritten(fx.symbolic_trace(model), rules, example_inputs=(W,))
     assert counts == {"double_negation": 2, "r": 2}
     assert calls(result) == ["exp", "sin", "sin", "mul", "add"]
+
+
+@pytest.mark.parametrize("hook", ["register_full_backward_hook", "register_full_backward_pre_hook"])
+def test_a_layer_with_a_backward_hook_keeps_it(hook):
+    net = nn.Sequential(nn.Linear(2, 2), nn.Identity())
+    getattr(net[1], hook)(lambda _, gradients, *__: (-gradients[0],))
+    x = torch.ones(1, 2, requires_grad=True)
+    result, _ = rewritten(fx.symbolic_trace(net), example_inputs=(x,))
+    result(x).sum().backward()
+    torch.testing.assert_close(x.grad[0], -net[0].weight.sum(0))

@@ -76,7 +76,8 @@ def is_foreign(target: Any) -> bool:
 def _is_patched(module: torch.nn.Module) -> bool:
     """By a hook, or by a method set on the instance, as offloading and adapter libraries do."""
     replaced = any(callable(getattr(type(module), name, None)) for name in vars(module))
-    return replaced or bool(module._forward_hooks or module._forward_pre_hooks)
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return replaced or bool(forward or module._backward_hooks or module._backward_pre_hooks)
 
 
 def effects_of(call: Call) -> Effect:
