@@ -154,6 +154,12 @@ class Builder:
         self.nodes[node] = None
         return outputs[old.outputs.index(value)]
 
+    def part_between(self, whole: Value, start: Dim, stop: Dim) -> Value | None:
+        """The operand that fills just this stretch of a concatenation."""
+        if (node := whole.producer) is None or node.op is not OPS["concat"]:
+            return None
+        return self._index.parts(node).get((start, stop))
+
     def unfolded(self, name: str, *args: Any) -> Value:
         """A call on constants that stays in the graph."""
         may_fold, self.fold = self.fold, False

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import takewhile
 
 import numpy as np
 
-from rewritelang.ir import Constant, Effect, Node, Sym, Value
+from rewritelang.ir import Constant, Dim, Effect, Node, Sym, Value
 from rewritelang.ir.constant import KEPT_BYTES
 from rewritelang.ir.semantics import Semantics
 
@@ -32,6 +33,7 @@ class Index:
         self._contents: dict[Hashable, Value] = {}
         self._constants: dict[Hashable, list[Value]] = {}
         self.large_folds: dict[Hashable, list[Value]] = {}  # by call, as `shared` skips them
+        self._parts: dict[Node, tuple[tuple, dict[tuple[Dim, Dim], Value]]] = {}
         self._holders: dict[Sym, list[Value]] = {}
         self._unsorted: list[Value] = []  # not in `_holders` yet, which many graphs never need
 
@@ -87,6 +89,17 @@ class Index:
                 found, index = found + 1, index + 1
             else:
                 del values[index]
+
+    def parts(self, concat: Node) -> dict[tuple[Dim, Dim], Value]:
+        """Its operands by where they start and stop, as far as their shapes are known."""
+        args, parts = self._parts.get(concat, ((), {}))
+        if args is not concat.args:
+            (operands, axis), parts, start = concat.args, {}, 0
+            for part in takewhile(lambda each: each.shape is not None, operands):
+                stop = start + part.dims[axis]
+                parts[start, stop], start = part, stop
+            self._parts[concat] = concat.args, parts
+        return parts
 
     def shared(self, value: Value, backend: Semantics) -> Value:
         """The first constant seen with the same bits as this one, if they may be merged."""

@@ -1,9 +1,11 @@
 """Work is counted, not timed: ten times the width may take about ten times the tries."""
 
+import numpy as np
 import pytest
 
 import rewritelang
 from rewritelang.rewrite.match import roots
+from rewritelang.rewrite.match.search import Search
 from tests.verify.helpers import model, weight
 
 PAIRS = """
@@ -88,3 +90,30 @@ def test_small_weights_pay_for_their_merge():
     terms = ", ".join(f"v{i}" for i in range(81))
     proto = model("(float[n, 8] x) => (float[n, 8] y)", f"{body} y = Sum({terms})", **weights)
     assert rewritelang.load("std", "std/compact").apply(proto).operators["onnx.MatMul"] == 1
+
+
+@pytest.mark.parametrize(
+    ("rule", "read"),
+    [("slice_of_concat", "Slice(whole, at{0}, at{1})"), ("take_of_concat", "Gather(whole, i{0})")],
+)
+def test_each_part_of_a_wide_concatenation_is_found_at_once(monkeypatch, rule, read):
+    count, guards = 200, []
+
+    def holds(*args, real=Search.holds):
+        guards.append(None)
+        return real(*args)
+
+    monkeypatch.setattr(Search, "holds", holds)
+    places = {f"at{i}": np.array([i]) for i in range(count + 1)}
+    places |= {f"i{i}": np.array(i - count * (i % 2)) for i in range(count)}
+    weights = {f"w{i}": weight(1, 8) + i for i in range(count)}
+    parts, rows = (", ".join(f"{name}{i}" for i in range(count)) for name in "pr")
+    body = " ".join(f"p{i} = Add(x, w{i})" for i in range(count))
+    body += f" whole = Concat<axis = 0>({parts}) "
+    body += " ".join(f"r{i} = {read.format(i, i + 1)}" for i in range(count))
+    body += f" y = Concat<axis = -1>({rows}, r0)"
+    shape = "1, n" if "Slice" in read else "n"
+    proto = model(f"(float[1, 8] x) => (float[{shape}] y)", body, **places, **weights)
+    result = rewritelang.load("std").select(rule).apply(proto)
+    assert result.counts == {rule: count} and result.verification.complete
+    assert len(guards) < 5 * count

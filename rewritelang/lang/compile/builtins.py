@@ -341,6 +341,12 @@ def _operator_of(_: Scope, x: Value) -> str | None:
 
 
 @function
+def _part_between(scope: Scope, x: Value, start: Dim, stop: Dim) -> Value | None:
+    """If `x` is a `concat`, its part from `start` to `stop`; else None. It takes constant time."""
+    return scope.builder.part_between(x, start, stop)
+
+
+@function
 def _new_nodes(scope: Scope, x: Value) -> int:
     """How many nodes the graph would gain to compute the tensor."""
     return len(scope.builder.needed_for([x]))
