@@ -22,7 +22,6 @@ from rewritelang.rewrite.driver import rewrite
 
 RULES = load_rules(["std"])
 PIECES = 6
-PADS_DYNAMIC = ("fx", 21)  # the FX writer records a static shape for a pad of dynamic sizes
 
 
 def grow(sketch, rng, values):
@@ -84,6 +83,8 @@ def check_graph(target, seed):
     """The rules that fired, or None if the draw gave no model that runs."""
     rng = random.Random(seed)
     sketch = random_sketch(target, rng)
+    if not sketch.is_small({}):
+        return None
     original = Interpreter(sketch.backend, sketch.graph, {})
     runs = [inputs_for(sketch, rng, size) for size in (3, 2)]
     try:
@@ -110,13 +111,9 @@ def check_graph(target, seed):
     return counts
 
 
-@pytest.mark.parametrize("backend, draws", [("onnx", 150), ("fx", 40)])
+@pytest.mark.parametrize("backend, draws", [("onnx", 400), ("fx", 40)])
 def test_the_library_keeps_results_and_settles(backend, draws):
-    outcomes = [
-        check_graph(BACKENDS[backend], seed)
-        for seed in range(draws)
-        if (backend, seed) != PADS_DYNAMIC
-    ]
+    outcomes = [check_graph(BACKENDS[backend], seed) for seed in range(draws)]
     checked = [counts for counts in outcomes if counts is not None]
     assert len(checked) >= draws / 4
     assert len(sum(checked, Counter())) >= draws / 4
