@@ -70,7 +70,10 @@ def emit_native(
             attributes[key] = CODES.get(value, value)
         elif isinstance(value, Value):
             attributes[key] = _tensor_attribute(key, value)
-    operands = [_operand(b, each, _dtype_for(b, known, inputs, i)) for i, each in enumerate(inputs)]
+    operands = [
+        each if isinstance(each, Value) else _operand(b, each, _dtype_for(b, known, inputs, i))
+        for i, each in enumerate(inputs)
+    ]
     if "num_outputs" in known.attribute_types:
         count = attributes.get("num_outputs") or count
     counts = known.output_counts
