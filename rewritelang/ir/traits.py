@@ -13,7 +13,7 @@ class Trait(enum.Flag):
     CORRECTLY_ROUNDED = 2 | STEADY  # IEEE 754 leaves it no freedom
     EXACT = 4 | CORRECTLY_ROUNDED  # it never rounds
     BIT_EXACT = enum.auto()  # the reference gives the runtime's bits, down to the sign of a zero
-    PRECISE = enum.auto()  # a native kernel that keeps its digits near 0, as C's math library does
+    PRECISE = enum.auto()  # a kernel that keeps its digits near 0, as C's math library does
     DISCONTINUOUS = enum.auto()
     MONOTONE = enum.auto()  # in each operand, so its extremes lie at those of its operands
     SELECTS = enum.auto()  # each element is an operand's element, perhaps in another dtype

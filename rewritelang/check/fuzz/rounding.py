@@ -220,7 +220,7 @@ class Reference:
             centred = clean - mean(clean, row) if name == "layer_norm" else clean
             shift, size = (mean(each**2, row) for each in (array_of(node.args[0]) - clean, centred))
             results = [np.where(shift > (size + args[-1]) / 4, np.nan, results[0])]
-        scale = self._error_scales.get(node, 0)
+        scale = 0 if Trait.PRECISE in traits else self._error_scales.get(node, 0)
         if node.op is None and Trait.PRECISE not in traits:
             x = next(map(self._clean.get, node.operands()), None)
             is_gate = x is not None and all(each.shape == x.shape for each in results)

@@ -37,6 +37,10 @@ _TRAITS = by_name({
         *_NORMS, "layer_norm", "native_layer_norm", "var", "var_mean", "std", "std_mean",
     ),
 })  # fmt: skip
+# What torch's kernels add to neutral operators.
+_NEUTRAL_TRAITS = by_name(
+    {Trait.PRECISE: ("sin", "cos", "tanh", "erf", "sigmoid", "softplus", "silu", "mish")}
+)
 # Each has its own idea of the derivative at a tie.
 KINKED = {
     "relu", "relu6", "leaky_relu", "prelu", "rrelu", "elu", "celu", "selu", "threshold", "hardtanh",
@@ -89,7 +93,9 @@ def named(names: Sequence[str]) -> Trait:
     own = [name.split(".")[1] for name in names if name.startswith(("aten.", "prims."))]
     if own:
         return _TRAITS.get(own[0], Trait.NONE)
-    return guessed_traits(names[0]) if "." in names[0] else Trait.NONE
+    if "." in names[0]:
+        return guessed_traits(names[0])
+    return _NEUTRAL_TRAITS.get(names[0], Trait.NONE)
 
 
 def required_sizes(node: Node) -> Sequence[Dim]:
