@@ -66,3 +66,9 @@ def test_sequences_and_maps():
 def test_a_masks_fill_widens_no_tolerance(fill):
     masked = np.where(np.arange(200) % 4, DATA + np.float32(fill), DATA)
     assert not compare([masked], [masked + np.float32(1e-3) * (masked > -50)]).agrees
+
+
+def test_a_subnormal_number_is_rounded_like_the_least_normal_one():
+    units = np.float16([1, 30, -50]) * np.float16(2**-24)
+    assert compare([units], [units - np.float16(2**-24)]).agrees
+    assert not compare([units], [units * 2]).agrees

@@ -119,7 +119,7 @@ def _compare(
         differs &= finite_a | finite_b
     if (broken := differs & ~(finite_a & finite_b)).any():
         return _unmeasurable(element(int(broken.argmax())))
-    errors = _relative_errors(a, b, differs)
+    errors = _relative_errors(a, b, differs, dtypes.LEAST_NORMAL[kind.dtype])
     worst = int(errors.argmax())
     deviation = float(errors[worst])
     allowed = TOLERANCES[kind.dtype] if tolerance is None else tolerance
@@ -127,8 +127,13 @@ def _compare(
     return Difference(deviation, excess, element(worst), float(errors.mean()))
 
 
-def _relative_errors(a: np.ndarray, b: np.ndarray, differs: np.ndarray) -> np.ndarray:
-    """Relative to the element plus a typical one: a sum near zero carries its terms' errors."""
+def _relative_errors(
+    a: np.ndarray, b: np.ndarray, differs: np.ndarray, least_normal: float
+) -> np.ndarray:
+    """Relative to the element plus a typical one: a sum near zero carries its terms' errors.
+
+    Below the least normal number, a rounding is as large as it is there.
+    """
     magnitudes = np.abs(a)
     ordinary = np.isfinite(a)
     for _ in range(_MASK_LEVELS):  # a mask's fill says nothing about the other elements
@@ -137,5 +142,5 @@ def _relative_errors(a: np.ndarray, b: np.ndarray, differs: np.ndarray) -> np.nd
         ordinary &= magnitudes < 0.9 * largest
     with np.errstate(all="ignore"):
         typical = float(magnitudes.sum(where=ordinary, dtype=np.float64)) / max(ordinary.sum(), 1)
-        floor = max(typical, float(np.finfo(a.dtype).tiny))
+        floor = max(typical, least_normal)
         return np.where(differs, np.abs(a - b) / (magnitudes + a.dtype.type(floor)), 0)
