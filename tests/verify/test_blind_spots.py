@@ -36,3 +36,11 @@ def test_several_masks_leave_a_place_open(masks, length):
     body = " ".join(f"x{i + 1} = Mul(x{i}, mask_{i})" for i in range(masks))
     signature = f"(float[16, {length}] x0, {inputs}) => (float[16, {length}] y)"
     refuses("(x):\n    relu(x) -> abs(x)", model(signature, f"{body} y = Relu(x{masks})"))
+
+
+@pytest.mark.parametrize("axis", [0, -1])
+def test_a_rule_that_wraps_its_own_pattern_fires_on_no_spelling(axis):
+    rules = rewritelang.parse("rule r(x):\n    argmax(x, 0) -> cast(cast(argmax(x, 0), u8), i64)")
+    proto = model("(float[300] x) => (int64 y)", f"y = ArgMax<axis = {axis}, keepdims = 0>(x)")
+    result = rules.apply(proto, verify=False)
+    assert not result.counts and "reads what it replaces" in str(result)
