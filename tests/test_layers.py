@@ -9,7 +9,7 @@ import rewritelang
 PACKAGE = Path(rewritelang.__file__).parent
 # Lowest first. A module may import from its own part and from the layers below it.
 LAYERS = [
-    {"errors", "threads", "version"},
+    {"errors", "interrupts", "threads", "version"},
     {"ir"},
     {"lang"},
     {"rewrite"},

@@ -3,12 +3,12 @@
 import inspect
 import os
 import re
-from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rewritelang.errors import InputError, suggestion
+from rewritelang.interrupts import imported
 
 PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".ptl", ".jit", ".torchscript")
 _FUNCTION = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
@@ -39,7 +39,7 @@ class BackendEntry(NamedTuple):
         return owner not in ("", self.name)
 
     def module(self) -> Any:
-        return import_module(f"{__name__}.{self.name}")
+        return imported(f"{__name__}.{self.name}")
 
     def backend_class(self) -> Any:
         return getattr(self.module(), self.class_name)

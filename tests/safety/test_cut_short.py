@@ -46,6 +46,7 @@ def python(code, folder, *arguments):
         env=os.environ | {"PYTHONPATH": str(ROOT)},
         capture_output=True,
         text=True,
+        timeout=120,
     )
 
 
@@ -82,3 +83,35 @@ def test_torchs_writer_survives_a_full_disk_and_ctrl_c(tmp_path):
     full, interrupted = ran.stdout.splitlines()
     assert "can't write out.pt2: File too large" in full and interrupted == "KeyboardInterrupt()"
     assert os.listdir(tmp_path) == ["right.rw"]
+
+
+@pytest.mark.parametrize(
+    ("sent", "status"), [("SIGINT", 130), ("SIGTERM", 143), ("SIGKILL", -9)], ids=str
+)
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere there are no workers")
+def test_workers_end_with_the_command(tmp_path, sent, status):
+    """The signal comes as the first one is forked. Any that stayed would keep the pipes open."""
+    (tmp_path / "right.rw").write_text(RIGHT)
+    code = f"""
+signal.signal(signal.SIGINT, signal.default_int_handler)
+os.register_at_fork(after_in_parent=lambda: os.kill(os.getpid(), signal.{sent}))
+import rewritelang.__main__"""
+    ran = python(code, tmp_path, "fuzz", "right.rw", "--examples", "1000000", "--jobs", "2")
+    assert (ran.returncode, ran.stderr.strip()) == (status, "error: interrupted" * (status == 130))
+
+
+@pytest.mark.parametrize("runtime", ["onnx", "onnxruntime"])
+def test_ctrl_c_waits_until_a_runtime_has_loaded(tmp_path, runtime):
+    onnx.save(model("(float[2] x) => (float[2] y)", "a = Neg(x) y = Neg(a)"), tmp_path / "in.onnx")
+    code = f"""
+import atexit, sys
+class Interrupter:
+    def find_spec(self, name, *_):
+        if name == "{runtime}":
+            os.kill(os.getpid(), signal.SIGINT)
+sys.meta_path.insert(0, Interrupter())
+signal.signal(signal.SIGINT, signal.default_int_handler)
+atexit.register(lambda: print("{runtime}" in sys.modules))
+import rewritelang.__main__"""
+    ran = python(code, tmp_path, "apply", "std", "in.onnx")
+    assert (ran.returncode, ran.stderr.strip(), ran.stdout) == (130, "error: interrupted", "True\n")

@@ -6,7 +6,6 @@ import ast
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
-from importlib import import_module
 from pathlib import Path
 from typing import Any, Self
 
@@ -36,6 +35,7 @@ from rewritelang.backends.onnx.types import control, emptiness
 from rewritelang.backends.onnx.types.bounds import dynamic_axes
 from rewritelang.backends.onnx.types.inference import Inference
 from rewritelang.errors import InputError
+from rewritelang.interrupts import imported
 from rewritelang.ir import (
     Dim,
     Effect,
@@ -262,7 +262,7 @@ class OnnxBackend(Backend):
         return emptiness.may_be_zero(emptiness.least_in(graph), size)
 
     def prepare_fork(self) -> bool:
-        return bool(import_module("onnxruntime"))
+        return bool(imported("onnxruntime"))
 
     def _can_copy(self, dtype: str | None) -> bool:
         """Identity takes no map, and onnxruntime's not every dtype."""

@@ -5,13 +5,18 @@ from __future__ import annotations
 import gc
 import multiprocessing
 import os
+import signal
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
+from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
+
+from rewritelang.interrupts import uninterrupted
 
 Outcome = TypeVar("Outcome")
 _inherited: Sequence[Callable[[], Any]] = ()
@@ -56,18 +61,32 @@ def _surviving(
 def _as_they_come(
     tasks: Sequence[Callable[[], Any]], indices: Sequence[int], jobs: int
 ) -> Iterator[tuple[int, Any]]:
-    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("fork"), _inherit, (tasks,))
-    try:
-        futures = {pool.submit(_run_inherited, index): index for index in indices}
-        for future in as_completed(futures):
-            yield futures[future], future.result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+    fork = multiprocessing.get_context("fork")
+    stopped, stop = fork.Pipe(duplex=False)
+    with stopped, stop, ProcessPoolExecutor(jobs, fork, _inherit, (tasks, stopped)) as pool:
+        try:
+            with uninterrupted():  # the first task forks the workers
+                futures = {pool.submit(_run_inherited, index): index for index in indices}
+            for future in as_completed(futures):
+                yield futures[future], future.result()
+        except BaseException:
+            stop.send(None)  # or the pool would wait for its tasks
+            raise
 
 
-def _inherit(tasks: Sequence[Callable[[], Any]]) -> None:
+def _end_with_parent(stopped: Connection) -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    wait([stopped, parent.sentinel])
+    os._exit(1)
+
+
+def _inherit(tasks: Sequence[Callable[[], Any]], stopped: Connection) -> None:
     global _inherited
     _inherited = tasks
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a broken pool ends its workers with it
+    threading.Thread(target=_end_with_parent, args=[stopped], daemon=True).start()
     gc.freeze()  # a collection would visit, and so copy, all that the parent has imported
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # the parent's threads don't exist here

@@ -7,6 +7,7 @@ from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
 from rewritelang.backends.onnx.io import protos
 from rewritelang.backends.onnx.model import steering_data
+from rewritelang.interrupts import imported
 from rewritelang.ir import Value
 
 
@@ -33,8 +34,7 @@ def is_well_typed(model: ModelProto) -> bool:
 
 
 def loads(model: ModelProto) -> bool:
-    import onnxruntime as ort
-
+    ort = imported("onnxruntime")
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4

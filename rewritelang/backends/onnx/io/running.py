@@ -20,6 +20,7 @@ from rewritelang.backends.onnx.io.storage import Store, Stored, bytes_of, set_ex
 from rewritelang.backends.onnx.io.wire import LARGE
 from rewritelang.backends.onnx.model import COPY_MARK
 from rewritelang.backends.onnx.ops.traits import RANDOM
+from rewritelang.interrupts import imported
 from rewritelang.ir import Constant, dtypes
 from rewritelang.ir.semantics import CannotRun, Runner
 
@@ -68,8 +69,7 @@ def _runner(
     is_random: bool,
     scratch: Path | None,
 ) -> Runner:
-    import onnxruntime as ort
-
+    ort = imported("onnxruntime")
     options = ort.SessionOptions()
     if not tuned:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL

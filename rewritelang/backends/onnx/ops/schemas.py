@@ -16,6 +16,7 @@ from rewritelang.backends.onnx.io.protos import (
     kind_of,
     split_kind,
 )
+from rewritelang.interrupts import imported
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = defs.onnx_opset_version()
@@ -180,10 +181,9 @@ def _kernels() -> dict[str, list[tuple[int, int, dict[str, str]]]]:
 
 @cache
 def _runtime_schemas() -> dict[str, list[Any]]:
-    from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
-
+    native = imported("onnxruntime.capi.onnxruntime_pybind11_state")
     found: dict[str, list[Any]] = {}
-    for schema in get_all_operator_schema():
+    for schema in native.get_all_operator_schema():
         found.setdefault(kind_of(schema.domain, schema.name), []).append(schema)
     return found
 
