@@ -334,3 +334,9 @@ def test_a_crash_costs_only_its_own_rule():
         ("b", "the runtime crashed on one of its models")
     ]
     assert len(report.results) == 4
+
+
+def test_no_case_has_more_axes_than_numpy_takes():
+    text = "rule r(x: f32, a: axes):\n    unsqueeze(x, a) * 1 -> unsqueeze(x, a)\n"
+    (result,) = fuzz(f"{text}    where len(a) > 32").results
+    assert result.status is Status.UNTESTED and "the fuzzer itself failed" not in result.reason

@@ -15,6 +15,7 @@ from rewritelang.lang.compile.rule import ExampleTensor
 
 _CONSTANT_STYLES = ("plain",) * 10 + ("uniform", *data.STYLES[1:])
 _BOUNDS = ((), (), (), (), ("maximum",), ("minimum",), ("maximum", "minimum"))
+_MOST_AXES = 16  # NumPy broadcasts 32, and a reference may double them
 _ELEMENTS_PER_PLACE = 256  # of a tensor's longest axis
 
 
@@ -131,8 +132,9 @@ class Leaves:
 
 
 def require_sizes(shape: Shape) -> None:
-    """What a pattern computes for a size may be any number."""
-    if not all(isinstance(n, Sym) or (isinstance(n, int) and n >= 0) for n in shape):
+    """What a pattern computes for a size may be any number, and a guard may ask for any rank."""
+    are_sizes = all(isinstance(n, Sym) or (isinstance(n, int) and n >= 0) for n in shape)
+    if not are_sizes or len(shape) > _MOST_AXES:
         raise Refused(f"a tensor would have the shape {list(shape)}")
 
 
