@@ -149,3 +149,12 @@ def test_rotary_tables_are_made_at_half_width():
     signature = "(float[1, 2, T, 4] x, float[1, T, 2] angles) => (float[1, 2, T, 4] y)"
     result = rewritten(model(signature, body, opset=23, l1=[1]))
     assert sorted(op_types(result)) == ["Cos", "RotaryEmbedding", "Sin"]
+
+
+@pytest.mark.parametrize("step", ["Mul(m, gain)", "BatchNormalization(m, gain, ones, ones, ones)"])
+@pytest.mark.parametrize(("alpha", "left"), [(0.001, 2), (-1.0, 1)])
+def test_a_weight_takes_no_scale_that_a_small_alpha_would_undo_too_late(step, alpha, left):
+    body = f"m = Gemm<alpha={alpha}>(x, w) y = {step}"
+    weights = {"w": weight(2, 2), "gain": np.array([1e10, 2.0]), "ones": np.ones(2)}
+    result = STD.apply(model("(float[N, 2] x) => (float[N, 2] y)", body, **weights))
+    assert result.nodes_after == left
