@@ -149,7 +149,9 @@ class Reference:
         """Whether smaller operands make an infinite element finite, as no infinite one would."""
 
         def smaller(value: Value) -> np.ndarray:
-            return self._clean[value] / 2**8 if value.dtype in dtypes.FLOATS else self._clean[value]
+            if value.dtype not in dtypes.FLOATS:
+                return self._clean[value]
+            return self._clean[value] / math.sqrt(dtypes.limits(value.dtype)[1])
 
         result, shrunk = self._clean[node.outputs[0]], self._native(node, smaller)[0]
         return shrunk.shape == result.shape and bool((np.isinf(result) & np.isfinite(shrunk)).any())
