@@ -20,11 +20,21 @@ rule r(a: f32, w: const, c: const):
     assume rounding
     example a: f32[1, 1] = 8.4e33, w: f32[1, 2] = 50000, c: f32[2] = [inf, 0]
 """
+FAR_OVERFLOW_BESIDE_AN_INFINITY = """
+rule r(a: f32, w: const):
+    onnx.Gemm(a, w, alpha=1e9) * 1e-9 -> onnx.Gemm(a, w)
+    assume rounding
+    example a: f32[1, 1] = 1e33, w: f32[1, 2] = [inf, 2]
+"""
 
 
 @pytest.mark.parametrize(
     ("text", "status"),
-    [(CONSTANT_CHANNEL, Status.PASSED), (OVERFLOW_BESIDE_AN_INFINITY, Status.UNSUPPORTED)],
+    [
+        (CONSTANT_CHANNEL, Status.PASSED),
+        (OVERFLOW_BESIDE_AN_INFINITY, Status.UNSUPPORTED),
+        (FAR_OVERFLOW_BESIDE_AN_INFINITY, Status.UNSUPPORTED),
+    ],
 )
 def test_the_example_refutes_nothing(text, status):
     (rule,) = rules_from_text(text)
