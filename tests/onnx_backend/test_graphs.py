@@ -352,6 +352,26 @@ def test_a_backward_slice_to_an_open_end_loads_once_its_input_has_a_plain_shape(
     assert_same_results(model, rewritten(model).export(), floats(3))
 
 
+@pytest.mark.parametrize("kind", ["MaxPool", "AveragePool", "LpPool"])
+@pytest.mark.parametrize(("width", "pad", "step"), [(1, 0, 2), (2, 1, 2), (2, 0, 3), (3, 1, 3)])
+@pytest.mark.parametrize("size", range(3, 8))
+def test_onnx_infers_the_true_size_of_a_written_pool(kind, width, pad, step, size):
+    window = f"ceil_mode = 1, kernel_shape = [{width}], pads = [{pad}, {pad}], strides = [{step}]"
+    window += ", count_include_pad = 1" * (kind == "AveragePool")
+    body = f"y = {kind}<{window}>(x)"
+    model, x = (
+        parsed(f"(float[1, 2, {size}] x) => (float[1, 2, ?] y) {{{body}}}"),
+        floats(1, 2, size),
+    )
+    model.opset_import[0].version = 19
+    backend = rewritten(model)
+    assert_same_results(model, backend.export(), x)
+    (y,) = backend.runner(original=True)([x])
+    inferred = onnx.shape_inference.infer_shapes(backend.export()).graph.output[0]
+    assert inferred.type.tensor_type.shape.dim[2].dim_value == y.shape[2]
+    onnx.checker.check_model(rewritten(onnx.shape_inference.infer_shapes(model)).export(), True)
+
+
 def test_a_size_that_onnx_forbids_as_a_constant_stays_computed():
     model = parsed("""(float[3] x, float[0] none) => (float[?] y, int64[?] at) {
         k = Shape(none)  y, at = TopK(x, k)

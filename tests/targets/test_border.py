@@ -162,6 +162,6 @@ def test_a_new_node_keeps_the_name_and_the_result_has_its_shapes():
 
 def test_no_size_is_recorded_on_which_onnx_and_its_runtime_disagree():
     pool = "p = MaxPool<ceil_mode=1, kernel_shape=[1], strides=[2]>(x) y = Relu(p)"
-    result = STD.apply(model("(float[1,1,2] x) => (float[1,1,?] y)", pool, opset=12)).model
+    result = STD.apply(model("(float[1,1,n] x) => (float[1,1,?] y)", pool, opset=12)).model
     onnx.checker.check_model(result, full_check=True)
     assert onnx.helper.printable_type(result.graph.value_info[0].type) == "FLOAT, ?x?x?"

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache
 
-from onnx import FunctionProto, GraphProto, TypeProto
+from onnx import GraphProto, TypeProto
 
-from rewritelang.backends.onnx.io import protos
+from rewritelang.backends.onnx.io import disputes, protos
 from rewritelang.backends.onnx.model import Model
-from rewritelang.backends.onnx.ops.schemas import may_start_in_padding
 from rewritelang.ir import Graph, Node, TensorType, Value, dims
 from rewritelang.ir.ops import OPS
 
@@ -34,7 +33,8 @@ def declare_types(
     }
     if any(map(_is_norm_of_sum, graph.nodes)):
         size_names = {}
-    is_disputed = model.opset < 22 and _has_disputed_pool([target, *model.proto.functions])
+    roots = target, *model.proto.functions
+    is_disputed = model.opset < disputes.POOLS_AGREE_SINCE and disputes.has_disputed_pool(roots)
 
     @cache
     def type_proto(known: TensorType) -> TypeProto:
@@ -54,15 +54,3 @@ def _is_norm_of_sum(node: Node) -> bool:
         return False
     total = node.args[0].current().producer
     return total is not None and total.kind == "onnx.Add"
-
-
-def _has_disputed_pool(roots: Iterable[GraphProto | FunctionProto]) -> bool:
-    """ONNX's checker would reject the true sizes after such a pool."""
-    nodes = (node for graph in protos.graphs_in(roots) for node in graph.node)
-    pools = (node for node in nodes if node.op_type in ("MaxPool", "AveragePool", "LpPool"))
-    return any(
-        any(each.ref_attr_name for each in pool.attribute)
-        or may_start_in_padding({each.name: each.ints or each.i for each in pool.attribute})
-        for pool in pools
-        if not protos.domain_of(pool.domain)
-    )

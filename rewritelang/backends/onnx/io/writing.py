@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -17,12 +18,11 @@ from onnx import (
     helper,
 )
 
-from rewritelang.backends.onnx.io import protos
+from rewritelang.backends.onnx.io import disputes, protos
 from rewritelang.backends.onnx.io.declarations import declare_types
 from rewritelang.backends.onnx.io.naming import FreshNames
 from rewritelang.backends.onnx.io.protos import Packed, copy_except, domain_of, split_kind
 from rewritelang.backends.onnx.model import Model, Scope, own_inputs
-from rewritelang.backends.onnx.ops.dialect import OPEN_ENDS
 from rewritelang.backends.onnx.ops.schemas import Signature
 from rewritelang.ir import Constant, Graph, Node, Value
 from rewritelang.ir.constant import KEPT_BYTES
@@ -157,7 +157,7 @@ class _Writer:
         self.lists_initializers = model.proto.ir_version < 4
         self.has_initializers = not self.is_function and not (outer and self.lists_initializers)
         self.nodes = graph.ordered()
-        self.inputs = {node: _agreed_inputs(node) for node in (*self.nodes, graph.result)}
+        self.inputs = {node: disputes.agreed_inputs(node) for node in (*self.nodes, graph.result)}
         self.read = dict.fromkeys(v for each in self.inputs.values() for v in each if v)
         inputs = set(graph.inputs)
         self.constants = {
@@ -340,6 +340,10 @@ class _Writer:
             if (name := self._node_name(node.name)) != node.name:
                 proto.name = name
         own = self.inputs[node][: len(own_inputs(node))]
+        is_disputed = node.kind in disputes.POOLS and self.model.opset < disputes.POOLS_AGREE_SINCE
+        if is_disputed and own and own[0] and own[0].shape:
+            records = chain(self.source.value_info, () if self.is_function else self.source.output)
+            disputes.drop_idle_ceil_mode(proto, own[0].shape, records)
         _set_names(proto.input, [names[value] if value else "" for value in own])
         _set_names(proto.output, [names.get(value, "") for value in node.outputs])
         for body, target in zip(node.bodies, protos.bodies_of(proto) if node.bodies else ()):
@@ -402,22 +406,6 @@ class _Writer:
         if value is None:  # an outer graph's, or one that never existed
             return name if name not in self.own_names else None
         return self.names.get(value) or self.names.get(value.current())
-
-
-def _agreed_inputs(node: Node) -> list[Value | None]:
-    """Going backward, onnxruntime takes the largest integer for an open end, but ONNX's inference
-    for the start. Once a rewrite has made the sizes plain, the model would no longer load."""
-    if node.kind != "onnx.Slice" or len(node.inputs) != 5:
-        return node.inputs
-    ends, steps = (value and value.const for value in node.inputs[2::2])
-    if not ends or not steps or ends.shape != steps.shape or ends.dtype not in ("i32", "i64"):
-        return node.inputs
-    given = ends.array()
-    is_open = (steps.array() < 0) & np.isin(given, OPEN_ENDS)
-    if not is_open.any():
-        return node.inputs
-    agreed = Constant.of(np.where(is_open, np.iinfo(given.dtype).min, given))
-    return [*node.inputs[:2], Value.of(agreed), *node.inputs[3:]]
 
 
 def _stem(node: Node) -> str:
