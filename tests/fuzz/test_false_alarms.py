@@ -52,6 +52,16 @@ rule r(x: f16[1], i: i64[3], u: f16[3]):
     assert check_example(rule, rule.examples[0], "fx").status is Status.PASSED
 
 
+def test_each_term_of_a_bfloat16_product_may_be_flushed_in_another_grouping():
+    (rule,) = rules_from_text("""
+rule r(x: bf16, w: const, s: const):
+    linear(x, w) * s -> linear(x, w * s)
+    assume rounding
+    example x: bf16[4100] = 1e-18, w: bf16[1, 4100] = 1e-18, s: bf16[1] = 0.001
+""")
+    assert check_example(rule, rule.examples[0], "fx").status is Status.PASSED
+
+
 def test_a_close_rule_is_not_held_to_the_noise_of_the_original_s_kernel():
     (rule,) = rules_from_text("""
 rule r(x: bf16[_, 2]):

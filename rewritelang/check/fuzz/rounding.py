@@ -89,6 +89,8 @@ class Reference:
         size = np.where(np.isfinite(self.results[index]), abs(self.results[index]), 0)
         # In another grouping a product may underflow, and the other factors magnify that loss.
         lost = _SUBNORMAL[self._narrowest] * min(self._gain, dtypes.limits(self._narrowest)[1])
+        if dtype == "bf16":  # or each term of a sum may be flushed
+            lost += _SMALLEST[dtype] * max(self._lengths.values(), default=1)
         return _MARGIN * (self._spread[index] + epsilon(dtype) * size + lost * (1 + size))
 
     def disturb(self) -> None:
