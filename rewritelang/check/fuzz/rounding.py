@@ -31,6 +31,13 @@ _MARGIN = 2  # for what a few random runs miss
 # Below these, values lose precision or are flushed to zero.
 _SMALLEST = dtypes.LEAST_NORMAL | {"f16": 2.0**-24}
 _SUBNORMAL = {"f16": 2.0**-24, "bf16": 2.0**-133, "f32": 2.0**-149, "f64": 2.0**-1074}
+# Of the axes that a norm takes its statistics over.
+_FIRST_POOLED_AXIS = {
+    "layer_norm": lambda args: args[-2],
+    "rms_norm": lambda args: args[-2],
+    "group_norm": lambda _: 1,
+    "instance_norm": lambda _: 2,
+}
 
 
 def epsilon(dtype: str | None) -> float:
@@ -256,6 +263,10 @@ class Reference:
         if node.op in (OPS["conv"], OPS["conv_transpose"]):  # over several axes at once
             w = self._clean[node.args[1]]
             return max(longest, w.size / max(w.shape[node.op is not OPS["conv"]], 1))
+        if node.op and (first := _FIRST_POOLED_AXIS.get(node.op.name)):
+            groups = node.args[1] if node.op is OPS["group_norm"] else 1
+            pooled = self._clean[node.args[0]].shape[first(node.args) :]
+            return max(longest, math.prod(pooled) / groups)
         return longest
 
     def _native(self, node: Node, operand: ArrayOf) -> Arrays:
