@@ -340,3 +340,9 @@ def test_no_case_has_more_axes_than_numpy_takes():
     text = "rule r(x: f32, a: axes):\n    unsqueeze(x, a) * 1 -> unsqueeze(x, a)\n"
     (result,) = fuzz(f"{text}    where len(a) > 32").results
     assert result.status is Status.UNTESTED and "the fuzzer itself failed" not in result.reason
+
+
+def test_arguments_that_the_runtime_rejects_at_first_don_t_make_a_rule_unsupported():
+    rules = [r for r in load_rules(["std/lower"]) if r.name == "lower_packed_attention"]
+    (result,) = fuzz(rules, seed=937).results
+    assert result.status is Status.PASSED

@@ -125,10 +125,13 @@ class _Campaign:
     def _is_finished(self) -> bool:
         result = self._result
         most_cases = self._most_cases if result.fired else self._most_misses
-        most_cases *= 1 if self._is_tested() or self._is_unsupported() else _PATIENCE
+        last = self._last_obstacles()
+        # What the runtime rejects may be only the drawn arguments.
+        is_inexpressible = self._is_unsupported() and last[0].reached[0] is not Stage.RUNNING
+        most_cases *= 1 if self._is_tested() or is_inexpressible else _PATIENCE
         if result.counterexample or result.generated >= most_cases:
             return True
-        is_hopeless = self._is_unsupported() and len(self._last_obstacles()) >= _REFUSALS_TO_GIVE_UP
+        is_hopeless = is_inexpressible and len(last) >= _REFUSALS_TO_GIVE_UP
         return result.fired >= self._examples or is_hopeless
 
     def _last_obstacles(self) -> list[_Obstacle]:
