@@ -214,3 +214,14 @@ rule r(x: f32[1], w: const f32[600]):
     assume close(0.12)
 """)
     assert fuzz_rules([rule], ["onnx"], 20, 0, 1, remember=False).ok
+
+
+def test_a_norm_over_several_axes_rounds_like_one_long_sum():
+    (rule,) = rules_from_text("""
+rule r(x: f32[N, N, N], w, eps: number):
+    let centred = x - mean(x, [0, 1, 2], True)
+    layer_norm(x, w, None, 0, eps) -> centred * w / sqrt(mean(centred ** 2, [0, 1, 2], True) + eps)
+    assume rounding
+    example x: f32[30, 30, 30], w: f32[30, 30, 30] = 2, eps = 1e-5, opset = 23
+""")
+    assert check_example(rule, rule.examples[0], "onnx").status is Status.PASSED
