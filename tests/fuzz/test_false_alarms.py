@@ -225,3 +225,13 @@ rule r(x: f32[N, N, N], w, eps: number):
     example x: f32[30, 30, 30], w: f32[30, 30, 30] = 2, eps = 1e-5, opset = 23
 """)
     assert check_example(rule, rule.examples[0], "onnx").status is Status.PASSED
+
+
+def test_a_term_after_a_scaled_product_may_join_its_sum():
+    (rule,) = rules_from_text("""
+rule r(a: f32, b: const, c):
+    (a @ b) * 1 + c -> aten.addmm(c, a, b)
+    assume rounding
+    example a: f32[1, 255] = 1, b: f32[255, 1] = 1e-5, c: f32[1, 1] = 42
+""")
+    assert check_example(rule, rule.examples[0], "fx").status is Status.PASSED

@@ -57,6 +57,14 @@ def _divisor(node: Node) -> Value | None:
     return node.args[-1] if is_quotient else None
 
 
+def _unscaled(value: Value) -> Value:
+    node = value.producer
+    if node is None or node.op not in (OPS["mul"], OPS["div"]):
+        return value
+    varying = [each for each in node.operands() if each.const is None]
+    return varying[0] if len(varying) == 1 else value
+
+
 class Reference:
     """`results` are the float64 ones, and their `bound` grows with each `disturb`.
 
@@ -244,8 +252,9 @@ class Reference:
         """The relative error of a step, on each operand and on its result."""
         if is_exact(node) or (dtype := node.outputs[0].dtype) is None:
             return 0
-        # A term after a product may join its sum at any place.
-        makers = (value.producer for value in node.operands())
+        # A term after a product, scaled or not, may join its sum at any place.
+        is_sum = node.op in (OPS["add"], OPS["sub"])
+        makers = ((_unscaled(value) if is_sum else value).producer for value in node.operands())
         sums = (self._noises[n] for n in makers if n and n.op and n.op.cost is Cost.PRODUCT)
         own = max([epsilon(dtype) * _ROUNDINGS[dtype], *sums])
         if node.op and node.op.elementwise:
