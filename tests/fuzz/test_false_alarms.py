@@ -3,7 +3,10 @@
 import numpy as np
 import pytest
 
+from rewritelang.backends import backend_named
 from rewritelang.check.fuzz import Status, check_example, closeness, fuzz_rules
+from rewritelang.check.fuzz.case import Case, Problem
+from rewritelang.check.fuzz.generate.choices import Choices
 from rewritelang.check.fuzz.rounding import Reference
 from rewritelang.check.fuzz.samples import sample_cases
 from rewritelang.lang.compile.loader import load_rules, rules_from_text
@@ -235,3 +238,16 @@ rule r(a: f32, b: const, c):
     example a: f32[1, 255] = 1, b: f32[255, 1] = 1e-5, c: f32[1, 1] = 42
 """)
     assert check_example(rule, rule.examples[0], "fx").status is Status.PASSED
+
+
+def test_a_size_solved_for_under_another_bound_does_not_share_a_name():
+    (rule,) = rules_from_text("rule r(x: f32[A, B]):\n    -(-x) -> x")
+    problem = Problem(rule, backend_named("onnx"), {})
+    sketch = Case(problem, Choices(lambda _: 0)).sketch
+    bounded, sketch.least_size = sketch.symbol("m"), 0
+
+    def reason(*sizes):
+        return Case(problem, Choices(lambda _: 0, forced=dict(zip("AB", sizes)))).reason
+
+    assert not reason(bounded, bounded)
+    assert "one name" in reason(bounded, sketch.symbol("m"))

@@ -52,7 +52,7 @@ class Sketch(NeutralBackend):
         self.replacement: Sequence[Node] = ()
         self.feeds: dict[Value, Feed] = {}
         self.slack: dict[Hashable, float] = {}
-        self.settings_read: list[str] = []
+        self.settings_read: set[str] = set()
         self.negative_axes = False
         self.least_size = 1
         super().__init__(scratch_backend(target, variant))
@@ -60,6 +60,11 @@ class Sketch(NeutralBackend):
         self.builder = Builder(self.backend, self.graph, self._index, fold=False)
 
     def add_input(self, name: str, dtype: str, shape: Shape, feed: Feed) -> Value:
+        # A size that was solved for in an earlier attempt may have that attempt's bound.
+        sizes = [*shape, *(size for each in self.graph.inputs for size in each.dims)]
+        symbols = {size for size in sizes if isinstance(size, Sym)}
+        if len({*map(str, symbols)}) < len(symbols):
+            raise Refused("two dynamic sizes would have one name")
         value = Value(dtype, shape, name)
         self.graph.inputs.append(value)
         self.feeds[value] = feed
@@ -170,12 +175,12 @@ class Sketch(NeutralBackend):
 
     @property
     def name(self) -> str:
-        self.settings_read.append("backend")
+        self.settings_read.add("backend")
         return self.target.name
 
     @property
     def opset(self) -> int | None:
-        self.settings_read.append("opset")
+        self.settings_read.add("opset")
         return self.variant if self.target.setting == "opset" else None
 
     def emit_native(
