@@ -24,7 +24,9 @@ _ATTEMPTS_WITH_ANCESTORS = 10
 _MOST_REFUSALS = 8
 _RESIZINGS = 20
 _STEPS, _MOST_STEPS = 4, 10
-_OF_TYPES = re.compile(r"^example\.from|dtype$|^(long|empty|dynamic|alike)$")  # beside amounts
+_OF_TYPES = re.compile(  # beside amounts
+    r"^example\.from|(dtype|bounds)$|^(long|empty|dynamic|unbounded|alike)$"
+)
 _TRIES_PER_ALTERNATIVE = 3
 _ATTEMPTS_FOR_ALTERNATIVE = 15
 _SHARE_OF_NEAR_MISSES = 0.6

@@ -17,6 +17,7 @@ LONG_SIZES = (300, 130, 4100, 520, 2100, 4100, 300, 66000)
 _WHOLE = (1, 0, 2, -1, 3, 4, -2, 6, 7, -3)
 _FRACTIONS = (0.5, 0.1, 1e-3, -2.5, 1e-5, 0.3, 1.5, -0.25)
 _BEYOND_NARROWER = (2**24 + 1, 2**31, -(2**31) - 1, 2**53 + 1)  # than f32, i32 and f64 can hold
+_BEYOND_F32 = {"below f32": 1e-50, "above f32": 1e42}  # styles, and their scales
 _NOT_FINITE = (math.inf, -math.inf, math.nan)
 _MOST_LITERALS = 8
 _MODERATE_DIGITS = 4
@@ -45,7 +46,8 @@ class Palette:
 
     def extremes(self, dtype: str) -> tuple[str, ...]:
         """The styles that all constants of a case may have at once."""
-        return ("wide", "small") if dtype in self._moderate else EXTREMES
+        usual = ("wide", "small") if dtype in self._moderate else EXTREMES
+        return (*usual, *[*_BEYOND_F32] * 2) if dtype == "f64" and "f32" in self.dtypes else usual
 
     def _numbers(self, dtype: str) -> tuple[Number, ...]:
         """Scalars worth trying, the simplest first."""
@@ -115,7 +117,7 @@ class Palette:
             digits = largest * rng.uniform(0.68, 0.95)  # its square is out of range
             return data * 10 ** {"huge": digits, "tiny": -digits}.get(style, 0)
         if style != "wide":
-            return data
+            return data * _BEYOND_F32.get(style, 1)
         furthest = largest / 2 if dtype in self._moderate else largest
         reach = min(largest / 2, _MODERATE_DIGITS) if rng.random() < 0.5 else furthest
         return data * 10 ** rng.uniform(-reach, reach, count)
@@ -131,7 +133,8 @@ def _integers(rng: np.random.Generator, dtype: str, count: int, style: str) -> n
         data = rng.integers(low, high, count, kind, endpoint=True)
         return data >> rng.integers(0, 8 * kind.itemsize - 1, count, kind)
     if style in ("offset", "huge"):  # neighbours that no float of the same width tells apart
-        return (high >> int(rng.integers(3))) - rng.integers(0, 4, count, dtypes.to_numpy(dtype))
+        shift, inward = int(rng.integers(3)), rng.integers(0, 4, count, dtypes.to_numpy(dtype))
+        return (low >> shift) + inward if low and rng.random() < 0.5 else (high >> shift) - inward
     if style in ("round", "small"):
         return rng.integers(max(low, -2), 3, count)
     signs = rng.choice([-1, 1], count) if low < 0 and style != "positive" else 1

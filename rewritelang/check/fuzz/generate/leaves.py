@@ -14,7 +14,7 @@ from rewritelang.ir import Constant, Number, Refused, Shape, Sym, Value, dims, d
 from rewritelang.lang.compile.rule import ExampleTensor
 
 _CONSTANT_STYLES = ("plain",) * 10 + ("uniform", *data.STYLES[1:])
-_BOUNDS = ((), (), (), (), ("maximum",), ("minimum",), ("maximum", "minimum"))
+_BOUNDS = ((), (), (), *[("maximum",), ("minimum",)] * 2, ("maximum", "minimum"))
 _MOST_AXES = 16  # NumPy broadcasts 32, and a reference may double them
 _ELEMENTS_PER_PLACE = 256  # of a tensor's longest axis
 
@@ -50,6 +50,7 @@ class Leaves:
     def _bounded(self, value: Value, dtype: str, key: str) -> Value:
         """Now and then on one side or both, since nothing is known of a plain input's values."""
         numbers = [n for n in self._palette.numbers(dtype) if math.isfinite(n)]
+        numbers += [n for n in numbers if abs(n) > 2**24] * 2  # guards mostly keep these out
         is_numeric = dtype in (*dtypes.FLOATS, *dtypes.INTEGERS)
         for side in self._choices.pick(f"{key}.bounds", _BOUNDS) if is_numeric else ():
             bound = self._choices.pick(f"{key}.{side}", numbers)

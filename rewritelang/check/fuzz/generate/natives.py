@@ -265,6 +265,8 @@ class _Arguments:
             return pick(key, (one, order[-2:], order, one, order[::-1], order[1:] + order[:1]))
         lengths = (parameter.length,) if parameter.length else (rank, 1, 2 * rank, 2)
         items = self._list(word, pick(f"{key}.items", lengths), key)
+        if word == "pad" and self._left.choices.one_in(f"{key}.shift", 4):  # it keeps the shape
+            return (*items[:rank], *(-n for n in items[:rank]))
         shapes = (shape, shape[::-1], shape[-1:], (-1,), (*shape, 1), (2, *shape))
         uniform = ((0,) * rank, (1,) * max(rank - 2, 1))
         lists = (one, items, order, order[::-1], *shapes, *uniform, items, items)
