@@ -243,7 +243,7 @@ def apply(
 @commands.command()
 @_locations("RULES...")
 @_backends
-@_number("--examples", "Models for each rule and backend; by default 60 to 300.", least=1)
+@_number("--examples", "Models for each rule and backend; by default 60 to 600.", least=1)
 @_number("--seed", "Repeat the run that had this seed.")
 @_number("--jobs", "Rules to test at once. By default, one for each core.", least=1)
 @_choosing

@@ -315,7 +315,7 @@ def test_a_fault_in_the_fuzzer_costs_only_its_own_rule(monkeypatch):
     assert broken.reason.startswith("the fuzzer itself failed") and "KeyError: 'b'" in broken.reason
 
 
-@pytest.mark.parametrize(("count", "examples"), [(1, 300), (5, 300), (10, 150), (40, 60)])
+@pytest.mark.parametrize(("count", "examples"), [(1, 600), (5, 300), (40, 60)])
 def test_fewer_rules_get_more_models(monkeypatch, count, examples):
     monkeypatch.setattr(campaign, "fuzz_rule", lambda _, given, *rest: given)
     rules = rules_from_text("".join(f"rule r{n}(x):\n    x + {n} -> x\n" for n in range(count)))

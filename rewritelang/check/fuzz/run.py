@@ -16,7 +16,7 @@ from rewritelang.lang.compile.rule import Rule
 
 # By default the rules of a run share this many models of each backend, within the two bounds.
 _SHARED_EXAMPLES = 1500
-LEAST_EXAMPLES, _MOST_EXAMPLES = 60, 300
+LEAST_EXAMPLES, _MOST_EXAMPLES = 60, 600
 
 
 def fuzz_rules(
