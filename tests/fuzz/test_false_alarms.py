@@ -251,3 +251,20 @@ def test_a_size_solved_for_under_another_bound_does_not_share_a_name():
 
     assert not reason(bounded, bounded)
     assert "one name" in reason(bounded, sketch.symbol("m"))
+
+
+@pytest.mark.parametrize(
+    ("factor", "x", "status"),
+    [
+        ("c", [1.2e35, -1.4e35, -1.5e35, 1.8e35], Status.UNSUPPORTED),
+        ("(c * 1.01)", [1e34, 1e34, 1e34, 1e34], Status.REFUTED),
+    ],
+)
+def test_a_partial_sum_may_overflow_only_if_the_magnitudes_of_its_terms_do(factor, x, status):
+    (rule,) = rules_from_text(f"""
+rule r(x: f32[4], w: const f32[1, 4], c: const):
+    linear(x, w) * c -> linear(x, w * {factor})
+    assume rounding
+    example x: f32[4] = {x}, w: f32[1, 4] = 3, c: f32[] = 1000
+""")
+    assert check_example(rule, rule.examples[0], "fx").status is status

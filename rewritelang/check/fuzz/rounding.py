@@ -16,6 +16,7 @@ import numpy as np
 from rewritelang.check.fuzz.generate.data import as_dtype
 from rewritelang.check.fuzz.interpreter import ArrayOf, Arrays, Interpreter, reference_errors
 from rewritelang.ir import Node, Value, dtypes
+from rewritelang.ir.op import mapped
 from rewritelang.ir.ops import OPS, Cost
 from rewritelang.ir.ops.reductions import mean
 from rewritelang.ir.traits import Trait
@@ -26,7 +27,6 @@ _TERMS_PER_ROUNDING = 64  # of a long sum
 _PARAMETER_ERROR = 2.0**-22  # ONNX keeps an operator's parameters in float32, whatever its dtype
 _KERNEL_ERROR = 2.0**-32  # approximations stop short of float64's last digits
 _WIDEST_GATE = 32  # a sigmoid of anything larger is 0 or 1
-_PARTIAL_SUMS = 4
 _MARGIN = 2  # for what a few random runs miss
 # Below these, values lose precision or are flushed to zero.
 _SMALLEST = dtypes.LEAST_NORMAL | {"f16": 2.0**-24}
@@ -156,11 +156,11 @@ class Reference:
             return True
         if node.op is None and np.isinf(result).any():  # it ran in its own dtype
             return all(np.isfinite(each).all() for each in operands) or self._shrinks_back(node)
-        # A partial sum may be larger than the whole. Most of float16 are kept in float32.
-        is_sum = node.op is not None and node.op.cost is Cost.PRODUCT
-        is_sum &= dtype != "f16" or Trait.SUMS_IN_HALF in traits
-        total = _largest(result) * terms
-        return total > (limit / _PARTIAL_SUMS if is_sum else limit)
+        # Where terms cancel, a partial sum is larger than the whole. Most of f16 are kept in f32.
+        is_sum = node.op is not None and (node.op.cost is Cost.PRODUCT or Trait.SUMS in traits)
+        if is_sum and (dtype != "f16" or Trait.SUMS_IN_HALF in traits):
+            return self._largest_on_sizes(node, 0) * terms > limit
+        return _largest(result) * terms > limit
 
     def _shrinks_back(self, node: Node) -> bool:
         """Whether smaller operands make an infinite element finite, as no infinite one would."""
@@ -176,16 +176,20 @@ class Reference:
     def _largest_partial_product(self, node: Node) -> float:
         """The large factors of a `prod`, or of a scatter that multiplies, may come in any order."""
         multiplies = node.op is OPS["prod"] or (node.op and "mul" in node.args[-1:])
-        if not node.op or not multiplies or node.outputs[0].dtype not in dtypes.FLOATS:
-            return 1
+        is_float = node.outputs[0].dtype in dtypes.FLOATS
+        return self._largest_on_sizes(node, 1) if multiplies and is_float else 1
 
-        def large(value: Value) -> np.ndarray:
+    def _largest_on_sizes(self, node: Node, least: float) -> float:
+        """The largest result on the finite magnitudes of the operands, raised to `least`."""
+
+        def sizes(value: Value) -> np.ndarray:
             if value.dtype not in dtypes.FLOATS:
                 return self._clean[value]
-            return np.maximum(abs(np.nan_to_num(self._clean[value], posinf=1, neginf=1)), 1)
+            return np.maximum(abs(np.nan_to_num(self._clean[value], posinf=0, neginf=0)), least)
 
-        args = self._interpreter.arguments(node, large)
-        return float(np.max(node.op.reference(*args), initial=1)) if args else 1
+        if node.op is None or (args := self._interpreter.arguments(node, sizes)) is None:
+            return least
+        return float(np.max(node.op.reference(*mapped(abs, float, args)), initial=least))
 
     def _summed_terms(self, node: Node) -> int:
         """How many times its result a mean's sum is. That of float16 is kept in float32."""

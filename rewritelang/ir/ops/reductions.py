@@ -240,6 +240,7 @@ OPS = [
         NUMERIC,
         on_sizes=True,
         integer_range=ranges.summed,
+        traits=Trait.SUMS,
     ),
     _reduction("prod", "The product over `axes`.", np.prod, NUMERIC, on_sizes=True),
     _reduction(
@@ -247,7 +248,7 @@ OPS = [
         "The mean over `axes`; unspecified of no elements.",
         mean,
         FLOATS,
-        traits=Trait.AVERAGES,
+        traits=Trait.SUMS | Trait.AVERAGES,
     ),
     _extreme("amax", "largest", np.max),
     _extreme("amin", "smallest", np.min),
@@ -307,6 +308,7 @@ OPS = [
         same_shape,
         np.cumsum,
         NUMERIC,
+        traits=Trait.SUMS,
         integer_range=ranges.summed,
     ),
     Op(
