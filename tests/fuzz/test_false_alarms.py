@@ -268,3 +268,13 @@ rule r(x: f32[4], w: const f32[1, 4], c: const):
     example x: f32[4] = {x}, w: f32[1, 4] = 3, c: f32[] = 1000
 """)
     assert check_example(rule, rule.examples[0], "fx").status is status
+
+
+def test_a_native_call_rounds_the_integers_that_it_promotes():
+    (rule,) = rules_from_text("""
+rule r(x: i64):
+    aten.rsub(x, 2149631131.648, alpha=6) -> 2149631131.648 - cast(x, f32) * 6
+    assume rounding
+    example x: i64[300] = 357114516
+""")
+    assert check_example(rule, rule.examples[0], "fx").status is Status.PASSED

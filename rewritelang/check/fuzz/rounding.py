@@ -206,9 +206,14 @@ class Reference:
         traits = self._interpreter.backend.traits(node)
         eps = self._noises.get(node, 0)  # none in the first run
         jumps = Trait.DISCONTINUOUS in traits or node.outputs[0].dtype not in (*dtypes.FLOATS, None)
+        # A native call that makes floats of integers alone rounds those first.
+        promotes = node.op is None and all(v.dtype in dtypes.INTEGERS for v in node.operands())
 
         def operand(value: Value) -> np.ndarray:
             array = _widened(array_of(value))
+            if promotes and self._rng is not None:
+                shares = eps * self._rng.random(array.shape)
+                return np.asarray(array - np.asarray(array * shares).astype(array.dtype))
             if value.dtype not in dtypes.FLOATS or self._rng is None:
                 return array
             # An exponent that isn't whole has no power of a negative base.
