@@ -28,7 +28,7 @@ class Trait(enum.Flag):
     ORDERS = enum.auto()  # compares elements, which runtimes do differently with NaN
     SUMS_SQUARES = enum.auto()  # in float32 at least, which may overflow
     SUMS = enum.auto()  # its operand's elements, in any order
-    AVERAGES = enum.auto()  # by way of a sum, which may overflow
+    AVERAGES = enum.auto()  # or gives the weights for it; by way of a sum, which may overflow
     SUMS_IN_HALF = enum.auto()  # keeps partial sums in its own dtype, where others use float32
     SCALES_LATE = enum.auto()  # only the finished product of two operands, which may overflow
     MAY_FAIL = enum.auto()  # for some elements, such as an index out of range

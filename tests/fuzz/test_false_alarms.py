@@ -278,3 +278,15 @@ rule r(x: i64):
     example x: i64[300] = 357114516
 """)
     assert check_example(rule, rule.examples[0], "fx").status is Status.PASSED
+
+
+def test_attention_may_sum_its_values_before_it_divides():
+    (rule,) = rules_from_text("""
+rule r(q: f32, k, v):
+    onnx.Attention(q, k, v, q_num_heads=1, kv_num_heads=1)
+        -> com.microsoft.MultiHeadAttention(q, k, v, num_heads=1, outputs=1)
+    assume rounding
+    example q: f32[1, 1, 1] = 0, k: f32[1, 1000, 1] = 0, v: f32[1, 1000, 1] = 1e36, opset = 23
+""")
+    result = check_example(rule, rule.examples[0], "onnx")
+    assert result.status is Status.UNSUPPORTED and "overflows" in result.reason

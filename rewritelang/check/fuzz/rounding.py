@@ -193,8 +193,11 @@ class Reference:
 
     def _summed_terms(self, node: Node) -> int:
         """How many times its result a mean's sum is. That of float16 is kept in float32."""
-        averages = node.op and Trait.AVERAGES in node.op.traits and node.outputs[0].dtype != "f16"
-        return self._terms(node) if averages else 1
+        traits = self._interpreter.backend.traits(node)
+        if Trait.AVERAGES not in traits or node.outputs[0].dtype == "f16":
+            return 1
+        # Attention may weigh all its values before it divides by the sum of the weights.
+        return self._terms(node) if Trait.SUMS in traits else int(self._lengths[node])
 
     def _terms(self, node: Node) -> int:
         """The elements of the largest operand for each of the result."""

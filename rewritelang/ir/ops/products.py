@@ -175,7 +175,7 @@ OPS = [
         normalize=_attention_with_scale,
         cost=Cost.TWO_PRODUCTS,
         error_scale=_score_error,
-        traits=Trait.SCALES_LATE,
+        traits=Trait.SCALES_LATE | Trait.AVERAGES,
     ),
     Op(
         "rotary",

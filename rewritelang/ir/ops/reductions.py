@@ -319,6 +319,7 @@ OPS = [
         lambda x, axis: np.exp(log_softmax(x, axis)),
         FLOATS,
         bounds=(0, 1),
+        traits=Trait.AVERAGES,
     ),
     Op(
         "log_softmax",

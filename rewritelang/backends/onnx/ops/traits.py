@@ -31,6 +31,7 @@ _TRAITS = by_name({
         *_TRAILING_NORMS, "GroupNormalization", "InstanceNormalization",
         microsoft=(*_SKIP_NORMS, "EmbedLayerNormalization"),
     ),
+    Trait.AVERAGES: _kinds("Attention", microsoft=("MultiHeadAttention", "GroupQueryAttention")),
     Trait.ANY_LAYOUT: _kinds("Resize"),
     Trait.SIZED_BY_DATA: _kinds("NonZero", "Unique", "Compress", "NonMaxSuppression"),
     Trait.CRASHES_IF_EMPTY: [
