@@ -50,7 +50,7 @@ def _reshape(call: PendingCall) -> None:
 
 @generates("permute")
 def _permute(call: PendingCall) -> None:
-    shape = call.ranked(call.pick("rank", (2, 2, 2, 3, 3, 1)))
+    shape = call.ranked(call.pick("least.rank", (2, 2, 2, 3, 3, 1)))
     order = call.peek("order", call.order(len(shape)))
     shape = call.ranked(len(order))[-len(order) :] if len(order) != len(shape) else shape
     sources = {axis % len(order): size for axis, size in zip(order, shape)}

@@ -66,7 +66,8 @@ class Operands(ABC):
         if not any(param.kind in (Kind.TENSOR, Kind.TENSORS) for param in call.op.params):
             return wish.dtype
         wanted = None if call.op.own_dtype(call.output or 0) else wish.dtype
-        return self._among(_operand_dtypes(self.rule, call), wanted, key)
+        # Under the result's own key, a cast would draw the dtype that it casts to.
+        return self._among(_operand_dtypes(self.rule, call), wanted, f"{key}.operands")
 
     def _among(self, possible: frozenset[str], wanted: str | None, key: str) -> str:
         if wanted is not None and (wanted in possible or not possible):

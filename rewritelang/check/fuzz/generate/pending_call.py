@@ -79,7 +79,7 @@ class PendingCall:
         ways = ("whole",) * (12 if rarely else 3) + ("scalar", "last", "tail", "some", "one")
         way = self.pick(f"{label}.broadcast", ways) if shape else "whole"
         if way in ("some", "one"):
-            axis = self.axis(len(shape), f"{label}.axis")
+            axis = self.axis(len(shape), f"{label}.broadcast.axis")
             ones = [1 if (i == axis) == (way == "some") else size for i, size in enumerate(shape)]
             return tuple(ones[self.pick(f"{label}.from", (0, 0, min(axis, 1), axis)) :])
         return {"whole": shape, "scalar": (), "last": shape[-1:], "tail": shape[1:]}[way]
