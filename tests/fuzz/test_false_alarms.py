@@ -290,3 +290,13 @@ rule r(q: f32, k, v):
 """)
     result = check_example(rule, rule.examples[0], "onnx")
     assert result.status is Status.UNSUPPORTED and "overflows" in result.reason
+
+
+def test_a_norm_may_scale_a_row_and_its_mean_apart():
+    (rule,) = rules_from_text("""
+rule r(x: f32, gain: const):
+    instance_norm(x) * gain -> instance_norm(x, gain, gain * 0)
+    assume rounding
+    example x: f32[2, 1, 1] = -2.523729e18, gain: f32[1] = -4.860614e17
+""")
+    assert check_example(rule, rule.examples[0], "fx").status is not Status.REFUTED

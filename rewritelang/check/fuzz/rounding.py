@@ -137,6 +137,8 @@ class Reference:
             self.overflows |= self._overflows(node, terms, partial_product)
             if divisor := _divisor(node):
                 factors.append(1 / _widened(array_of(divisor)))
+            if offset := self._scaled_mean(node):  # a norm divides by a row's spread
+                factors.append(np.array(offset / _largest(self._clean[node.args[0]])))
             self._gain *= terms * partial_product
             for factor in factors:
                 self._gain *= max(_largest(factor), 1) if factor.dtype.kind == "f" else 1
@@ -149,7 +151,8 @@ class Reference:
         operands = [self._clean[value] for value in node.operands() if value in self._clean]
         inner = 0.0  # of a kernel that works in float32 at least
         if Trait.SUMS_SQUARES in (traits := self._interpreter.backend.traits(node)):
-            inner = _largest(operands[0]) * _largest(operands[0]) * operands[0].size
+            squares = _largest(operands[0]) * _largest(operands[0]) * operands[0].size
+            inner = max(squares, self._scaled_mean(node))
         elif node.op and Trait.SCALES_LATE in traits:
             inner = math.prod(_largest(self._clean[value]) for value in node.args[:2])
         if inner > max(limit, dtypes.limits("f32")[1]) or partial_product > limit:
@@ -161,6 +164,11 @@ class Reference:
         if is_sum and (dtype != "f16" or Trait.SUMS_IN_HALF in traits):
             return self._largest_on_sizes(node, 0) * terms > limit
         return _largest(result) * terms > limit
+
+    def _scaled_mean(self, node: Node) -> float:
+        """The kernel of a norm may scale a row and its mean apart, and then subtract."""
+        is_norm = node.op is not None and Trait.SUMS_SQUARES in node.op.traits
+        return _largest(np.asarray(self._error_scales.get(node, 0), np.float64)) if is_norm else 0
 
     def _shrinks_back(self, node: Node) -> bool:
         """Whether smaller operands make an infinite element finite, as no infinite one would."""
