@@ -28,7 +28,7 @@ def _quantized(call: PendingCall) -> None:
     if block:
         each = with_size(x.dims, axis % x.rank, (each[0] + block - 1) // block)
     if is_quantize:
-        usual = wished if wished in (*_BYTES, "i16") else call.pick("levels", _BYTES)
+        usual = wished if wished in (*_BYTES, "i16", "i32") else call.pick("levels", _BYTES)
         real, levels = x.dtype, call.param("dtype", usual)
         low, high = dtypes.limits(levels)
         call.param("min", call.pick("min", (-math.inf,) * 4 + (low + 1, 0)))
