@@ -223,4 +223,5 @@ def _take(call: PendingCall) -> None:
 def _take_along_axis(call: PendingCall) -> None:
     x = call.tensor("x", call.ranked(1))
     axis = call.param("axis", call.axis(x.rank)) % x.rank
-    call.tensor("indices", with_size(x.dims, axis, call.size("size")), bound_of(x.dims[axis]))
+    shape = with_size(call.shortened("indices", x.dims), axis, call.size("size"))
+    call.tensor("indices", shape, bound_of(x.dims[axis]))

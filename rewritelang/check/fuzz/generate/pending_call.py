@@ -11,7 +11,7 @@ from rewritelang.check.fuzz.generate.operands import Operands
 from rewritelang.check.fuzz.generate.parameters import as_list
 from rewritelang.ir import Dim, Refused, Shape, Sym, Value, dtypes
 from rewritelang.ir.ops import REQUIRED, Kind, Param
-from rewritelang.ir.ops.layout import PAD_MODES
+from rewritelang.ir.ops.layout import PAD_MODES, with_size
 from rewritelang.lang.compile import patterns as p
 
 Option = TypeVar("Option")
@@ -83,6 +83,13 @@ class PendingCall:
             ones = [1 if (i == axis) == (way == "some") else size for i, size in enumerate(shape)]
             return tuple(ones[self.pick(f"{label}.from", (0, 0, min(axis, 1), axis)) :])
         return {"whole": shape, "scalar": (), "last": shape[-1:], "tail": shape[1:]}[way]
+
+    def shortened(self, label: str, shape: Shape) -> Shape:
+        """Now and then shorter on one axis, as indices along another may be."""
+        axis = self.pick(f"{label}.shortened", (None,) * 2 * len(shape) + (*range(len(shape)),))
+        if axis is None or isinstance(size := shape[axis], Sym) or size < 2:
+            return shape
+        return with_size(shape, axis, self.pick(f"{label}.shorter", (1, size - 1)))
 
     def order(self, rank: int) -> tuple[int, ...]:
         left = list(range(rank))

@@ -21,7 +21,8 @@ def _scatter(call: PendingCall) -> None:
         picked = (*indices.dims[:-1], *x.dims[indices.dims[-1] :])  # type: ignore[index]
     else:
         axis = call.param("axis", call.axis(x.rank)) % x.rank
-        places = places if call.op.name == "put" else with_size(x.dims, axis, count)
+        if call.op.name == "scatter":
+            places = with_size(call.shortened("indices", x.dims), axis, count)
         indices = call.tensor("indices", places, bound_of(x.dims[axis]))
         picked = taken_shape(x, indices, axis) if call.op.name == "put" else indices.dims
     call.tensor("updates", call.thinned("updates", picked, rarely=True))
