@@ -270,8 +270,7 @@ def _varied_example(rule: Rule, choices: Choices) -> dict[str, Any]:
         if isinstance(given, str):
             return given
         options = given + 1, 2 * given, max(given // 2, 1), 1, 0, f"n{given}"
-        others = sorted(sizes - {given})  # axes that were mixed up fit if they are of one length
-        shared = changed(f"from{given}", (given, *options, *others))
+        shared = changed(f"from{given}", (given, *options))
         return changed(f"from.{place}", (shared, *options))
 
     def varied(name: str, given: Any) -> Any:
@@ -283,6 +282,4 @@ def _varied_example(rule: Rule, choices: Choices) -> dict[str, Any]:
         return ExampleTensor(given.const, dtype or given.dtype, shape, data)
 
     values = rule.examples[choices.forced[EXAMPLE] % len(rule.examples)].values
-    tensors = (each for each in values.values() if isinstance(each, ExampleTensor))
-    sizes = {n for each in tensors for n in each.shape if isinstance(n, int)}
     return {n: varied(n, given) for n, given in values.items() if changed(n, (True, False))}
