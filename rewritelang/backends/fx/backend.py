@@ -275,8 +275,9 @@ class FxBackend(Backend):
     def evaluate(self, node: Node) -> list[np.ndarray] | None:
         call: Call = node.attrs
         sizes = [folding.static_bytes(value.type) for value in node.outputs]
+        is_known = call.name or node.op  # the quantizers aren't ATen's
         if (
-            not (call.schema and call.name and names.computes_on_tensors(call.schema))
+            not (call.schema and is_known and names.computes_on_tensors(call.schema))
             or any(size is None or size > folding.LARGEST_FOLD for size in sizes)
             or call.argument("device") not in (None, CPU if self.source.exact else None)
         ):
