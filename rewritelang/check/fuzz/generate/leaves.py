@@ -119,7 +119,9 @@ class Leaves:
         shape: Any = wish.shape
         if given is not None:
             return data.shaped(given, dtype, shape)
-        style, rng = choices.pick(f"{key}.style", _CONSTANT_STYLES), choices.rng(key)
+        # Only one number throughout is likely to lie right at a guard's bound.
+        styles = (*_CONSTANT_STYLES, *["uniform"] * 12 * self._asks_for_bounds)
+        style, rng = choices.pick(f"{key}.style", styles), choices.rng(key)
         if style == "plain":
             style = choices.pick("constants", ("plain",) * 8 + self._palette.extremes(dtype))
         if style == "plain" and choices.one_in("positive", 2):
