@@ -35,6 +35,7 @@ def declare_types(
         size_names = {}
     roots = target, *model.proto.functions
     is_disputed = model.opset < disputes.POOLS_AGREE_SINCE and disputes.has_disputed_pool(roots)
+    is_disputed |= any(map(disputes.may_broadcast_unseen, graph.nodes))
 
     @cache
     def type_proto(known: TensorType) -> TypeProto:
@@ -44,7 +45,9 @@ def declare_types(
 
     for value, name in names:
         if value.producer and value.dtype in protos.CODES and name not in recorded:
-            target.value_info.add(name=name, type=type_proto(value.type))
+            record = target.value_info.add(name=name, type=type_proto(value.type))
+            if value.producer.kind == "onnx.Slice" and model.opset < disputes.SLICES_AGREE_SINCE:
+                disputes.name_sizes_apart(record)
 
 
 def _is_norm_of_sum(node: Node) -> bool:

@@ -18,6 +18,7 @@ from rewritelang.ir import Constant, Node, Shape, Value
 
 POOLS = ("onnx.MaxPool", "onnx.AveragePool", "onnx.LpPool")
 POOLS_AGREE_SINCE = 22
+SLICES_AGREE_SINCE = 11
 
 
 def agreed_inputs(node: Node) -> list[Value | None]:
@@ -34,6 +35,19 @@ def agreed_inputs(node: Node) -> list[Value | None]:
         return node.inputs
     agreed = Constant.of(np.where(is_open, np.iinfo(given.dtype).min, given))
     return [*node.inputs[:2], Value.of(agreed), *node.inputs[3:]]
+
+
+def name_sizes_apart(record: ValueInfoProto) -> None:
+    """Or the inference gives a sliced axis the name of the whole, and so its buffer's size."""
+    for axis, dim in enumerate(record.type.tensor_type.shape.dim):
+        if not dim.WhichOneof("value"):
+            dim.dim_param = f"{record.name}_size_{axis}"
+
+
+def may_broadcast_unseen(node: Node) -> bool:
+    """The inference of an Einsum keeps a size of 1 that the kernel broadcasts."""
+    operands = node.operands() if node.kind == "onnx.Einsum" else ()
+    return len(operands) > 1 and any(1 in (value.shape or ()) for value in operands)
 
 
 def drop_idle_ceil_mode(pool: NodeProto, shape: Shape, records: Iterable[ValueInfoProto]) -> None:
