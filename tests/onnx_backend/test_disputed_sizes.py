@@ -10,7 +10,9 @@ RULES = rewritelang.parse(DROP_NO_OPS)
 
 
 def test_an_einsum_that_broadcasts_passes_the_checker():
-    model = parsed("""(float[1, 2, 4] a, float[3, 2, 4] b) => (float[?, ?, ?] y) {
+    # As an output, `b` has no sizes for the inference.
+    model = parsed("""(float[1, 2, 4] a, float[3, 2, 4] b)
+        => (float[?, ?, ?] y, float[?, ?, ?] b) {
         product = Einsum <equation = "...ij,...kj->...ik"> (a, b)
         same = Identity(product)
         y = Relu(same)

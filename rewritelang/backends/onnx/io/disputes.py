@@ -45,7 +45,7 @@ def name_sizes_apart(record: ValueInfoProto) -> None:
 
 
 def may_broadcast_unseen(node: Node) -> bool:
-    """The inference of an Einsum keeps a size of 1 that the kernel broadcasts."""
+    """The inference of an Einsum keeps a size of 1 beside one that it doesn't know."""
     operands = node.operands() if node.kind == "onnx.Einsum" else ()
     return len(operands) > 1 and any(1 in (value.shape or ()) for value in operands)
 
