@@ -225,3 +225,11 @@ def test_a_number_does_not_underflow_on_its_way_into_a_weight():
     torch.nn.init.constant_(layer.weight, 6e4)
     model, x = Model(lambda m, x: m.layer(x) * 1e-7, layer=layer), torch.ones(2, 1).half()
     assert_same(model, x, STD.apply(exported(model, x), verify=False).model)
+
+
+def test_a_quantizer_whose_kernel_rejects_a_nan_still_folds():
+    x, scale = np.array([[math.nan, 1]], np.float32), np.full((1, 1), 0.5, np.float32)
+    args = x, scale, np.zeros((1, 1), np.int64), "i8", 1, 2, -math.inf, math.inf
+    with np.errstate(invalid="ignore"):
+        (levels,) = built(FxBackend, "quantize", args, fold=True).graphs[0].outputs
+    assert levels.const.array()[0, 1] == 2

@@ -287,7 +287,7 @@ class FxBackend(Backend):
         try:
             with torch.autocast("cpu", enabled=False), CPU:  # whatever the caller has set
                 result = call.target(*args, **kwargs)
-        except (RuntimeError, IndexError, ValueError):
+        except (RuntimeError, IndexError, ValueError, AssertionError):
             return None
         results = result if call.unpacked else [result]
         return list(map(to_array, results)) if all(map(has_data, results)) else None
